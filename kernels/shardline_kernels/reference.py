@@ -1,0 +1,131 @@
+"""Every op in plain torch: slow, short, and the oracle for the tuned backends."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from shardline_kernels.interface import Activation, Draws, Matrix, Placement
+
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "relu": functional.relu,
+}
+
+
+def pack(weight: Tensor) -> Matrix:
+    return Matrix(weight.clone(), *weight.shape)
+
+
+def linear(x: Tensor, weight: Matrix, bias: Tensor | None, out: Tensor) -> None:
+    out.copy_(functional.linear(x, weight.data.to(x.dtype), bias))
+
+
+def embed(ids: Tensor, table: Matrix, first_id: int, out: Tensor) -> None:
+    held = (ids >= first_id) & (ids < first_id + table.outputs)
+    out.zero_()
+    out[held] = table.data[ids[held] - first_id].to(out.dtype)
+
+
+def rms_norm(
+    residual: Tensor, update: Tensor | None, weight: Tensor, eps: float, out: Tensor
+) -> None:
+    if update is not None:
+        residual += update
+    out.copy_(functional.rms_norm(residual, weight.shape, weight, eps))
+
+
+def layer_norm(
+    residual: Tensor, update: Tensor | None, weight: Tensor, bias: Tensor, eps: float, out: Tensor
+) -> None:
+    if update is not None:
+        residual += update
+    out.copy_(functional.layer_norm(residual, weight.shape, weight, bias, eps))
+
+
+def activate(kind: Activation, x: Tensor, up: Tensor | None, out: Tensor) -> None:
+    out.copy_(_ACTIVATIONS[kind](x))
+    if up is not None:
+        out *= up
+
+
+def new_cache(pages: int, page_tokens: int, kv_heads: int, head_size: int) -> Tensor:
+    return torch.empty(2, pages, page_tokens, kv_heads, head_size)
+
+
+def rotate_and_cache(
+    q: Tensor, k: Tensor, v: Tensor, rope: Tensor | None, at: Placement, cache: Tensor
+) -> None:
+    page_tokens, head_size = cache.shape[2], cache.shape[4]
+    q, k, v = (x.unflatten(1, (x.shape[1] // head_size, head_size)) for x in (q, k, v))
+    if rope is not None:
+        cos, sin = rope[at.positions, None].chunk(2, dim=-1)
+        for x in (q, k):
+            low, high = x.chunk(2, dim=-1)
+            x.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1))
+    pages = at.page_table[at.rows, at.positions // page_tokens]
+    cache[:, pages, at.positions % page_tokens] = torch.stack([k, v]).to(cache.dtype)
+
+
+def attend(q: Tensor, cache: Tensor, at: Placement, scale: float, out: Tensor) -> None:
+    page_tokens, kv_heads, head_size = cache.shape[2:]
+    if kv_heads == 0:
+        return
+    for token, (row, position) in enumerate(
+        zip(at.rows.tolist(), at.positions.tolist(), strict=True)
+    ):
+        pages = at.page_table[row, : position // page_tokens + 1]
+        keys, values = cache[:, pages].flatten(1, 2)[:, : position + 1].to(q.dtype)
+        queries = q[token].view(kv_heads, -1, head_size)
+        weights = (torch.einsum("hgd,thd->hgt", queries, keys) * scale).softmax(-1)
+        out[token] = torch.einsum("hgt,thd->hgd", weights, values).flatten()
+
+
+def sample(logits: Tensor, first_id: int, draws: Draws, scores: Tensor, ids: Tensor) -> None:
+    for row, values in enumerate(logits.double()):
+        values = values.masked_fill(values.isnan(), -torch.inf)
+        if temperature := float(draws.temperature[row]):
+            floor = _lowest_kept(values, draws, row)
+            noise = gumbel(
+                draws.seed[row], draws.position[row], first_id + torch.arange(len(values))
+            )
+            values = (values + temperature * noise).masked_fill(values < floor, -torch.inf)
+        # The leading -inf wins exactly when no token can.
+        scores[row], winner = functional.pad(values.float(), (1, 0), value=-torch.inf).max(0)
+        ids[row] = first_id + winner - 1 if winner else -1
+
+
+def _lowest_kept(logits: Tensor, draws: Draws, row: int) -> float:
+    ranked = logits.sort(descending=True).values[: int(draws.top_k[row]) or None]
+    shares = (ranked / draws.temperature[row]).softmax(0)
+    in_nucleus = (shares.cumsum(0) - shares < draws.top_p[row]) | (draws.top_p[row] == 1)
+    kept = ranked[in_nucleus & (shares >= draws.min_p[row] * shares[:1])]
+    return float(kept[-1]) if len(kept) else -torch.inf
+
+
+def gumbel(seed: Tensor, position: Tensor, token_ids: Tensor) -> Tensor:
+    """Standard Gumbel noise in float64. Large noise comes from the finely spaced small uniforms."""
+    stream = _mix(_mix(seed) + position.long() * _GOLDEN)
+    uniform = (_shift(_mix(stream + token_ids * _GOLDEN), 12).double() + 0.5) / 2**52
+    return -(-(-uniform).log1p()).log()
+
+
+# SplitMix64's constants (Steele, Lea and Flood, 2014), as the signed integers that torch has.
+_GOLDEN, _FIRST, _SECOND = (
+    constant - 2**64 for constant in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
+)
+
+
+def _mix(x: Tensor) -> Tensor:
+    x = (x ^ _shift(x, 30)) * _FIRST
+    x = (x ^ _shift(x, 27)) * _SECOND
+    return x ^ _shift(x, 31)
+
+
+def _shift(x: Tensor, bits: int) -> Tensor:
+    """A logical right shift; torch's own is arithmetic."""
+    return (x >> bits) & (2 ** (64 - bits) - 1)
