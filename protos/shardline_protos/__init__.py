@@ -1,0 +1,14 @@
+"""The public API and the router-shard wire. `make protos` generates the `*_pb2*` modules."""
+
+PROTOCOL_VERSION = 1
+"""Raised with any change to wire.proto, or to the constants here, that old shards would misread."""
+
+PAGE_TOKENS = 16
+"""Tokens in one page of the KV cache."""
+
+BEAT_SECONDS = 0.25
+"""How often the router pings and a shard reports.
+
+Time-outs between them are counted in beats, not read from a clock. A pause of the whole machine
+stops the count too, so it is not taken for a death.
+"""

@@ -1,0 +1,62 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+NATIVE := $(shell find kernels -name '*.cpp' -o -name '*.h')
+STUBS ?= protos
+
+.PHONY: install demo test test-full lint format protos check-protos clean
+
+install: $(VENV)/installed
+
+demo: install
+	$(BIN)/python examples/demo.py
+
+test: lint check-protos
+	$(BIN)/pytest
+
+test-full: $(VENV)/installed-dev
+	$(BIN)/pytest -m full
+
+lint: $(VENV)/installed-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+format: $(VENV)/installed-dev
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+
+protos: $(VENV)-protos/installed
+	PATH="$(abspath $(VENV)-protos/bin):$$PATH" python -m grpc_tools.protoc \
+		--proto_path=shardline_protos=protos --python_out=$(STUBS) --mypy_out=quiet:$(STUBS) \
+		shardline_protos/inference.proto shardline_protos/wire.proto
+	PATH="$(abspath $(VENV)-protos/bin):$$PATH" python -m grpc_tools.protoc \
+		--proto_path=shardline_protos=protos --grpc_python_out=$(STUBS) --mypy_grpc_out=quiet:$(STUBS) \
+		shardline_protos/inference.proto
+
+check-protos:
+	rm -rf build/stubs && mkdir -p build/stubs
+	$(MAKE) --silent protos STUBS=build/stubs
+	@diff -r -x __init__.py -x py.typed -x __pycache__ build/stubs/shardline_protos protos/shardline_protos \
+		|| { echo 'The stubs are stale: run `make protos`.'; exit 1; }
+
+clean:
+	rm -rf $(VENV) $(VENV)-protos build dist *.egg-info
+	find kernels -name '*.so' -delete
+
+$(VENV)/installed: pyproject.toml setup.py constraints.txt $(NATIVE)
+	test -d $(VENV) || $(PYTHON) -m venv $(VENV)
+	$(PIP) --editable .
+	touch $@
+
+$(VENV)/installed-dev: pyproject.toml setup.py constraints.txt $(NATIVE)
+	test -d $(VENV) || $(PYTHON) -m venv $(VENV)
+	$(PIP) --editable '.[dev]'
+	touch $(VENV)/installed $@
+
+$(VENV)-protos/installed: protos/requirements.txt
+	$(PYTHON) -m venv $(VENV)-protos
+	$(VENV)-protos/bin/pip install --quiet --requirement $<
+	touch $@
