@@ -1,0 +1,162 @@
+// Causal attention over cached pages. A query's result is its spans' Partials, absorbed in order.
+// Spans start at fixed positions, so prefill and decode do the same arithmetic on any thread.
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "placement.h"
+#include "pool.h"
+#include "span.h"
+
+namespace shardline {
+namespace {
+
+// How many queries go over a span while it is in the processor's cache.
+constexpr Index kRunQueries = 16 * kTileRows;
+
+// Consecutive tokens of one sequence that lie in one span, with one KV head.
+struct Run {
+  Index first_token, tokens, head, spans;
+};
+
+// Memory that a thread keeps from one op to the next.
+class Scratch {
+ public:
+  float* reserve(Index floats) {
+    const std::size_t vectors = ceil_div(floats, kLanes);
+    if (vectors_.size() < vectors) vectors_.resize(vectors);
+    return reinterpret_cast<float*>(vectors_.data());
+  }
+
+ private:
+  struct Aligned {
+    Floats vector;
+  };
+  std::vector<Aligned> vectors_;
+};
+
+struct Attention {
+  Rows q;
+  Cache cache;
+  Placement at;
+  float scale;
+  Rows out;
+  Index group = q.width / cache.head_size / cache.kv_heads;
+  Index partial_size = Partial::size(cache.head_size);
+
+  std::vector<Run> plan() const {
+    const Index limit = std::max<Index>(kRunQueries / group, 1);
+    std::vector<Run> runs;
+    for (Index first = 0, last; first < q.count; first = last) {
+      last = first + 1;
+      while (last < q.count && last - first < limit && continues_run(last)) ++last;
+      for (Index head = 0; head < cache.kv_heads; ++head) {
+        runs.push_back({first, last - first, head, at.positions[first] / kSpanTokens + 1});
+      }
+    }
+    return runs;
+  }
+
+  bool continues_run(Index token) const {
+    return at.rows[token] == at.rows[token - 1] &&
+           at.positions[token] == at.positions[token - 1] + 1 &&
+           at.positions[token] % kSpanTokens != 0;
+  }
+
+  void share_out_runs(const std::vector<Run>& runs) const {
+    parallel_for(runs.size(), [&](Index item) {
+      static thread_local Scratch scratch;
+      const Run& run = runs[item];
+      float* const so_far = scratch.reserve(2 * floats_of(run));
+      float* const next = so_far + floats_of(run);
+      attend_span(run, 0, so_far);
+      for (Index span = 1; span < run.spans; ++span) {
+        attend_span(run, span, next);
+        absorb(run, so_far, next);
+      }
+      finish(run, so_far);
+    });
+  }
+
+  // For when runs are too few to keep the threads evenly busy, as when one sequence decodes.
+  void share_out_spans(const std::vector<Run>& runs) const {
+    struct Item {
+      const Run* run;
+      Index span, offset;
+    };
+    std::vector<Item> items;
+    Index floats = 0;
+    for (const Run& run : runs) {
+      for (Index span = 0; span < run.spans; ++span, floats += floats_of(run)) {
+        items.push_back({&run, span, floats});
+      }
+    }
+    static thread_local Scratch scratch;
+    float* partials = scratch.reserve(floats);
+    parallel_for(items.size(), [&](Index i) {
+      attend_span(*items[i].run, items[i].span, partials + items[i].offset);
+    });
+    for (const Run& run : runs) {
+      for (Index span = 1; span < run.spans; ++span) {
+        absorb(run, partials, partials + span * floats_of(run));
+      }
+      finish(run, partials);
+      partials += run.spans * floats_of(run);
+    }
+  }
+
+  void attend_span(const Run& run, Index index, float* partials) const {
+    const auto visible = [&](Index token) {
+      return std::min(at.positions[token] + 1 - index * kSpanTokens, kSpanTokens);
+    };
+    Span span(cache, at.pages_of(run.first_token) + index * kSpanPages, run.head,
+              visible(run.first_token + run.tokens - 1), scale);
+    const Index count = run.tokens * group, tiles = ceil_div(count, kTileRows);
+    for (Index tile = 0; tile < tiles; ++tile) {
+      const Index first = cut(count, tiles, tile), last = cut(count, tiles, tile + 1);
+      Query queries[kTileRows];
+      for (Index i = first; i < last; ++i) {
+        queries[i - first] = {head_of(q, run, i), visible(run.first_token + i / group)};
+      }
+      with_height(last - first, [&](auto height) {
+        span.attend<height()>(queries, partials + first * partial_size);
+      });
+    }
+  }
+
+  void absorb(const Run& run, float* so_far, float* next) const {
+    for (Index i = 0; i < floats_of(run); i += partial_size) {
+      Partial{so_far + i}.absorb({next + i}, cache.head_size);
+    }
+  }
+
+  void finish(const Run& run, float* partials) const {
+    for (Index i = 0; i < run.tokens * group; ++i) {
+      const Partial partial{partials + i * partial_size};
+      const float inverse = 1 / partial.total();
+      float* head = head_of(out, run, i);
+      for_lanes(cache.head_size,
+                [&](Lanes lanes) { lanes.write(head, lanes.read(partial.values()) * inverse); });
+    }
+  }
+
+  float* head_of(const Rows& rows, const Run& run, Index query) const {
+    return rows[run.first_token + query / group] +
+           (run.head * group + query % group) * cache.head_size;
+  }
+
+  Index floats_of(const Run& run) const { return run.tokens * group * partial_size; }
+};
+
+void attend(Rows q, Cache cache, Placement at, float scale, Rows out) {
+  if (q.width == 0) return;
+  check_placement(at, q.count, cache);
+  const Attention attention{q, cache, at, scale, out};
+  const std::vector<Run> runs = attention.plan();
+  if (static_cast<Index>(runs.size()) < 4 * thread_count()) return attention.share_out_spans(runs);
+  attention.share_out_runs(runs);
+}
+
+}  // namespace
+}  // namespace shardline

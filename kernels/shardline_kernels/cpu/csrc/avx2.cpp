@@ -1,0 +1,3 @@
+#include "kernels.h"
+
+const shardline::Kernels shardline::kAvx2 = compiled_as("avx2");

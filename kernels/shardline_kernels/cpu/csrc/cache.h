@@ -1,0 +1,76 @@
+// The KV cache's layout, and the op that writes it. For each page and KV head it holds
+//   values, in strips of 16 elements of the head (the last may be narrower): [strips, tokens, 16]
+//   keys, transposed so that a vector spans tokens:                          [head_size, tokens]
+// So both of attention's products read whole cache lines in order. Values come first, so that a
+// vector which overhangs a narrow strip still lies within the cache.
+#pragma once
+
+#include <algorithm>
+
+#include "placement.h"
+#include "pool.h"
+#include "simd.h"
+
+namespace shardline {
+namespace {
+
+constexpr Index kStripWidth = 16;
+
+INLINE float* values_of(const Cache& cache, Index page, Index head) {
+  return cache.data + (page * cache.kv_heads + head) * 2 * kPageTokens * cache.head_size;
+}
+
+INLINE float* keys_of(const Cache& cache, Index page, Index head) {
+  return values_of(cache, page, head) + kPageTokens * cache.head_size;
+}
+
+// The width of the strip that holds a head's `element`.
+INLINE Index strip_width(const Cache& cache, Index element) {
+  return std::min(kStripWidth, cache.head_size - element / kStripWidth * kStripWidth);
+}
+
+// Where a page's first token has a head's `element`, among the values.
+constexpr Index value_offset(Index element) {
+  return element / kStripWidth * kStripWidth * kPageTokens + element % kStripWidth;
+}
+
+void rotate(float* heads, Index width, Index head_size, const float* angles) {
+  const Index half = head_size / 2;
+  for (float* head = heads; head < heads + width; head += head_size) {
+    for_lanes(half, [&](Lanes lanes) {
+      const Floats cos = lanes.read(angles), sin = lanes.read(angles + half);
+      const Floats low = lanes.read(head), high = lanes.read(head + half);
+      lanes.write(head, low * cos - high * sin);
+      lanes.write(head + half, high * cos + low * sin);
+    });
+  }
+}
+
+void write_slot(const Cache& cache, Index page, Index slot, const float* k, const float* v) {
+  const Index size = cache.head_size;
+  for (Index head = 0; head < cache.kv_heads; ++head, k += size, v += size) {
+    float *keys = keys_of(cache, page, head), *values = values_of(cache, page, head);
+    for (Index i = 0; i < size; ++i) keys[i * kPageTokens + slot] = k[i];
+    for_lanes(size, [&](Lanes lanes) {
+      float* to = values + value_offset(lanes.first) + slot * strip_width(cache, lanes.first);
+      Lanes{0, lanes.count}.write(to, lanes.read(v));
+    });
+  }
+}
+
+void rotate_and_cache(Rows q, Rows k, Rows v, Rows rope, Placement at, Cache cache) {
+  check_placement(at, q.count, cache);
+  if (rope) check_positions(at, q.count, rope);
+  parallel_rows(q.count, q.width + k.width + v.width, [&](Index token) {
+    const Index position = at.positions[token];
+    if (rope) {
+      rotate(q[token], q.width, cache.head_size, rope[position]);
+      rotate(k[token], k.width, cache.head_size, rope[position]);
+    }
+    const Index page = at.pages_of(token)[position / kPageTokens];
+    write_slot(cache, page, position % kPageTokens, k[token], v[token]);
+  });
+}
+
+}  // namespace
+}  // namespace shardline

@@ -1,0 +1,24 @@
+// Every kernel, for the instruction set that setup.py gives the including unit. They all live in
+// unnamed namespaces, so that the linker cannot mistake one unit's copy for another's.
+#pragma once
+
+#include "activations.h"
+#include "attention.h"
+#include "cache.h"
+#include "instruction_sets.h"
+#include "linear.h"
+#include "norms.h"
+#include "panels.h"
+#include "sampling.h"
+
+namespace shardline {
+namespace {
+
+// A constant expression, since an initializer would run on processors that lack the instructions.
+constexpr Kernels compiled_as(const char* name) {
+  return {name,     kPanelWidth,      pack,   linear, embed, rms_norm, layer_norm,
+          activate, rotate_and_cache, attend, sample};
+}
+
+}  // namespace
+}  // namespace shardline

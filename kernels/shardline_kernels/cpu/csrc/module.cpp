@@ -1,0 +1,137 @@
+// The extension module. It runs each op without the GIL, or adds it to the recording being made.
+#include <pybind11/pybind11.h>
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <system_error>
+#include <utility>
+#include <vector>
+
+#include "casters.h"
+#include "group.h"
+#include "instruction_sets.h"
+#include "pool.h"
+
+namespace py = pybind11;
+
+namespace shardline {
+namespace {
+
+struct Recording {
+  std::vector<std::function<void()>> ops;
+};
+
+const Kernels* kernels = nullptr;
+thread_local Recording* recording = nullptr;
+
+// Not gil_scoped_release: Python ends a daemon thread that asks for the GIL during shutdown by
+// unwinding it, and unwinding out of a destructor aborts the process.
+template <class Op>
+void without_gil(const Op& op) {
+  std::exception_ptr error;
+  PyThreadState* const state = PyEval_SaveThread();
+  try {
+    op();
+  } catch (...) {
+    error = std::current_exception();
+  }
+  PyEval_RestoreThread(state);
+  if (error) std::rethrow_exception(error);
+}
+
+template <class Op>
+void issue(Op op) {
+  if (!recording) return without_gil(op);
+  recording->ops.emplace_back(std::move(op));
+}
+
+template <class... Operands>
+auto issuer_of(void (*Kernels::*op)(Operands...)) {
+  return [op](Operands... operands) { issue([=, kernel = kernels->*op] { kernel(operands...); }); };
+}
+
+Recording record(const py::function& step) {
+  if (recording) throw std::runtime_error("a recording is already being made");
+  Recording result;
+  struct Stop {
+    ~Stop() { recording = nullptr; }
+  } stop;
+  recording = &result;
+  step();
+  return result;
+}
+
+void replay(const Recording& recorded) {
+  if (recording) throw std::runtime_error("a replay cannot be recorded");
+  without_gil([&] {
+    for (const auto& op : recorded.ops) op();
+  });
+}
+
+py::list instruction_set_names() {
+  py::list names;
+  for (const Kernels* set : instruction_sets()) names.append(set->name);
+  return names;
+}
+
+void use_instruction_set(const std::string& name) {
+  for (const Kernels* set : instruction_sets()) {
+    if (name != set->name) continue;
+    kernels = set;
+    return;
+  }
+  throw py::value_error("this processor cannot run '" + name + "'; choose from " +
+                        std::string(py::str(instruction_set_names())));
+}
+
+void translate(std::exception_ptr error) {
+  try {
+    if (error) std::rethrow_exception(error);
+  } catch (const GroupBroken& broken) {
+    PyErr_SetString(PyExc_ConnectionError, broken.what());
+  } catch (const std::system_error& failed) {
+    PyErr_SetObject(PyExc_OSError, py::make_tuple(failed.code().value(), failed.what()).ptr());
+  }
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_native, module) {
+  kernels = instruction_sets().front();
+  py::register_local_exception_translator(translate);
+
+  module.def("instruction_sets", instruction_set_names);
+  module.def("instruction_set", [] { return kernels->name; });
+  module.def("use_instruction_set", use_instruction_set, py::arg("name"));
+  module.def("panel_width", [] { return kernels->panel_width; });
+  module.def(
+      "set_threads", [](Index n) { without_gil([n] { set_threads(n); }); }, py::arg("n"));
+  module.def("pulse", pulse);
+
+  module.def("pack", [](Strided weight, Matrix packed) {
+    without_gil([&] { kernels->pack(weight, packed); });
+  });
+  module.def("linear", issuer_of(&Kernels::linear));
+  module.def("embed", issuer_of(&Kernels::embed));
+  module.def("rms_norm", issuer_of(&Kernels::rms_norm));
+  module.def("layer_norm", issuer_of(&Kernels::layer_norm));
+  module.def("activate", issuer_of(&Kernels::activate));
+  module.def("rotate_and_cache", issuer_of(&Kernels::rotate_and_cache));
+  module.def("attend", issuer_of(&Kernels::attend));
+  module.def("sample", issuer_of(&Kernels::sample));
+
+  py::class_<Recording>(module, "Recording").def(py::init(&record)).def("replay", replay);
+
+  using Shared = std::shared_ptr<Group>;
+  py::class_<Group, Shared>(module, "Group")
+      .def(py::init<int, Index, Index, double>())
+      .def_static("bytes_needed", Group::bytes_needed)
+      .def("all_reduce", [](Shared group, Array<float> x,
+                            Index count) { issue([=] { group->all_reduce(x.data, count); }); })
+      .def("all_gather",
+           [](Shared group, Rows x, Rows out) { issue([=] { group->all_gather(x, out); }); })
+      .def("abort", &Group::abort);
+}
+
+}  // namespace shardline

@@ -1,0 +1,89 @@
+// The ops of interface.py as C++ sees them. Python has checked every dtype, shape and stride.
+#pragma once
+
+#include <cstdint>
+
+namespace shardline {
+
+using Index = std::int64_t;
+
+constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+
+// In the order of the tables in operands.py and ops.py.
+enum class Dtype { kFloat32, kBfloat16, kFloat16 };
+enum class Activation { kSilu, kGelu, kGeluTanh, kRelu };
+
+// A dense vector. An optional one that is absent has no data.
+template <class T>
+struct Array {
+  T* data;
+
+  explicit operator bool() const { return data; }
+  T& operator[](Index i) const { return data[i]; }
+};
+
+// A float32 matrix, dense along its width. An optional one that is absent has no data.
+struct Rows {
+  float* data;
+  Index count, width, stride;
+
+  explicit operator bool() const { return data; }
+  float* operator[](Index row) const { return data + row * stride; }
+};
+
+// A weight as the checkpoint has it.
+struct Strided {
+  const void* data;
+  Index output_stride, input_stride;
+};
+
+// A weight in column panels: see panels.h.
+struct Matrix {
+  void* data;
+  Dtype dtype;
+  Index outputs, inputs;
+};
+
+constexpr Index kPageTokens = 16;
+
+// One layer's keys and values: see cache.h.
+struct Cache {
+  float* data;
+  Index pages, kv_heads, head_size;
+};
+
+struct Placement {
+  const std::int32_t *positions, *rows, *page_table;
+  Index table_rows, table_width, table_stride;
+
+  const std::int32_t* pages_of(Index token) const {
+    return page_table + rows[token] * table_stride;
+  }
+};
+
+struct Draws {
+  const float* temperature;
+  const std::int32_t* top_k;
+  const float *top_p, *min_p;
+  const std::int64_t* seed;
+  const std::int32_t* position;
+};
+
+// The ops as compiled for one instruction set.
+struct Kernels {
+  const char* name;
+  Index panel_width;
+  void (*pack)(Strided weight, Matrix packed);
+  void (*linear)(Rows x, Matrix weight, Array<float> bias, Rows out);
+  void (*embed)(Array<std::int32_t> ids, Matrix table, Index first_id, Rows out);
+  void (*rms_norm)(Rows residual, Rows update, Array<float> weight, float eps, Rows out);
+  void (*layer_norm)(Rows residual, Rows update, Array<float> weight, Array<float> bias, float eps,
+                     Rows out);
+  void (*activate)(Activation kind, Rows x, Rows up, Rows out);
+  void (*rotate_and_cache)(Rows q, Rows k, Rows v, Rows rope, Placement at, Cache cache);
+  void (*attend)(Rows q, Cache cache, Placement at, float scale, Rows out);
+  void (*sample)(Rows logits, Index first_id, Draws draws, Array<float> scores,
+                 Array<std::int32_t> ids);
+};
+
+}  // namespace shardline

@@ -1,0 +1,36 @@
+#include "placement.h"
+
+#include <stdexcept>
+#include <string>
+
+namespace shardline {
+namespace {
+
+void check_range(const char* what, Index value, const char* where, Index size) {
+  if (0 <= value && value < size) return;
+  throw std::out_of_range(std::string(what) + " " + std::to_string(value) + " is outside " + where +
+                          ", which holds " + std::to_string(size));
+}
+
+}  // namespace
+
+void check_placement(const Placement& at, Index tokens, const Cache& cache) {
+  Index checked = 0;  // pages of the current sequence
+  for (Index token = 0; token < tokens; ++token) {
+    const Index position = at.positions[token];
+    check_range("row", at.rows[token], "the page table", at.table_rows);
+    check_range("position", position, "its row of the page table", at.table_width * kPageTokens);
+    if (token > 0 && at.rows[token] != at.rows[token - 1]) checked = 0;
+    for (; checked <= position / kPageTokens; ++checked) {
+      check_range("page", at.pages_of(token)[checked], "the cache", cache.pages);
+    }
+  }
+}
+
+void check_positions(const Placement& at, Index tokens, const Rows& rope) {
+  for (Index token = 0; token < tokens; ++token) {
+    check_range("position", at.positions[token], "the rope table", rope.count);
+  }
+}
+
+}  // namespace shardline

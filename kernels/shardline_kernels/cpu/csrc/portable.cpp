@@ -1,0 +1,3 @@
+#include "kernels.h"
+
+const shardline::Kernels shardline::kPortable = compiled_as("portable");

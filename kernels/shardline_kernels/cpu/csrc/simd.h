@@ -1,0 +1,139 @@
+// Vectors of the unit's native width. All that differs between instruction sets is in this file.
+#pragma once
+
+#include <cstring>
+#include <limits>
+
+#include "ops.h"
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+// For code that keeps its vectors in registers only if it is inlined, or unrolled.
+#define INLINE inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+
+namespace shardline {
+namespace {
+
+// A register tile of sums leaves just enough registers for its operands: 24 of 32, or 12 of 16.
+#if defined(__AVX512F__)
+constexpr int kLanes = 16, kTileRows = 6, kTileVectors = 4;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kTileRows = 6, kTileVectors = 2;
+#else
+constexpr int kLanes = 4, kTileRows = 5, kTileVectors = 2;
+#endif
+
+constexpr Index kCacheLine = 64;
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+typedef float Floats __attribute__((vector_size(4 * kLanes)));
+typedef std::int32_t Mask __attribute__((vector_size(4 * kLanes)));
+typedef std::uint32_t Words __attribute__((vector_size(4 * kLanes)));
+typedef std::uint16_t Halves __attribute__((vector_size(2 * kLanes)));
+
+template <class Vector = Floats>
+INLINE Vector load(const void* from) {
+  Vector v;
+  std::memcpy(&v, from, sizeof v);
+  return v;
+}
+
+INLINE void store(float* to, Floats v) { std::memcpy(to, &v, sizeof v); }
+
+INLINE Floats broadcast(float x) { return x - Floats{}; }
+
+// a * b + c, rounded once wherever the processor can.
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(__aarch64__)
+  return vfmaq_f32(c, a, b);
+#else
+  return a * b + c;
+#endif
+}
+
+INLINE Floats widen_float16(Halves halves) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_cvtph_ps(0xffff, (__m256i)halves);
+#elif defined(__AVX2__)
+  return _mm256_cvtph_ps((__m128i)halves);
+#elif defined(__aarch64__)
+  return vcvt_f32_f16((float16x4_t)halves);
+#else
+  const Words bits = __builtin_convertvector(halves, Words);
+  const Mask magnitude = (Mask)(bits & 0x7fff);
+  const Floats normal = (Floats)((magnitude << 13) + ((127 - 15) << 23));
+  const Floats subnormal = __builtin_convertvector(magnitude, Floats) * 0x1p-24f;
+  const Words finite = (Words)(magnitude < 0x400 ? subnormal : normal);
+  return (Floats)(finite | ((Words)(magnitude >= 0x7c00) & 0x7f800000) | (bits >> 15 << 31));
+#endif
+}
+
+INLINE bool any(Mask mask) {
+#if defined(__AVX512F__)
+  return _mm512_movepi32_mask((__m512i)mask);
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps((__m256)mask);
+#else
+  std::uint64_t pairs[kLanes / 2], found = 0;
+  std::memcpy(pairs, &mask, sizeof mask);
+  for (const std::uint64_t pair : pairs) found |= pair;
+  return found;
+#endif
+}
+
+INLINE Mask lanes_below(Index count) {
+  constexpr std::int32_t kOrdinals[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load<Mask>(kOrdinals) < static_cast<std::int32_t>(count);
+}
+
+// A NaN in `b` loses.
+INLINE Floats max(Floats a, Floats b) { return b > a ? b : a; }
+
+INLINE float max_of_lanes(Floats v) {
+  float result = v[0];
+  for (int i = 1; i < kLanes; ++i) result = v[i] > result ? v[i] : result;
+  return result;
+}
+
+INLINE float sum_of_lanes(Floats v) {
+  float result = v[0];
+  for (int i = 1; i < kLanes; ++i) result += v[i];
+  return result;
+}
+
+// Up to one vector of a row. A row's ragged end goes through the same arithmetic as the rest.
+struct Lanes {
+  Index first, count;
+
+  INLINE Floats read(const float* row, float padding = 0) const {
+    if (count == kLanes) return load(row + first);
+    Floats v = broadcast(padding);
+    std::memcpy(&v, row + first, count * sizeof(float));
+    return v;
+  }
+
+  INLINE void write(float* row, Floats v) const {
+    if (count == kLanes) return store(row + first, v);
+    const Floats spilled = v;
+    std::memcpy(row + first, &spilled, count * sizeof(float));
+  }
+};
+
+template <class Visit>
+INLINE __attribute__((flatten)) void for_lanes(Index width, Visit visit) {
+  Index first = 0;
+  for (; first + kLanes <= width; first += kLanes) visit(Lanes{first, kLanes});
+  if (first < width) visit(Lanes{first, width - first});
+}
+
+}  // namespace
+}  // namespace shardline
