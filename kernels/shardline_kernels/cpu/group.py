@@ -14,7 +14,7 @@ class SharedMemoryGroup:
     """
 
     def __init__(self, fd: int, rank: int, size: int, timeout: float) -> None:
-        """Maps `fd`, a zero-filled file of `bytes_needed(size)`, which the caller may then close."""
+        """Maps `fd`, a zero-filled file of `bytes_needed(size)`, which may then be closed."""
         self._group = _native.Group(fd, rank, size, timeout)
         self._size = size
 

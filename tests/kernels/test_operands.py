@@ -1,0 +1,66 @@
+import psutil
+import pytest
+import torch
+
+from shardline_kernels import Matrix, Placement, cpu
+from tests.kernels.tensors import int32
+
+
+@pytest.mark.parametrize(
+    ("name", "wrong"),
+    [
+        ("x", torch.zeros(3, 8, dtype=torch.bfloat16)),
+        ("x", torch.zeros(3, 9)),
+        ("x", torch.zeros(8)),
+        ("x", torch.zeros(8, 3).T),
+        ("x", torch.zeros(3, 8, device="meta")),
+        ("weight", Matrix(torch.zeros(5, 8), 5, 8)),
+        ("bias", torch.zeros(4)),
+        ("bias", torch.zeros(10)[::2]),
+        ("out", torch.zeros(2, 5)),
+    ],
+)
+def test_a_wrong_operand_is_refused_by_name(name, wrong):
+    weight = cpu.pack(torch.zeros(5, 8))
+    right = {"x": torch.zeros(3, 8), "weight": weight, "bias": None, "out": torch.zeros(3, 5)}
+    with pytest.raises(ValueError, match=f"^{name} must be"):
+        cpu.linear(**right | {name: wrong})
+
+
+def test_attention_refuses_operands_that_do_not_fit_its_cache():
+    cache, x = cpu.new_cache(1, 16, 2, 4), torch.zeros(1, 8)
+    at = Placement(int32([3]), int32([0]), int32([[0]]))
+    with pytest.raises(ValueError, match="cannot share"):
+        cpu.attend(torch.zeros(1, 12), cache, at, 1, torch.zeros(1, 12))
+    with pytest.raises(IndexError, match="rope table"):
+        cpu.rotate_and_cache(x, x, x, torch.zeros(3, 4), at, cache)
+
+
+def test_what_the_backend_lacks_is_refused():
+    with pytest.raises(ValueError, match="16 tokens"):
+        cpu.new_cache(1, 32, 1, 4)
+    with pytest.raises(ValueError, match="float64"):
+        cpu.pack(torch.zeros(2, 2, dtype=torch.float64))
+    with pytest.raises(ValueError, match="portable"):
+        cpu.use_instruction_set("mmx")
+    with pytest.raises(ValueError, match="thread count"):
+        cpu.set_threads(0)
+
+
+def resident():
+    return psutil.Process().memory_info().rss
+
+
+def test_a_cache_costs_no_memory_until_it_is_written():
+    before = resident()
+    cache = cpu.new_cache(20000, 16, 3, 64)
+    assert resident() - before < cache.nbytes / 100
+
+
+def test_small_weights_cost_their_size_and_give_it_back():
+    weight = torch.zeros(576, 576, dtype=torch.bfloat16)
+    before = resident()
+    packed = [cpu.pack(weight) for _ in range(200)]
+    assert resident() - before < 1.1 * 200 * weight.nbytes
+    del packed
+    assert resident() - before < 0.6 * 200 * weight.nbytes

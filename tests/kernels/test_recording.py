@@ -1,0 +1,81 @@
+import pytest
+import torch
+
+from shardline_kernels import Draws, Placement, cpu
+from tests.kernels.tensors import assert_same_bits, int32
+
+
+class Model:
+    """Every op once, over buffers that stay put."""
+
+    def __init__(self):
+        torch.manual_seed(1)
+        self.table, self.weight = cpu.pack(torch.randn(90, 32)), cpu.pack(torch.randn(64, 32))
+        self.cache, self.rope = cpu.new_cache(6, 16, 1, 16), torch.randn(48, 16)
+        self.gain, self.bias = torch.randn(2, 32)
+        self.ids, self.scores = int32([5, 7]), torch.zeros(2)
+        self.at = Placement(int32([0, 0]), int32([0, 1]), int32([[0, 0, 0], [1, 0, 0]]))
+        warm, zero = torch.full((2,), 9.0), torch.zeros(2)
+        self.draws = Draws(warm, zero.int(), zero + 0.9, zero, torch.arange(2), self.at.positions)
+        self.x, self.y, self.qkv, self.logits = (torch.zeros(2, n) for n in (32, 32, 64, 90))
+
+    def step(self):
+        q, k, v = self.qkv.split([32, 16, 16], dim=1)
+        cpu.embed(self.ids, self.table, 0, self.x)
+        cpu.rms_norm(self.x, None, self.gain, 1e-5, self.y)
+        cpu.linear(self.y, self.weight, None, self.qkv)
+        cpu.rotate_and_cache(q, k, v, self.rope, self.at, self.cache)
+        cpu.attend(q, self.cache, self.at, 0.25, self.y)
+        cpu.activate("silu", self.y, q, self.y)
+        cpu.layer_norm(self.x, self.y, self.gain, self.bias, 1e-5, self.y)
+        cpu.linear(self.y, self.table, None, self.logits)
+        cpu.sample(self.logits, 0, self.draws, self.scores, self.ids)
+
+    def advance(self):
+        self.at.positions.add_(1)
+        page = self.at.positions[0] // 16
+        self.at.page_table[:, page] = 2 * page + int32([0, 1])
+
+
+@pytest.mark.usefixtures("instruction_set")
+def test_a_replay_reads_fresh_contents_and_gives_the_bits_of_a_direct_run():
+    direct, recorded = Model(), Model()
+    replay = cpu.record(recorded.step)
+    for _ in range(40):
+        direct.step()
+        replay()
+        assert_same_bits(recorded.logits, direct.logits)
+        assert torch.equal(recorded.ids, direct.ids)
+        direct.advance()
+        recorded.advance()
+
+
+def test_recording_runs_nothing():
+    model = Model()
+    cpu.record(model.step)
+    assert not model.x.any()
+
+
+def test_ops_run_directly_again_after_a_recording_fails():
+    model = Model()
+    with pytest.raises(RuntimeError, match="already"):
+        cpu.record(lambda: cpu.record(model.step))
+    model.step()
+    assert model.logits.any()
+
+
+@pytest.mark.parametrize(
+    ("tensor", "value", "message"),
+    [
+        ("rows", 2, "row 2"),
+        ("positions", -1, "position -1"),
+        ("positions", 48, "position 48"),
+        ("page_table", 6, "page 6"),
+    ],
+)
+def test_a_replay_refuses_a_placement_out_of_range(tensor, value, message):
+    model = Model()
+    replay = cpu.record(model.step)
+    getattr(model.at, tensor)[1] = value
+    with pytest.raises(IndexError, match=message):
+        replay()
