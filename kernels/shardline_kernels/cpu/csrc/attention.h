@@ -44,18 +44,19 @@ struct Attention {
   Rows out;
   Index group = q.width / cache.head_size / cache.kv_heads;
   Index partial_size = Partial::size(cache.head_size);
+  std::vector<Run> runs = plan();
 
   std::vector<Run> plan() const {
     const Index limit = std::max<Index>(kRunQueries / group, 1);
-    std::vector<Run> runs;
+    std::vector<Run> planned;
     for (Index first = 0, last; first < q.count; first = last) {
       last = first + 1;
       while (last < q.count && last - first < limit && continues_run(last)) ++last;
       for (Index head = 0; head < cache.kv_heads; ++head) {
-        runs.push_back({first, last - first, head, at.positions[first] / kSpanTokens + 1});
+        planned.push_back({first, last - first, head, at.positions[first] / kSpanTokens + 1});
       }
     }
-    return runs;
+    return planned;
   }
 
   bool continues_run(Index token) const {
@@ -64,7 +65,7 @@ struct Attention {
            at.positions[token] % kSpanTokens != 0;
   }
 
-  void share_out_runs(const std::vector<Run>& runs) const {
+  void share_out_runs() const {
     parallel_for(runs.size(), [&](Index item) {
       static thread_local Scratch scratch;
       const Run& run = runs[item];
@@ -80,7 +81,7 @@ struct Attention {
   }
 
   // For when runs are too few to keep the threads evenly busy, as when one sequence decodes.
-  void share_out_spans(const std::vector<Run>& runs) const {
+  void share_out_spans() const {
     struct Item {
       const Run* run;
       Index span, offset;
@@ -107,20 +108,22 @@ struct Attention {
   }
 
   void attend_span(const Run& run, Index index, float* partials) const {
-    const auto visible = [&](Index token) {
-      return std::min(at.positions[token] + 1 - index * kSpanTokens, kSpanTokens);
-    };
-    Span span(cache, at.pages_of(run.first_token) + index * kSpanPages, run.head,
-              visible(run.first_token + run.tokens - 1), scale);
+    const SpanPages pages = pages_of(run, index);
+    const SpanPages next = index + 1 < run.spans  ? pages_of(run, index + 1)
+                           : &run != &runs.back() ? pages_of((&run)[1], 0)
+                                                  : pages;
+    Span span(cache, pages, next, scale);
     const Index count = run.tokens * group, tiles = ceil_div(count, kTileRows);
     for (Index tile = 0; tile < tiles; ++tile) {
       const Index first = cut(count, tiles, tile), last = cut(count, tiles, tile + 1);
       Query queries[kTileRows];
       for (Index i = first; i < last; ++i) {
-        queries[i - first] = {head_of(q, run, i), visible(run.first_token + i / group)};
+        queries[i - first] = {head_of(q, run, i), visible(run.first_token + i / group, index)};
       }
       with_height(last - first, [&](auto height) {
-        span.attend<height()>(queries, partials + first * partial_size);
+        float* const results = partials + first * partial_size;
+        tile == 0 ? span.attend<height(), true>(queries, results)
+                  : span.attend<height(), false>(queries, results);
       });
     }
   }
@@ -141,6 +144,15 @@ struct Attention {
     }
   }
 
+  Index visible(Index token, Index span) const {
+    return std::min(at.positions[token] + 1 - span * kSpanTokens, kSpanTokens);
+  }
+
+  SpanPages pages_of(const Run& run, Index span) const {
+    const Index last = run.first_token + run.tokens - 1;
+    return {cache, at.pages_of(last) + span * kSpanPages, run.head, visible(last, span)};
+  }
+
   float* head_of(const Rows& rows, const Run& run, Index query) const {
     return rows[run.first_token + query / group] +
            (run.head * group + query % group) * cache.head_size;
@@ -153,9 +165,8 @@ void attend(Rows q, Cache cache, Placement at, float scale, Rows out) {
   if (q.width == 0) return;
   check_placement(at, q.count, cache);
   const Attention attention{q, cache, at, scale, out};
-  const std::vector<Run> runs = attention.plan();
-  if (static_cast<Index>(runs.size()) < 4 * thread_count()) return attention.share_out_spans(runs);
-  attention.share_out_runs(runs);
+  const bool few_runs = static_cast<Index>(attention.runs.size()) < 4 * thread_count();
+  few_runs ? attention.share_out_spans() : attention.share_out_runs();
 }
 
 }  // namespace

@@ -65,7 +65,7 @@ struct Product {
   }
 
   template <int Height, int Panels>
-  __attribute__((noinline)) void multiply(Index token, Index panel, Lookahead ahead) const {
+  NOINLINE void multiply(Index token, Index panel, Lookahead ahead) const {
     constexpr int kVectors = Panels * kTileVectors;
     const Index inputs = x.width, stride = x.stride;
     const float* scalars = x[token];
@@ -75,7 +75,7 @@ struct Product {
       Floats vectors[kVectors];
       UNROLLED for (int p = 0; p < Panels; ++p) {
         UNROLLED for (Index line = 0; line < kRowBytes; line += kCacheLine) {
-          __builtin_prefetch(ahead.start + p * inputs * kRowBytes + line, 0, 2);
+          prefetch(ahead.start + p * inputs * kRowBytes + line);
         }
         Format::widen(rows + (p * inputs + i) * kPanelWidth, vectors + p * kTileVectors);
       }

@@ -10,7 +10,7 @@
 namespace shardline {
 namespace {
 
-constexpr Index kPanelWidth = kTileVectors * kLanes;
+constexpr Index kPanelWidth = kTileWidth;
 
 // A format says which slot of a panel's row holds a column, and widens a row into vectors.
 struct Float32 {

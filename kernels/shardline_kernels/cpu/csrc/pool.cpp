@@ -3,9 +3,9 @@
 #include <pthread.h>
 
 #include <mutex>
-#include <new>
 #include <optional>
 #include <stdexcept>
+#include <string>
 #include <thread>
 #include <vector>
 
@@ -112,7 +112,8 @@ class Pool {
   }
 
   // The task is read only after taking an item: the op cannot end until that item is reported.
-  void work(Index self) {
+  // Nor can it be unwound while other threads are in it, so a task that throws ends the process.
+  void work(Index self) noexcept {
     const Index size = size_;
     Index done = 0;
     for (Index i = 0; i < size; ++i) {

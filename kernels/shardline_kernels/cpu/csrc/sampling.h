@@ -2,55 +2,16 @@
 #pragma once
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <functional>
 #include <vector>
 
 #include "exponential.h"
+#include "noise.h"
 #include "pool.h"
 
 namespace shardline {
 namespace {
-
-// The reference's noise: SplitMix64 (Steele, Lea and Flood, 2014) over seed, position and token id.
-class Noise {
- public:
-  Noise(std::uint64_t seed, std::uint64_t position, std::uint64_t first_id)
-      : stream_(mix(mix(seed) + position * kGolden) + first_id * kGolden) {}
-
-  double at(Index token) const {
-    const double uniform = ((bits(token) >> 12) + 0.5) * 0x1p-52;
-    return -std::log(-std::log1p(-uniform));
-  }
-
-  // No less than `at`, for the price of a look-up.
-  double bound(Index token) const { return bounds_[bits(token) >> 56]; }
-
- private:
-  static constexpr std::uint64_t kGolden = 0x9E3779B97F4A7C15;
-
-  static std::uint64_t mix(std::uint64_t x) {
-    x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9;
-    x = (x ^ (x >> 27)) * 0x94D049BB133111EB;
-    return x ^ (x >> 31);
-  }
-
-  // Since -log1p(-u) >= u, the noise is at most -log(u), and u is at least its leading byte.
-  static const double* bounds_by_leading_byte() {
-    static const auto bounds = [] {
-      std::array<double, 256> table;
-      for (int byte = 0; byte < 256; ++byte) table[byte] = -std::log(byte ? byte / 256.0 : 0x1p-54);
-      return table;
-    }();
-    return bounds.data();
-  }
-
-  std::uint64_t bits(Index token) const { return mix(stream_ + token * kGolden); }
-
-  const std::uint64_t stream_;
-  const double* const bounds_ = bounds_by_leading_byte();
-};
 
 struct Winner {
   Index token = -1;
@@ -109,20 +70,21 @@ struct Logits {
   }
 
   // The best noisy score among the logits of at least `floor`, of which `favourite` is one.
-  Winner race(float floor, Index favourite, double temperature, const Noise noise) const {
+  Winner race(float floor, Index favourite, float temperature, const Noise noise) const {
     const auto score = [&](Index i) -> float { return data[i] + temperature * noise.at(i); };
     // Starting a hair under the favourite lets an earlier token tie with it, and so win.
     Winner best{favourite, std::nextafter(score(favourite), -kInfinity)};
-    double bar = best.score;
     for_lanes(width, [&](Lanes lanes) {
       const Floats logits = lanes.read(data, -kInfinity);
-      if (!any(logits >= floor)) return;
-      const Floats kept = logits >= floor ? logits : broadcast(-kInfinity);
+      const Mask kept = logits >= floor;
+      if (!any(kept)) return;
+      const Floats bounds =
+          multiply_add(broadcast(temperature), noise.bounds_from(lanes.first), logits);
+      const Mask contenders = kept & (bounds > best.score);
+      if (__builtin_expect(!any(contenders), true)) return;
       for (Index lane = 0; lane < lanes.count; ++lane) {
         const Index i = lanes.first + lane;
-        if (__builtin_expect(kept[lane] + temperature * noise.bound(i) > bar, false)) {
-          if (const float exact = score(i); exact > best.score) best = {i, exact}, bar = exact;
-        }
+        if (contenders[lane] && score(i) > best.score) best = {i, score(i)};
       }
     });
     return best;

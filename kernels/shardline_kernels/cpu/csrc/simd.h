@@ -12,8 +12,9 @@
 #include <arm_neon.h>
 #endif
 
-// For code that keeps its vectors in registers only if it is inlined, or unrolled.
+// A tile stays in registers only if its loops are unrolled in a function of its own.
 #define INLINE inline __attribute__((always_inline))
+#define NOINLINE __attribute__((noinline))
 #define UNROLLED _Pragma("GCC unroll 16")
 
 namespace shardline {
@@ -28,12 +29,14 @@ constexpr int kLanes = 8, kTileRows = 6, kTileVectors = 2;
 constexpr int kLanes = 4, kTileRows = 5, kTileVectors = 2;
 #endif
 
+constexpr Index kTileWidth = kTileVectors * kLanes;
 constexpr Index kCacheLine = 64;
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
 typedef std::int32_t Mask __attribute__((vector_size(4 * kLanes)));
 typedef std::uint32_t Words __attribute__((vector_size(4 * kLanes)));
+typedef std::uint64_t Longs __attribute__((vector_size(4 * kLanes)));
 typedef std::uint16_t Halves __attribute__((vector_size(2 * kLanes)));
 
 template <class Vector = Floats>
@@ -44,6 +47,9 @@ INLINE Vector load(const void* from) {
 }
 
 INLINE void store(float* to, Floats v) { std::memcpy(to, &v, sizeof v); }
+
+// Into the second cache: what is fetched ahead would crowd the first.
+INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
 
 INLINE Floats broadcast(float x) { return x - Floats{}; }
 
