@@ -110,8 +110,8 @@ def _lowest_kept(logits: Tensor, draws: Draws, row: int) -> float:
 def gumbel(seed: Tensor, position: Tensor, token_ids: Tensor) -> Tensor:
     """Standard Gumbel noise in float64. Large noise comes from the finely spaced small uniforms."""
     stream = _mix(_mix(seed) + position.long() * _GOLDEN)
-    uniform = (_shift(_mix(stream + token_ids * _GOLDEN), 12).double() + 0.5) / 2**52
-    return -(-(-uniform).log1p()).log()
+    uniform: Tensor = (_shift(_mix(stream + token_ids * _GOLDEN), 12).double() + 0.5) / 2**52
+    return uniform.neg().log1p().neg().log().neg()
 
 
 # SplitMix64's constants (Steele, Lea and Flood, 2014), as the signed integers that torch has.

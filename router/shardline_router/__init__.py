@@ -1,0 +1,1 @@
+"""The router: it owns every request, and drives groups of shards one step at a time."""

@@ -1,0 +1,1 @@
+"""The ways in: gRPC and HTTP, and the one place where requests are checked."""

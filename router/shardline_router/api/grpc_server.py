@@ -1,0 +1,52 @@
+"""The gRPC listener: the inference service, health and reflection."""
+
+from typing import cast
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from shardline_protos import inference_pb2 as api
+from shardline_protos import inference_pb2_grpc as api_grpc
+from shardline_router.api.service import InferenceService
+from shardline_router.api.sockets import join_address, listen
+from shardline_router.engine import Engine
+from shardline_router.errors import StartError
+
+SERVICE = api.DESCRIPTOR.services_by_name["InferenceService"].full_name
+
+_OPTIONS = [
+    ("grpc.so_reuseport", 0),  # or a second router on this port would quietly take half its calls
+    ("grpc.max_receive_message_length", 16 << 20),
+    # Clients ping to notice a frozen router; by default that would get them disconnected.
+    ("grpc.http2.min_ping_interval_without_data_ms", 1000),
+]
+
+
+class GrpcServer:
+    def __init__(self, host: str, port: int) -> None:
+        self._server = grpc.aio.server(options=_OPTIONS)
+        self._health = health.aio.HealthServicer()
+        try:
+            self.port = self._server.add_insecure_port(join_address(host, port))
+        except RuntimeError:
+            listen(host, port, "--port").close()  # gRPC does not say why, so ask the system.
+            raise StartError(f"cannot listen on {join_address(host, port)} (--port)") from None
+
+    async def start(self, engine: Engine) -> None:
+        service = cast(api_grpc.InferenceServiceServicer, InferenceService(engine))
+        api_grpc.add_InferenceServiceServicer_to_server(service, self._server)
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+        names = [SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        reflection.enable_server_reflection(names, self._server)
+        await self._health.set("liveness", health_pb2.HealthCheckResponse.SERVING)
+        await self.set_serving(False)
+        await self._server.start()
+
+    async def set_serving(self, serving: bool) -> None:
+        answer = health_pb2.HealthCheckResponse
+        for name in ("", SERVICE):
+            await self._health.set(name, answer.SERVING if serving else answer.NOT_SERVING)
+
+    async def stop(self, grace: float) -> None:
+        await self._server.stop(grace)

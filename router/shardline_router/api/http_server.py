@@ -1,0 +1,52 @@
+"""The HTTP listener: health, for probes that do not speak gRPC."""
+
+import asyncio
+from contextlib import AbstractContextManager, nullcontext
+
+import uvicorn
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse
+from starlette.routing import Route
+
+from shardline_router.api.sockets import listen
+from shardline_router.engine import Engine
+
+
+class HttpServer:
+    def __init__(self, host: str, port: int) -> None:
+        self._socket = listen(host, port, "--http-port")
+        self.port: int = self._socket.getsockname()[1]
+
+    async def start(self, engine: Engine) -> None:
+        config = uvicorn.Config(
+            _app(engine),
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            timeout_graceful_shutdown=1,
+        )
+        self._server = _EmbeddedServer(config)
+        self._task = asyncio.create_task(self._server.serve([self._socket]))
+
+    async def stop(self) -> None:
+        self._server.should_exit = True
+        await self._task
+
+
+class _EmbeddedServer(uvicorn.Server):
+    def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
+        return nullcontext()  # Signals are the router's: health must answer while it drains.
+
+
+def _app(engine: Engine) -> Starlette:
+    async def health(_: Request) -> PlainTextResponse:
+        if engine.serving:
+            return PlainTextResponse("ok\n")
+        return PlainTextResponse("draining\n" if engine.draining else "no group is ready\n", 503)
+
+    async def live(_: Request) -> PlainTextResponse:
+        return PlainTextResponse("ok\n")
+
+    return Starlette(routes=[Route("/health", health), Route("/live", live)])

@@ -1,0 +1,57 @@
+"""shardline.v1.InferenceService."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+import grpc
+from opentelemetry import trace
+
+from shardline_protos import inference_pb2 as api
+from shardline_router.api.validation import build_request, check_token_ids, tokenize
+from shardline_router.engine import Engine
+from shardline_router.errors import RequestError
+from shardline_router.status import status_of
+from shardline_router.tracing import propagator, tracer
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+
+class InferenceService:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    async def Generate(self, given: api.GenerateRequest, context: Context) -> None:
+        # Not a generator: a cancelled one is only closed when it is collected, and holds its pages.
+        caller = propagator.extract(dict(tuple(context.invocation_metadata() or ())))
+        async with _errors_as_status(context):
+            with tracer.start_as_current_span("shardline.request", caller, trace.SpanKind.SERVER):
+                self._engine.check_room()  # before any work is spent on tokenizing
+                request = await build_request(given, self._engine.model)
+                with self._engine.generate(request) as stream:
+                    async for response in stream:
+                        await context.write(response)
+
+    async def GetStatus(self, _: api.GetStatusRequest, __: Context) -> api.GetStatusResponse:
+        return status_of(self._engine)
+
+    async def Tokenize(self, given: api.TokenizeRequest, context: Context) -> api.TokenizeResponse:
+        async with _errors_as_status(context):
+            return api.TokenizeResponse(token_ids=await tokenize(given, self._engine.model))
+
+    async def Detokenize(
+        self, given: api.DetokenizeRequest, context: Context
+    ) -> api.DetokenizeResponse:
+        model, token_ids = self._engine.model, list(given.token_ids)
+        async with _errors_as_status(context):
+            check_token_ids("token_ids", token_ids, model)
+        text = await model.tokenizer.decode(token_ids, given.skip_special_tokens)
+        return api.DetokenizeResponse(text=text)
+
+
+@asynccontextmanager
+async def _errors_as_status(context: Context) -> AsyncIterator[None]:
+    try:
+        yield
+    except RequestError as error:
+        await context.abort(error.code, str(error))

@@ -1,0 +1,151 @@
+"""The door. What passes here cannot harm a shard; what does not is told the field and the limit."""
+
+import secrets
+from collections.abc import Collection, Sequence
+
+from grpc import StatusCode
+
+from shardline_protos import inference_pb2 as api
+from shardline_router.errors import RequestError
+from shardline_router.model import ServedModel
+from shardline_router.request import Request
+
+MAX_LOGPROBS = 20
+MAX_STOP_STRINGS = 64
+MAX_STOP_LENGTH = 1024
+
+_SAMPLING_RANGES = {
+    "temperature": (0, 100),
+    "top_k": (0, 2**31 - 1),
+    "top_p": (1e-30, 1),
+    "min_p": (0, 1),
+    "repetition_penalty": (0.01, 100),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+}
+
+
+async def build_request(given: api.GenerateRequest, model: ServedModel) -> Request:
+    _check_options(given, model)
+    sampling = _sampling(given.sampling, model)
+    stop_token_ids = frozenset(given.stop_token_ids) | (
+        frozenset() if given.ignore_eos else model.end_token_ids
+    )
+    if given.min_tokens and len(stop_token_ids) == model.vocab_size:
+        raise RequestError("min_tokens cannot be reached: every token is in stop_token_ids")
+
+    prompt = await _prompt(given, model)
+    room = model.spec.max_model_len - len(prompt)
+    max_tokens = min(given.max_tokens or room, room)
+    for field, count in [
+        ("min_tokens", given.min_tokens),
+        ("the length of resume_token_ids", len(given.resume_token_ids)),
+    ]:
+        if count > max_tokens:
+            bound = "max_tokens" if max_tokens == given.max_tokens else "the room after the prompt"
+            raise RequestError(f"{field} is {count:,}; the limit is {max_tokens:,} ({bound})")
+    check_token_ids("resume_token_ids", given.resume_token_ids, model)
+
+    return Request(
+        prompt=prompt,
+        max_tokens=max_tokens,
+        sampling=sampling,
+        resumed=tuple(given.resume_token_ids),
+        min_tokens=given.min_tokens,
+        stop=tuple(given.stop),
+        stop_token_ids=stop_token_ids,
+        logprobs=given.logprobs if given.HasField("logprobs") else None,
+        prompt_logprobs=given.prompt_logprobs if given.HasField("prompt_logprobs") else None,
+    )
+
+
+async def tokenize(
+    given: api.GenerateRequest | api.TokenizeRequest, model: ServedModel
+) -> list[int]:
+    if given.HasField("prompt") == bool(given.messages):
+        raise RequestError("set exactly one of prompt and messages")
+    if given.HasField("prompt"):
+        return await model.tokenizer.encode(given.prompt)
+    for index, message in enumerate(given.messages):
+        if not message.role:
+            raise RequestError(f"messages[{index}].role is empty; use system, user or assistant")
+    return await model.tokenizer.encode_chat(given.messages)
+
+
+def check_token_ids(field: str, token_ids: Collection[int], model: ServedModel) -> None:
+    for token_id in (min(token_ids, default=0), max(token_ids, default=0)):
+        if not 0 <= token_id < model.vocab_size:
+            raise RequestError(
+                f"{field} has token id {token_id}; "
+                f"it must be from 0 to {model.vocab_size - 1} (a vocabulary of {model.vocab_size})"
+            )
+
+
+def _check_options(given: api.GenerateRequest, model: ServedModel) -> None:
+    if given.model and given.model != model.name:
+        raise RequestError(
+            f"model {given.model!r:.200} is not served here; {model.name!r} is",
+            StatusCode.NOT_FOUND,
+        )
+    for field in ("json_schema", "regex"):
+        if given.HasField(field):
+            raise RequestError(f"{field} is not supported: this server has no grammars")
+    if given.HasField("max_tokens"):
+        _check_range("max_tokens", given.max_tokens, 1, 2**31 - 1)
+    _check_range("min_tokens", given.min_tokens, 0, 2**31 - 1)
+    for field in ("logprobs", "prompt_logprobs"):
+        _check_range(field, getattr(given, field), 0, min(MAX_LOGPROBS, model.vocab_size))
+    _check_range("the number of stop strings", len(given.stop), 0, MAX_STOP_STRINGS)
+    for index, stop in enumerate(given.stop):
+        _check_range(f"the length of stop[{index}]", len(stop), 1, MAX_STOP_LENGTH)
+    _check_range("the length of stop_token_ids", len(given.stop_token_ids), 0, model.vocab_size)
+    check_token_ids("stop_token_ids", given.stop_token_ids, model)
+
+
+def _sampling(given: api.Sampling, model: ServedModel) -> api.Sampling:
+    sampling = api.Sampling(seed=secrets.randbits(53))  # the most that survives a trip through JSON
+    sampling.MergeFrom(model.default_sampling)
+    sampling.MergeFrom(given)
+    for field, (low, high) in _SAMPLING_RANGES.items():
+        _check_range(f"sampling.{field}", getattr(sampling, field), low, high)
+    check_token_ids("sampling.logit_bias", sampling.logit_bias, model)
+    for token_id, bias in sampling.logit_bias.items():
+        _check_range(f"sampling.logit_bias[{token_id}]", bias, -100, 100)
+    return sampling
+
+
+async def _prompt(given: api.GenerateRequest, model: ServedModel) -> list[int]:
+    present = {
+        "prompt": given.HasField("prompt"),
+        "messages": bool(given.messages),
+        "prompt_token_ids": bool(given.prompt_token_ids),
+    }
+    fields = [field for field, is_set in present.items() if is_set]
+    if len(fields) > 1:
+        raise RequestError(f"{' and '.join(fields)} are set; set exactly one")
+    if not (given.prompt or given.messages or given.prompt_token_ids):
+        raise RequestError("the prompt is empty; set prompt, messages or prompt_token_ids")
+
+    (field,), limit = fields, model.spec.max_model_len
+    characters = len(given.prompt) + sum(len(message.content) for message in given.messages)
+    if characters > limit * model.tokenizer.longest_token:  # not worth tokenizing
+        raise RequestError(
+            f"{field} has {characters:,} characters; the limit is {limit:,} tokens "
+            "(--max-model-len)"
+        )
+    token_ids: Sequence[int] = given.prompt_token_ids or await tokenize(given, model)
+    if not token_ids:
+        raise RequestError(f"{field} is empty once tokenized")
+    if len(token_ids) >= limit:
+        raise RequestError(
+            f"{field} has {len(token_ids):,} tokens; the limit is {limit:,} (--max-model-len), "
+            "with at least one for output"
+        )
+    check_token_ids(field, token_ids, model)
+    return list(token_ids)
+
+
+def _check_range(field: str, value: float, low: float, high: float) -> None:
+    if not low <= value <= high:  # also true of NaN
+        bounds = f"at least {low}" if high == 2**31 - 1 else f"from {low} to {high}"
+        raise RequestError(f"{field} is {value}; it must be {bounds}")

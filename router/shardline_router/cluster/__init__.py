@@ -1,0 +1,1 @@
+"""Which shards there are, and which of them make a working group."""

@@ -1,0 +1,198 @@
+"""Decides who is in each group and when its epoch ends. Events go in and decisions come out."""
+
+import logging
+import re
+import secrets
+from collections import Counter, deque
+from dataclasses import dataclass
+
+from shardline_protos import BEAT_SECONDS, PROTOCOL_VERSION
+from shardline_protos import inference_pb2 as api
+from shardline_protos import wire_pb2 as wire
+from shardline_router.cluster.group import Group, Member
+
+log = logging.getLogger(__name__)
+
+_LOADING_PATIENCE = 5  # Reading a tensor from a slow disk can hold the GIL, and so the reports.
+_REPORTS_TO_PROVE_LIFE = 3  # One or two may have been sent before the rival appeared.
+
+
+@dataclass(frozen=True)
+class Send:
+    connections: list[bytes]
+    message: wire.ToShard
+
+
+@dataclass(frozen=True)
+class Opened:
+    """The group can run steps."""
+
+    group: str
+    capacity: wire.Capacity
+
+
+@dataclass(frozen=True)
+class Closed:
+    """The group's cache and its steps in flight are lost."""
+
+    group: str
+    crashed: bool
+
+
+class Membership:
+    def __init__(self, welcome: wire.Welcome, forget_after: float) -> None:
+        self.groups: dict[str, Group] = {}
+        self.decisions: deque[Send | Opened | Closed] = deque()  # for the caller to drain
+        self.keep_leavers = False  # set while draining: no replacement is on its way
+        self._welcome = welcome
+        self._forget_after = forget_after
+        self._members: dict[bytes, Member] = {}
+        self._router = secrets.randbits(64)
+        self._last_forgotten_epoch = 0
+
+    def member(self, connection: bytes, epoch: wire.Epoch) -> Member | None:
+        """Who sent a message, or None if it comes from a stranger or an old epoch."""
+        member = self._members.get(connection)
+        return member if member and member.group.epoch == epoch else None
+
+    def broadcast(self, group: Group, message: wire.ToShard) -> None:
+        message.epoch.CopyFrom(group.epoch)
+        self.decisions.append(Send([m.connection for m in group.members.values()], message))
+
+    def hear(self, connection: bytes, epoch: wire.Epoch, report: wire.Report) -> None:
+        member = self._members.get(connection) or self._claim(connection, report)
+        if member is None:
+            return
+        member.report, member.epoch, member.silence = report, epoch, 0
+        for rival in member.rivals:
+            member.rivals[rival] += 1
+        group = member.group
+        if report.last_words:
+            self._remove(member, f"failed: {report.last_words!r:.500}")
+        elif report.leaving and not (self.keep_leavers and group.ready):
+            self._remove(member, "left", crashed=False)
+            self._dismiss(connection)
+        elif not group.formed and group.loaded:
+            group.formed = True
+            self._ping(group)
+            self.broadcast(group, wire.ToShard(form=wire.Form()))
+        elif group.formed and not group.ready and self._all_connected(group):
+            group.state, group.failed_forms = api.GROUP_STATE_READY, 0
+            log.info("group %s is ready, in epoch %d", group.name, group.epoch.number)
+            self.decisions.append(Opened(group.name, group.capacity))
+
+    def lose(self, connection: bytes, cause: str = "disconnected") -> None:
+        if member := self._members.get(connection):
+            self._remove(member, cause)
+
+    def beat(self) -> None:
+        for member in list(self._members.values()):
+            member.silence += BEAT_SECONDS
+            patience = 1 if member.report.HasField("capacity") else _LOADING_PATIENCE
+            if member.silence > self._welcome.shard_timeout * patience:
+                self._remove(member, f"has been silent for {member.silence:.0f} s")
+        for group in list(self.groups.values()):
+            self._check_peers(group)
+            self._ping(group)
+            group.empty_for = 0 if group.members else group.empty_for + BEAT_SECONDS
+            if group.empty_for > self._forget_after:
+                self._forget(group)
+
+    def _claim(self, connection: bytes, report: wire.Report) -> Member | None:
+        if report.leaving or report.last_words:
+            self._dismiss(connection)
+            return None
+        if reason := self._objection(report):
+            log.warning("refused pid %d on %.100r: %s", report.pid, report.host, reason)
+            self._dismiss(connection, reason)
+            return None
+
+        group = self.groups.get(report.group)
+        if group and (holder := group.members.get(report.rank)):
+            if holder.report.instance != report.instance:
+                # The holder may be dead and not yet missed. The rival's next report asks again.
+                holder.rivals.setdefault(report.instance, 0)
+                return None
+            self._remove(holder, "reconnected", crashed=False)
+        if group is None:
+            epoch = wire.Epoch(router=self._router, number=self._last_forgotten_epoch + 1)
+            group = self.groups[report.group] = Group(report.group, report.tp, epoch)
+        group.tp = report.tp
+        member = Member(connection, group, report.rank, report)
+        self._members[connection] = group.members[report.rank] = member
+        log.debug("group %s: %s joined", group.name, member)
+        welcome = wire.ToShard(epoch=group.epoch, welcome=self._welcome)
+        self.decisions.append(Send([connection], welcome))
+        return member
+
+    def _objection(self, report: wire.Report) -> str | None:
+        ours, theirs = self._welcome.model, report.model
+        if report.protocol != PROTOCOL_VERSION:
+            return f"the shard speaks protocol {report.protocol} and the router {PROTOCOL_VERSION}"
+        if not re.fullmatch(r"[\w.-]{1,253}", report.group) or not 0 <= report.rank < report.tp:
+            return f"there is no rank {report.rank} of {report.tp} in a group {report.group!r:.100}"
+        if theirs.source and theirs.source != ours.source:
+            return f"the shard holds {theirs.source!r:.300} and the router serves {ours.source!r}"
+        if theirs.source and theirs.revision != ours.revision:
+            return (
+                f"the shard holds revision {theirs.revision!r:.100} "
+                f"and the router serves {ours.revision!r}"
+            )
+        group = self.groups.get(report.group)
+        if group is None or not group.members:
+            return None
+        if group.tp != report.tp:
+            return f"group {group.name} has {group.tp} ranks, not {report.tp} (--tp)"
+        holder = group.members.get(report.rank)
+        if holder and holder.rivals.get(report.instance, 0) >= _REPORTS_TO_PROVE_LIFE:
+            return f"group {group.name} already has a live {holder}"
+        return None
+
+    @staticmethod
+    def _all_connected(group: Group) -> bool:
+        return sum(bool(member.report.all_reduce) for member in group.current) == group.tp
+
+    def _check_peers(self, group: Group) -> None:
+        """Ends an epoch that a rank has given up, unless a death turns up first to explain it."""
+        witness = next((member for member in group.current if member.report.broken), None)
+        group.broken_for = group.broken_for + BEAT_SECONDS if witness else 0
+        if witness and group.broken_for > BEAT_SECONDS * 2 ** min(group.failed_forms, 5):
+            cause = f"{witness.report.broken!r:.500}"
+            log.warning("group %s: %s lost touch with its peers: %s", group.name, witness, cause)
+            group.failed_forms += not group.ready
+            self._end_epoch(group, crashed=False)
+
+    def _remove(self, member: Member, cause: str, crashed: bool = True) -> None:
+        group = member.group
+        del self._members[member.connection], group.members[member.rank]
+        # A shard that fails before its group has ever been ready tells its own operator why.
+        starting = group.state == api.GROUP_STATE_STARTING and member.report.last_words
+        level = logging.DEBUG if starting else logging.WARNING if crashed else logging.INFO
+        log.log(level, "group %s: %s %s", group.name, member, cause)
+        if group.formed:
+            self._end_epoch(group, crashed)
+
+    def _end_epoch(self, group: Group, crashed: bool) -> None:
+        if group.ready:
+            group.state = api.GROUP_STATE_RECOVERING
+            self.decisions.append(Closed(group.name, crashed))
+        group.epoch = wire.Epoch(router=self._router, number=group.epoch.number + 1)
+        group.formed = False
+        self._ping(group)  # This is what frees the survivors from a collective.
+
+    def _forget(self, group: Group) -> None:
+        # If its name comes back, its epochs must not.
+        self._last_forgotten_epoch = max(self._last_forgotten_epoch, group.epoch.number)
+        del self.groups[group.name]
+
+    def _ping(self, group: Group) -> None:
+        sharers = Counter(member.report.cpu_pool for member in self._members.values())
+        for member in group.members.values():
+            ping = wire.Ping(cpu_sharers=sharers[member.report.cpu_pool])
+            self.decisions.append(
+                Send([member.connection], wire.ToShard(epoch=group.epoch, ping=ping))
+            )
+
+    def _dismiss(self, connection: bytes, reason: str = "") -> None:
+        dismissal = wire.ToShard(dismissal=wire.Dismissal(reason=reason))
+        self.decisions.append(Send([connection], dismissal))

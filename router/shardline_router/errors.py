@@ -1,0 +1,15 @@
+"""Failures that a user can act on. Each names its cause, and is shown without a traceback."""
+
+from grpc import StatusCode
+
+
+class StartError(Exception):
+    """The router cannot start with these settings."""
+
+
+class RequestError(Exception):
+    """One request is refused, or cannot be finished."""
+
+    def __init__(self, message: str, code: StatusCode = StatusCode.INVALID_ARGUMENT) -> None:
+        super().__init__(message)
+        self.code = code

@@ -1,0 +1,146 @@
+"""Resolves MODEL into what the router needs of it: everything but the weights."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import errors as hub_errors
+from huggingface_hub import snapshot_download
+
+from shardline_protos import wire_pb2 as wire
+from shardline_protos.inference_pb2 import Sampling
+from shardline_router.errors import StartError
+from shardline_router.settings import RouterSettings
+from shardline_router.text.tokenizer import Tokenizer
+
+_TEXT_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model"]
+_NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    name: str
+    spec: wire.Model  # what shards are told
+    tokenizer: Tokenizer
+    vocab_size: int
+    end_token_ids: frozenset[int]
+    default_sampling: Sampling
+
+
+def resolve_model(settings: RouterSettings) -> ServedModel:
+    local = Path(settings.model).expanduser()
+    folder = local.absolute() if local.is_dir() else _download(settings.model, settings.revision)
+    config, tokenizer = _load(folder, settings)
+    generation = _read_json(folder / "generation_config.json")
+
+    resolved = json.loads(config.to_json_string(use_diff=False))
+    for incidental in ("_name_or_path", "transformers_version"):
+        resolved.pop(incidental, None)
+    config_json = json.dumps(resolved, sort_keys=True)
+    digest = hashlib.sha256(config_json.encode()).hexdigest()[:40]
+
+    end = generation.get("eos_token_id", resolved.get("eos_token_id"))
+    end_token_ids = end if isinstance(end, list) else [end]
+    defaults: dict[str, Any] = {
+        field: neutral if generation.get(field) is None else generation[field]
+        for field, neutral in _NEUTRAL.items()
+    }
+    return ServedModel(
+        name=settings.served_model_name or settings.model,
+        spec=wire.Model(
+            source=str(folder) if local.is_dir() else settings.model,
+            revision=digest if local.is_dir() else folder.name,
+            config_json=config_json,
+            max_model_len=_context_length(config, settings.max_model_len),
+        ),
+        tokenizer=Tokenizer(tokenizer),
+        vocab_size=config.vocab_size,
+        end_token_ids=frozenset(i for i in end_token_ids if i in range(config.vocab_size)),
+        default_sampling=Sampling(**defaults),
+    )
+
+
+def _download(name: str, revision: str | None) -> Path:
+    try:
+        return Path(
+            snapshot_download(
+                name, revision=revision, allow_patterns=_TEXT_FILES, ignore_patterns="*/*"
+            )
+        )
+    except hub_errors.GatedRepoError:
+        raise StartError(
+            f"{name} is a gated model: accept its terms at https://huggingface.co/{name}, "
+            "then set HF_TOKEN to a token of that account"
+        ) from None
+    except hub_errors.RevisionNotFoundError:
+        raise StartError(f"{name} has no revision {revision!r} (--revision)") from None
+    except (hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError):
+        raise StartError(
+            f"{name!r} is neither a folder nor a model on Hugging Face; if it is private, "
+            "set HF_TOKEN"
+        ) from None
+    except Exception as error:
+        raise StartError(
+            f"{name!r} is not a folder, and downloading it failed: {_first_line(error)}"
+        ) from None
+
+
+def _load(folder: Path, settings: RouterSettings) -> tuple[Any, Any]:
+    # This takes seconds, so it waits until the ports are bound and the model is found.
+    import transformers
+
+    if not (folder / "config.json").is_file():
+        raise StartError(f"{settings.model} has no config.json, so it is not a transformers model")
+    raw = _read_json(folder / "config.json")
+    if raw.get("model_type") not in transformers.CONFIG_MAPPING:
+        raise StartError(
+            f"{settings.model} has an unknown architecture: {raw.get('architectures')}, "
+            f"model_type {raw.get('model_type')!r}"
+        )
+    try:
+        config = transformers.AutoConfig.for_model(**raw).get_text_config()
+    except Exception as error:
+        raise StartError(f"{folder / 'config.json'} is not valid: {error}") from None
+    if not hasattr(config, "vocab_size") or not hasattr(config, "max_position_embeddings"):
+        raise StartError(
+            f"{settings.model} has an unsupported architecture: {raw.get('architectures')}"
+        )
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            folder, config=config, trust_remote_code=False
+        )
+        # With no files to read, transformers makes up an empty tokenizer.
+        if tokenizer.backend_tokenizer.get_vocab_size() <= len(tokenizer.all_special_ids):
+            raise FileNotFoundError("it has no tokenizer.json")
+    except Exception as error:
+        raise StartError(
+            f"cannot load the tokenizer of {settings.model}: {_first_line(error)}"
+        ) from None
+    return config, tokenizer
+
+
+def _context_length(config: Any, wanted: int | None) -> int:
+    stated: int = config.max_position_embeddings
+    rope = getattr(config, "rope_parameters", None) or {}
+    # Some configs state the length before scaling, so the scaled one may be asked for. Dynamic
+    # scaling gets no such room: past the stated length it would change every cached key.
+    longest = stated
+    if rope.get("rope_type") in ("linear", "yarn") and rope.get("factor"):
+        original = rope.get("original_max_position_embeddings", stated)
+        longest = max(stated, int(original * rope["factor"]))
+    if wanted and wanted > longest:
+        raise StartError(f"--max-model-len is {wanted:,}; the model's limit is {longest:,}")
+    return wanted or stated
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes())) if path.exists() else {}
+    except (OSError, TypeError, ValueError) as error:
+        raise StartError(f"cannot read {path}: {error}") from None
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]

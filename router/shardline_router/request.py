@@ -1,0 +1,31 @@
+"""The one internal request that every API is translated into."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from shardline_protos.inference_pb2 import Sampling
+
+
+class Grammar(Protocol):
+    """Narrows each next token. It stays in the router, so its state outlives any shard."""
+
+    def mask(self) -> bytes:
+        """The tokens allowed next: bit i % 8 of byte i // 8 allows token i."""
+
+    def advance(self, token_id: int) -> None: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """Checked, tokenized, and with every default filled in."""
+
+    prompt: list[int]
+    max_tokens: int
+    sampling: Sampling
+    resumed: tuple[int, ...] = ()
+    min_tokens: int = 0
+    stop: tuple[str, ...] = ()
+    stop_token_ids: frozenset[int] = frozenset()
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    grammar: Grammar | None = None

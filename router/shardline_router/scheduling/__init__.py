@@ -1,0 +1,1 @@
+"""What runs where and when. Pure: no sockets, clock or tensors."""

@@ -1,0 +1,111 @@
+"""Places sequences on groups, and moves them when groups come and go."""
+
+from grpc import StatusCode
+
+from shardline_protos import BEAT_SECONDS, PAGE_TOKENS
+from shardline_protos import wire_pb2 as wire
+from shardline_router.errors import RequestError
+from shardline_router.scheduling.scheduler import Scheduler
+from shardline_router.scheduling.sequence import Sequence
+
+# How many cached tokens make up for one more sequence on a group. Without such a price, a shared
+# system prompt would herd every request onto the group that saw it first.
+_TOKENS_PER_SEQUENCE = 64
+
+
+class Dispatcher:
+    def __init__(self, recovery_timeout: float) -> None:
+        self.schedulers: dict[str, Scheduler] = {}  # of the groups that are ready
+        self.failures: list[tuple[Sequence, RequestError]] = []  # for the caller to drain
+        self._recovery_timeout = recovery_timeout
+        self._held: dict[Sequence, float] = {}  # that no group can take, and for how long
+        self._outage = 0.0  # for how long no group has been ready
+
+    @property
+    def waiting(self) -> int:
+        return len(self._held) + sum(len(s.waiting) for s in self.schedulers.values())
+
+    @property
+    def running(self) -> int:
+        return sum(len(s.running) for s in self.schedulers.values())
+
+    @property
+    def kv_cache_usage(self) -> float:
+        pools = [s.pool for s in self.schedulers.values()]
+        return 1 - sum(p.available for p in pools) / sum(p.size for p in pools) if pools else 0
+
+    def add(self, sequence: Sequence) -> None:
+        length = len(sequence.tokens)
+        longest = max((s.limit for s in self.schedulers.values()), default=0)
+        if length < longest:
+            reach = min(sequence.max_length, longest)
+            able = (s for s in self.schedulers.values() if s.limit >= reach)
+            min(able, key=lambda scheduler: _cost(scheduler, sequence)).add(sequence)
+        elif longest and not sequence.proven:
+            message = (
+                f"prompt has {length:,} tokens; the KV cache holds {longest:,} "
+                "(--kv-cache-tokens), with at least one for output"
+            )
+            self.failures.append((sequence, RequestError(message)))
+        else:
+            self._held[sequence] = self._outage
+
+    def remove(self, sequence: Sequence) -> None:
+        self._held.pop(sequence, None)
+        for scheduler in self.schedulers.values():
+            scheduler.remove(sequence)
+
+    def open(self, group: str, capacity: wire.Capacity) -> None:
+        self.schedulers[group] = Scheduler(capacity)
+        self._outage = 0
+        held, self._held = self._held, {}
+        for sequence in held:
+            self.add(sequence)
+        self._rebalance()
+
+    def close(self, group: str, crashed: bool) -> None:
+        """Forgets a group's cache, and finds its sequences another place."""
+        scheduler = self.schedulers.pop(group)
+        if crashed:
+            for row in {row for step in scheduler.in_flight for row in step.rows}:
+                row.sequence.strikes += row.scheduled > row.sequence.proven
+        # Streams that have begun go ahead of those that have not, wherever they land.
+        queued = self._take_unstarted()
+        for sequence in [*scheduler.running, *scheduler.waiting, *queued]:
+            if sequence.guilty:
+                message = "shards died repeatedly while running this request alone; see their logs"
+                self.failures.append((sequence, RequestError(message, StatusCode.INTERNAL)))
+            else:
+                self.add(sequence)
+
+    def beat(self) -> None:
+        if not self.schedulers:
+            self._outage += BEAT_SECONDS
+        for sequence in list(self._held):
+            self._held[sequence] += BEAT_SECONDS
+            if self._held[sequence] > self._recovery_timeout:
+                del self._held[sequence]
+                message = (
+                    f"no group of shards was ready within {self._recovery_timeout:g} s "
+                    "(--recovery-timeout)"
+                )
+                self.failures.append((sequence, RequestError(message, StatusCode.UNAVAILABLE)))
+        if not all(s.waiting for s in self.schedulers.values()):
+            self._rebalance()
+
+    def _rebalance(self) -> None:
+        for sequence in self._take_unstarted():
+            self.add(sequence)
+
+    def _take_unstarted(self) -> list[Sequence]:
+        taken = []
+        for scheduler in self.schedulers.values():
+            for sequence in [s for s in scheduler.waiting if not s.proven]:
+                scheduler.remove(sequence)
+                taken.append(sequence)
+        return taken
+
+
+def _cost(scheduler: Scheduler, sequence: Sequence) -> int:
+    cached = len(scheduler.pool.find(sequence.reusable_keys())) * PAGE_TOKENS
+    return (len(scheduler.running) + len(scheduler.waiting)) * _TOKENS_PER_SEQUENCE - cached

@@ -1,0 +1,169 @@
+"""One group's scheduler for one epoch: it turns state into a step, and a result into state.
+
+There is no prefill or decode phase. Each step spends one budget of tokens on the sequences that
+have tokens left to compute, oldest first. A sequence that is new, was preempted or has outlived a
+shard takes the same path, because all that marks any of them is those uncomputed tokens.
+"""
+
+from collections import OrderedDict, deque
+from itertools import islice
+from typing import NamedTuple
+
+from shardline_protos import PAGE_TOKENS
+from shardline_protos import wire_pb2 as wire
+from shardline_protos.inference_pb2 import FinishReason, TokenLogprobs
+from shardline_router.scheduling.pages import PagePool
+from shardline_router.scheduling.sequence import Sequence
+from shardline_router.scheduling.step import Row, Step
+
+STEPS_IN_FLIGHT = 2
+NO_TOKEN = -1  # what a shard samples when no logit is finite
+
+
+class Output(NamedTuple):
+    sequence: Sequence
+    token_id: int
+    scores: TokenLogprobs | None
+    finish_reason: FinishReason.ValueType
+
+
+class Scheduler:
+    def __init__(self, capacity: wire.Capacity) -> None:
+        self.pool = PagePool(capacity.pages)
+        self.limit = min(capacity.sequence_tokens, capacity.pages * PAGE_TOKENS)
+        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self.running: dict[Sequence, Row] = {}  # oldest first
+        self.in_flight: deque[Step] = deque()
+        self._budget = capacity.step_tokens
+        self._free_rows = list(reversed(range(capacity.rows)))
+        self._steps = 0
+
+    def add(self, sequence: Sequence) -> None:
+        self.waiting[sequence] = None
+
+    def remove(self, sequence: Sequence) -> None:
+        """Frees its pages at once. Steps run in order, so a late one cannot harm their heir."""
+        self.waiting.pop(sequence, None)
+        if row := self.running.pop(sequence, None):
+            row.released = True
+            self.pool.release(row.pages)
+            self._free_rows.append(row.index)
+
+    def plan(self) -> Step | None:
+        """The next step, or None if there is nothing to do until a result or a request arrives."""
+        if len(self.in_flight) == STEPS_IN_FLIGHT:
+            return None
+        self._admit()
+        suspects = [row for row in self.running.values() if row.sequence.suspect]
+        if suspects and self.in_flight:
+            return None
+
+        step, budget = Step(self._steps + 1), self._budget
+        for row in suspects[:1] or list(self.running.values()):
+            if row.released or row.length >= row.limit:
+                continue
+            if row.sequence.request.grammar and row.length > len(row.sequence.tokens):
+                continue  # Its next mask depends on a token that is still in flight.
+            count = min(row.length - row.scheduled, budget)
+            if row.scheduled + count > len(row.pages) * PAGE_TOKENS and not self._grow(row, step):
+                break
+            step.add(row, count)
+            if not (budget := budget - count):
+                break
+        if not step.rows:
+            return None
+        self._steps += 1
+        self.in_flight.append(step)
+        return step
+
+    def expects(self, result: wire.StepResult) -> bool:
+        step = self.in_flight[0] if self.in_flight else None
+        return bool(step and (step.number, len(step.rows)) == (result.number, len(result.counts)))
+
+    def apply(self, result: wire.StepResult) -> list[Output]:
+        """Takes in the result of the oldest step in flight."""
+        step = self.in_flight.popleft()
+        outputs = []
+        token_ids, scores = iter(result.token_ids), dict(result.scores)
+        for row, count, sampled in zip(step.rows, step.counts, result.counts, strict=True):
+            new_ids = list(islice(token_ids, sampled))
+            if row.released:
+                continue
+            sequence, scored = row.sequence, scores.get(row.index)
+            self._confirm(row, count)
+            if scored:
+                sequence.prompt_scores += scored.prompt
+            for index, token_id in enumerate(new_ids):
+                sequence.tokens.append(token_id)
+                reason = sequence.finish_reason(row.limit)
+                entry = scored.output[index] if scored and scored.output else None
+                outputs.append(Output(sequence, token_id, entry, reason))
+                if reason or token_id == NO_TOKEN:
+                    self.remove(sequence)
+                    break
+                if sequence.request.grammar:
+                    sequence.request.grammar.advance(token_id)
+        return outputs
+
+    def _admit(self) -> None:
+        """Seats waiting sequences in order, for as long as the next step has tokens to spare."""
+        if not self.waiting or not self._free_rows:
+            return
+        backlog = sum(row.length - row.scheduled for row in self.running.values())
+        while self.waiting and self._free_rows and backlog < self._budget:
+            sequence = next(iter(self.waiting))
+            found = self.pool.find(sequence.reusable_keys())
+            fresh = -(-len(sequence.tokens) // PAGE_TOKENS) - len(found)
+            # Each running sequence keeps a page to grow into, or it would preempt the newcomer.
+            if fresh + self.pool.cost(found) + len(self.running) > self.pool.available:
+                return
+            if self._about_to_be_cached(sequence, len(found)):
+                return
+            del self.waiting[sequence]
+            self.pool.share(found)
+            cached = len(found) * PAGE_TOKENS
+            self.running[sequence] = Row(
+                sequence,
+                index=self._free_rows.pop(),
+                pages=found + [self.pool.allocate() for _ in range(fresh)],
+                limit=min(sequence.max_length, self.limit),
+                length=len(sequence.tokens),
+                scheduled=cached,
+                computed=cached,
+            )
+            if not sequence.proven:
+                sequence.cached_tokens = min(cached, len(sequence.request.prompt))
+            if sequence.scoring_prompt:
+                sequence.prompt_scores.clear()
+            backlog += len(sequence.tokens) - cached
+
+    def _about_to_be_cached(self, sequence: Sequence, page: int) -> bool:
+        """Whether another sequence is computing the first page that this one lacks."""
+        end = (page + 1) * PAGE_TOKENS
+        return page < sequence.reusable_pages and any(
+            row.computed < end <= len(other.tokens)
+            and other.page_key(page) == sequence.page_key(page)
+            for other, row in self.running.items()
+        )
+
+    def _grow(self, row: Row, step: Step) -> bool:
+        """Gives the row one more page, preempting the youngest sequences if need be."""
+        while not self.pool.available:
+            youngest = next(reversed(self.running))
+            self.remove(youngest)
+            self.waiting[youngest] = None
+            self.waiting.move_to_end(youngest, last=False)
+            if youngest is row.sequence:
+                return False
+        page = self.pool.allocate()
+        step.new_pages += (row.index, len(row.pages), page)
+        row.pages.append(page)
+        return True
+
+    def _confirm(self, row: Row, count: int) -> None:
+        sequence, start = row.sequence, row.computed
+        row.computed += count
+        for index in range(start // PAGE_TOKENS, row.computed // PAGE_TOKENS):
+            self.pool.publish(row.pages[index], sequence.page_key(index))
+        if row.computed > sequence.proven:
+            sequence.proven, sequence.strikes = row.computed, 0

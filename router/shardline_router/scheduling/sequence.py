@@ -1,0 +1,69 @@
+"""A request's tokens so far: all that is needed to carry on with it, on any group."""
+
+from array import array
+from collections.abc import Iterator
+from hashlib import blake2b
+
+from shardline_protos import PAGE_TOKENS
+from shardline_protos.inference_pb2 import (
+    FINISH_REASON_LENGTH,
+    FINISH_REASON_STOP,
+    FINISH_REASON_UNSPECIFIED,
+    FinishReason,
+    TokenLogprobs,
+)
+from shardline_router.request import Request
+
+# Any death strikes all that were running, so the first strikes prove nothing.
+_STRIKES_TO_ISOLATE = 2
+_STRIKES_TO_BLAME = 4
+
+
+class Sequence:
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.tokens = [*request.prompt, *request.resumed]
+        self.max_length = len(request.prompt) + request.max_tokens
+        self.cached_tokens = 0
+        self.prompt_scores: list[TokenLogprobs] = []
+        self.proven = 0  # the most tokens that any group has computed without dying
+        self.strikes = 0  # deaths while computing past that point, since it last moved
+        self._keys: list[bytes] = []
+
+    @property
+    def suspect(self) -> bool:
+        """It may be what kills shards, so it runs alone until it makes progress."""
+        return self.strikes >= _STRIKES_TO_ISOLATE
+
+    @property
+    def guilty(self) -> bool:
+        return self.strikes >= _STRIKES_TO_BLAME
+
+    @property
+    def scoring_prompt(self) -> bool:
+        request = self.request
+        wanted = request.prompt_logprobs is not None
+        return wanted and len(self.prompt_scores) < len(request.prompt) - 1
+
+    @property
+    def reusable_pages(self) -> int:
+        """How many pages may come from the cache. A cached token gives no logits."""
+        return 0 if self.scoring_prompt else (len(self.tokens) - 1) // PAGE_TOKENS
+
+    def page_key(self, index: int) -> bytes:
+        """Names a full page by its tokens and all before them."""
+        keys = self._keys
+        while len(keys) <= index:
+            start = len(keys) * PAGE_TOKENS
+            page = array("i", self.tokens[start : start + PAGE_TOKENS]).tobytes()
+            keys.append(blake2b((keys[-1] if keys else b"") + page, digest_size=16).digest())
+        return keys[index]
+
+    def reusable_keys(self) -> Iterator[bytes]:
+        return map(self.page_key, range(self.reusable_pages))
+
+    def finish_reason(self, limit: int) -> FinishReason.ValueType:
+        """Whether its last output token ends it, where sequences may have `limit` tokens."""
+        if self.tokens[-1] in self.request.stop_token_ids:
+            return FINISH_REASON_STOP
+        return FINISH_REASON_LENGTH if len(self.tokens) >= limit else FINISH_REASON_UNSPECIFIED

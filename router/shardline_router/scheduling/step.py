@@ -1,0 +1,73 @@
+"""A sequence's seat in a group, and a step over such rows as the wire carries it."""
+
+from dataclasses import dataclass, field
+
+from shardline_protos import wire_pb2 as wire
+from shardline_router.scheduling.sequence import Sequence
+
+
+@dataclass(slots=True, eq=False)
+class Row:
+    """What one group holds of a sequence, from its admission until it ends or is preempted."""
+
+    sequence: Sequence
+    index: int
+    pages: list[int]
+    limit: int  # the length at which it ends here
+    length: int  # its tokens, counting those that steps in flight will sample
+    scheduled: int  # tokens that have been sent to be computed
+    computed: int  # tokens whose results are back
+    announced: bool = False
+    released: bool = False
+
+
+@dataclass(slots=True)
+class Step:
+    number: int
+    rows: list[Row] = field(default_factory=list)
+    starts: list[int] = field(default_factory=list)
+    counts: list[int] = field(default_factory=list)
+    admissions: list[wire.Admission] = field(default_factory=list)
+    new_pages: list[int] = field(default_factory=list)
+    masks: dict[int, bytes] = field(default_factory=dict)
+
+    def add(self, row: Row, count: int) -> None:
+        """Schedules the row's next `count` tokens."""
+        if not row.announced:
+            row.announced = True
+            self.admissions.append(_admission(row))
+        self.rows.append(row)
+        self.starts.append(row.scheduled)
+        self.counts.append(count)
+        row.scheduled += count
+        if row.scheduled == row.length:
+            row.length += 1
+            if grammar := row.sequence.request.grammar:
+                self.masks[row.index] = grammar.mask()
+
+    def encode(self, traceparent: str = "") -> wire.Step:
+        return wire.Step(
+            number=self.number,
+            traceparent=traceparent,
+            admissions=self.admissions,
+            rows=[row.index for row in self.rows],
+            starts=self.starts,
+            counts=self.counts,
+            new_pages=self.new_pages,
+            masks=self.masks,
+        )
+
+
+def _admission(row: Row) -> wire.Admission:
+    sequence, request = row.sequence, row.sequence.request
+    return wire.Admission(
+        row=row.index,
+        token_ids=sequence.tokens,
+        prompt_tokens=len(request.prompt),
+        pages=row.pages,
+        sampling=request.sampling,
+        banned_token_ids=request.stop_token_ids if request.min_tokens else (),
+        banned_until=len(request.prompt) + request.min_tokens,
+        logprobs=request.logprobs,
+        prompt_logprobs=request.prompt_logprobs if sequence.scoring_prompt else None,
+    )

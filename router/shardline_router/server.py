@@ -1,0 +1,77 @@
+"""A router's life: bind, resolve the model, serve, drain."""
+
+import asyncio
+import gc
+import logging
+import signal
+from collections.abc import Callable
+from contextlib import closing, suppress
+
+from grpc import StatusCode
+
+from shardline_protos.inference_pb2 import GetStatusResponse
+from shardline_router.api.grpc_server import GrpcServer
+from shardline_router.api.http_server import HttpServer
+from shardline_router.api.sockets import join_address
+from shardline_router.cluster.endpoint import ShardEndpoint
+from shardline_router.engine import Engine
+from shardline_router.errors import RequestError
+from shardline_router.model import resolve_model
+from shardline_router.settings import RouterSettings
+from shardline_router.status import status_of
+
+log = logging.getLogger(__name__)
+
+Observer = Callable[[RouterSettings, GetStatusResponse], None]
+"""Called several times a second with the settings, their ports as bound, and the status."""
+
+
+async def run_router(settings: RouterSettings, observe: Observer) -> None:
+    """Serves until SIGTERM or SIGINT, then drains. A second signal cuts the drain short."""
+    grpc_server = GrpcServer(settings.host, settings.port)
+    http_server = HttpServer(settings.host, settings.http_port)
+    with closing(ShardEndpoint(settings.shard_endpoint)) as endpoint:
+        ports = {"port": grpc_server.port, "http_port": http_server.port}
+        bound = settings.model_copy(update=ports | {"shard_endpoint": endpoint.address})
+        engine = Engine(resolve_model(settings), endpoint, settings)
+
+        signals: asyncio.Queue[None] = asyncio.Queue()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
+        await grpc_server.start(engine)
+        await http_server.start(engine)
+        gc.freeze()  # A full collection of all that was imported would stall every stream.
+        log.info(
+            "listening for gRPC on %s, for HTTP on %s and for shards on %s",
+            join_address(bound.host, bound.port),
+            join_address(bound.host, bound.http_port),
+            bound.shard_endpoint,
+        )
+
+        async def publish() -> None:
+            while True:
+                await engine.changed.wait()
+                engine.changed.clear()
+                await grpc_server.set_serving(engine.serving)
+                observe(bound, status_of(engine))
+
+        async with asyncio.TaskGroup() as tasks:
+            background = [tasks.create_task(engine.run()), tasks.create_task(publish())]
+            await signals.get()
+            await _drain(engine, settings.drain_timeout, signals)
+            # The grace is for last messages to leave. A health watch would use all of a longer one.
+            await asyncio.gather(grpc_server.stop(grace=1), http_server.stop())
+            for task in background:
+                task.cancel()
+
+
+async def _drain(engine: Engine, timeout: float, signals: asyncio.Queue[None]) -> None:
+    engine.drain()
+    if engine.open_streams:
+        log.info("draining %d streams, for at most %g s", engine.open_streams, timeout)
+    with suppress(TimeoutError):
+        async with asyncio.timeout(timeout):
+            while engine.open_streams and signals.empty():
+                await asyncio.sleep(0.02)
+    message = "the router stopped before this stream ended; resume it with resume_token_ids"
+    engine.fail_all(RequestError(message, StatusCode.UNAVAILABLE))

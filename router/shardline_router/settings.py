@@ -1,0 +1,33 @@
+"""The router's settings. Each is also a flag, an environment variable and a row of the docs."""
+
+from pydantic import BaseModel, Field
+
+
+class RouterSettings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
+    model: str = Field(min_length=1, description="A Hugging Face name or a local folder.")
+    revision: str | None = Field(None, description="The model's branch, tag or commit.")
+    served_model_name: str | None = Field(
+        None, description="The name that clients know the model by. Default: MODEL."
+    )
+    max_model_len: int | None = Field(
+        None, ge=2, description="The most tokens in a prompt and its output. Default: the model's."
+    )
+    host: str = Field("127.0.0.1", description="The address to serve clients on.")
+    port: int = Field(50051, ge=0, le=65535, description="The gRPC port. 0 picks a free one.")
+    http_port: int = Field(8000, ge=0, le=65535, description="The HTTP port. 0 picks a free one.")
+    shard_endpoint: str = Field(
+        "tcp://127.0.0.1:5560", description="The ZeroMQ endpoint where shards connect."
+    )
+    max_waiting: int = Field(
+        4096, ge=1, description="The most requests that may wait; more are refused."
+    )
+    recovery_timeout: float = Field(
+        120, gt=0, description="Seconds that requests wait for a group before they fail."
+    )
+    drain_timeout: float = Field(
+        60, ge=0, description="Seconds that streams get to finish after SIGTERM."
+    )
+    shard_timeout: float = Field(
+        6, ge=1, description="Seconds without a sign of life before a shard counts as frozen."
+    )
+    trace_steps: float = Field(0.01, ge=0, le=1, description="The share of steps to trace.")

@@ -1,0 +1,48 @@
+"""The router at one moment, as GetStatus tells it."""
+
+import os
+
+from shardline_protos import PAGE_TOKENS
+from shardline_protos import inference_pb2 as api
+from shardline_protos import wire_pb2 as wire
+from shardline_router.cluster.group import Group, Member
+from shardline_router.engine import Engine
+
+
+def status_of(engine: Engine) -> api.GetStatusResponse:
+    return api.GetStatusResponse(
+        model=engine.model.name,
+        router_pid=os.getpid(),
+        waiting=engine.dispatcher.waiting,
+        running=engine.dispatcher.running,
+        kv_cache_usage=engine.dispatcher.kv_cache_usage,
+        groups=[_group_status(group) for _, group in sorted(engine.membership.groups.items())],
+        max_model_len=engine.model.spec.max_model_len,
+        draining=engine.draining,
+    )
+
+
+def _group_status(group: Group) -> api.GroupStatus:
+    return api.GroupStatus(
+        name=group.name,
+        state=group.state,
+        epoch=group.epoch.number,
+        steps=group.steps,
+        shards=[_shard_status(member) for _, member in sorted(group.members.items())],
+        tp=group.tp,
+        kv_cache_tokens=group.capacity.pages * PAGE_TOKENS if group.ready else 0,
+    )
+
+
+def _shard_status(member: Member) -> api.ShardStatus:
+    report = member.report
+    phase = wire.Phase.Name(report.phase) if report.phase in wire.Phase.values() else "unknown"
+    return api.ShardStatus(
+        rank=member.rank,
+        pid=report.pid,
+        host=report.host,
+        device=report.device,
+        all_reduce=report.all_reduce,
+        phase=phase.removeprefix("PHASE_").lower(),
+        progress=report.progress,
+    )

@@ -1,0 +1,93 @@
+"""The model's tokenizer and chat template, kept off the event loop."""
+
+import asyncio
+import re
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from shardline_protos.inference_pb2 import ChatMessage
+from shardline_router.errors import RequestError
+
+T = TypeVar("T")
+
+_LONG = 16_384  # characters or tokens: about 10 ms of work
+
+# A byte-level vocabulary spells the printable bytes as themselves, and the rest from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + index): byte for index, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
+}
+
+
+class Tokenizer:
+    def __init__(self, pretrained: Any) -> None:
+        self._pretrained = pretrained
+        self._backend = pretrained.backend_tokenizer
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self.longest_token: int = max(map(len, self._backend.get_vocab()))
+        added = self._backend.get_added_tokens_decoder()
+        self._bytes = {token_id: b"" for token_id, token in added.items() if token.special}
+        self._anchor = self._backend.encode("a", add_special_tokens=False).ids
+        self._anchor_length = len(self._backend.decode(self._anchor, skip_special_tokens=False))
+        # Two lanes, so that a short prompt never queues behind a long one.
+        self._short_lane = ThreadPoolExecutor(1, "tokenize-short")
+        self._long_lane = ThreadPoolExecutor(1, "tokenize-long")
+
+    async def encode(self, text: str) -> list[int]:
+        return await self._run(len(text), lambda: self._encode(text, add_special_tokens=True))
+
+    async def encode_chat(self, messages: Sequence[ChatMessage]) -> list[int]:
+        # The template writes the special tokens itself.
+        return await self._run(
+            sum(message.ByteSize() for message in messages),
+            lambda: self._encode(self._render(messages), add_special_tokens=False),
+        )
+
+    async def decode(self, token_ids: list[int], skip_special_tokens: bool) -> str:
+        texts: list[str] = await self._run(
+            len(token_ids), lambda: self._backend.decode_batch([token_ids], skip_special_tokens)
+        )
+        return texts[0]
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What a token adds to a text. It may be part of a character; special ones add nothing."""
+        if (known := self._bytes.get(token_id)) is None:
+            known = self._bytes[token_id] = self._spell(token_id)
+        return known
+
+    def _spell(self, token_id: int) -> bytes:
+        # Decoders strip a space from the start of a text, so the token is decoded after another.
+        text: str = self._backend.decode([*self._anchor, token_id], skip_special_tokens=False)
+        text = text[self._anchor_length :]
+        if "\ufffd" in text:
+            name = self._backend.id_to_token(token_id)
+            if fallback := re.fullmatch("<0x([0-9A-F]{2})>", name):
+                return bytes.fromhex(fallback[1])
+            if _BYTE_OF.keys() >= set(name):
+                return bytes(_BYTE_OF[letter] for letter in name)
+        return text.encode()
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        # Only the batch methods release the GIL.
+        (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return list(encoding.ids)
+
+    def _render(self, messages: Sequence[ChatMessage]) -> str:
+        if not self._pretrained.chat_template:
+            raise RequestError(
+                "messages needs a chat template, and this model has none; use prompt"
+            )
+        turns = [{"role": message.role, "content": message.content} for message in messages]
+        try:
+            text: str = self._pretrained.apply_chat_template(
+                turns, add_generation_prompt=True, tokenize=False
+            )
+        except Exception as error:  # A template is a program, and can raise anything.
+            raise RequestError(f"the chat template refused messages: {error!s:.300}") from None
+        return text
+
+    async def _run(self, size: int, work: Callable[[], T]) -> T:
+        lane = self._long_lane if size > _LONG else self._short_lane
+        return await asyncio.get_running_loop().run_in_executor(lane, work)
