@@ -1,0 +1,9 @@
+"""Why a shard exits."""
+
+
+class StartError(Exception):
+    """The shard cannot serve with this model and these settings. Trying again will not help."""
+
+
+class Crash(Exception):
+    """The shard failed while running, and should be restarted."""

@@ -1,0 +1,170 @@
+"""A shard's main thread. It talks to the router and watches the compute thread."""
+
+import logging
+import os
+import secrets
+import signal
+import socket
+import time
+
+from shardline_protos import BEAT_SECONDS, PROTOCOL_VERSION
+from shardline_protos import wire_pb2 as wire
+from shardline_shard import host
+from shardline_shard.collectives.epoch import Epoch
+from shardline_shard.errors import Crash, StartError
+from shardline_shard.health import HealthServer
+from shardline_shard.link import Link
+from shardline_shard.loading import choose_device
+from shardline_shard.settings import ShardSettings
+from shardline_shard.watchdog import Watchdog
+from shardline_shard.worker import Worker
+
+log = logging.getLogger(__name__)
+
+# The router should be first to miss a dead peer. Waits on peers are for what it cannot see.
+_PEER_PATIENCE = 5
+_PROGRESS_LOG_SECONDS = 2
+
+
+def run_shard(settings: ShardSettings) -> None:
+    """Serves until it is asked to stop. The compute thread may outlive it, so exit the hard way."""
+    if settings.rank >= settings.tp:
+        raise StartError(
+            f"--rank is {settings.rank}; it must be below --tp, which is {settings.tp}"
+        )
+    Shard(settings).run()
+
+
+class Shard:
+    def __init__(self, settings: ShardSettings) -> None:
+        self._settings = settings
+        self._cpus = host.cpu_pool()
+        self._report = wire.Report(
+            protocol=PROTOCOL_VERSION,
+            instance=secrets.randbits(64),
+            group=settings.group,
+            rank=settings.rank,
+            tp=settings.tp,
+            pid=os.getpid(),
+            host=socket.gethostname(),
+            device=choose_device(settings),
+            cpu_pool=self._cpus.name,
+        )
+        port = settings.health_port
+        self._health = None if port is None else HealthServer(settings.host, port)
+        self._link = Link(settings.router)
+        self._worker = Worker(settings, on_change=self._note_change)
+        self._watchdog = Watchdog()
+        self._epoch: Epoch | None = None
+        self._timeout = 5.0  # until a router gives its own
+        self._silence = 0.0  # seconds since the router last spoke
+        self._welcomed = self._changed = self._done = False
+        self._next_progress_log = 0.0
+
+    def run(self) -> None:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: self._ask_to_leave())
+        try:
+            self._loop()
+        except Exception as error:
+            self._report.last_words = str(error) or repr(error)
+            self._send_report()
+            raise
+        finally:
+            self._link.close()
+
+    def _loop(self) -> None:
+        next_beat = 0.0
+        while not self._done:
+            for message in self._link.exchange(next_beat - time.monotonic()):
+                self._handle(message)
+            if self._worker.error:
+                raise self._worker.error
+            if time.monotonic() >= next_beat:
+                next_beat = time.monotonic() + BEAT_SECONDS
+                self._beat()
+            if self._report.leaving and not (self._welcomed and self._link.connected):
+                return  # There is no router to hand anything over to.
+            if self._changed:
+                self._changed = False
+                self._send_report()
+
+    def _handle(self, message: wire.ToShard) -> None:
+        self._silence = 0
+        if self._epoch and self._epoch.key != message.epoch:
+            self._leave_epoch()
+        match message.WhichOneof("body"):
+            case "step" if self._epoch:
+                self._worker.run(self._epoch, message.step)
+            case "entry" if self._epoch:
+                self._epoch.receive(message.entry)
+            case "form" if self._worker.capacity:
+                timeout = self._timeout * _PEER_PATIENCE
+                self._epoch = Epoch(message.epoch, self._link.send, timeout, self._worker.vitals)
+                self._worker.form(self._epoch)
+            case "ping":
+                shared = self._cpus.threads(message.ping.cpu_sharers)
+                self._worker.threads = self._settings.threads or shared
+            case "welcome":
+                self._accept(message.welcome)
+            case "dismissal":
+                if reason := message.dismissal.reason:
+                    raise StartError(f"the router refused this shard: {reason}")
+                self._done = True
+
+    def _accept(self, welcome: wire.Welcome) -> None:
+        self._timeout, self._welcomed = welcome.shard_timeout, True
+        if self._report.HasField("model"):
+            log.info("joined the router again, with its weights")
+            return
+        self._report.model.source = welcome.model.source
+        self._report.model.revision = welcome.model.revision
+        log.info("loading its share of %s", welcome.model.source)
+        self._next_progress_log = time.monotonic() + _PROGRESS_LOG_SECONDS
+        self._worker.load(welcome.model)
+
+    def _beat(self) -> None:
+        self._changed = True
+        self._silence += BEAT_SECONDS
+        vitals = self._worker.vitals
+        phase = wire.Phase.Name(vitals.phase).removeprefix("PHASE_").lower()
+        if self._watchdog.is_stuck(self._worker.pulse(), vitals.phase, self._timeout):
+            log.debug("the compute thread is at:\n%s", self._worker.stack())
+            raise Crash(f"stuck for {self._watchdog.stalled_for:.0f} s while {phase}")
+        starting = vitals.phase in (wire.PHASE_DOWNLOADING, wire.PHASE_LOADING)
+        if starting and time.monotonic() >= self._next_progress_log:
+            self._next_progress_log = time.monotonic() + _PROGRESS_LOG_SECONDS
+            log.info("%s weights: %.0f%%", phase, 100 * vitals.progress)
+
+        if self._silence > self._timeout:
+            if self._welcomed:
+                log.warning("lost the router; dialling %s until it is back", self._settings.router)
+            self._welcomed, self._silence = False, 0
+            self._leave_epoch()
+            self._link.redial()
+
+    def _leave_epoch(self) -> None:
+        if self._epoch:
+            self._worker.leave(self._epoch)
+            self._epoch = None
+
+    def _ask_to_leave(self) -> None:
+        self._done = self._report.leaving  # A second signal does not wait for the router.
+        self._report.leaving = True
+        self._note_change()
+
+    def _note_change(self) -> None:
+        self._changed = True
+        self._link.wake()
+
+    def _send_report(self) -> None:
+        report, epoch, vitals = self._report, self._epoch, self._worker.vitals
+        report.phase, report.progress = vitals.phase, vitals.progress
+        report.all_reduce, report.broken = (epoch.all_reduce, epoch.broken) if epoch else ("", "")
+        if self._worker.capacity:
+            report.capacity.CopyFrom(self._worker.capacity)
+        self._link.send(wire.ToRouter(epoch=epoch.key if epoch else None, report=report))
+        if self._health:
+            self._health.set_serving(
+                bool(report.all_reduce) and not (report.broken or report.leaving)
+            )

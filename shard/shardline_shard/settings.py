@@ -1,0 +1,68 @@
+"""A shard's settings. Each field is also a flag, an environment variable and a row of the docs."""
+
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+
+class ComputeSettings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
+    """What `serve` gives to all of its shards alike."""
+
+    tp: int = Field(
+        1,
+        ge=1,
+        description="How many ranks a group has.",
+        json_schema_extra={"flags": ["--tensor-parallel-size"]},
+    )
+    device: Literal["auto", "cpu", "cuda"] = Field("auto", description="What to compute on.")
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field(
+        "auto", description="How weights are stored. `auto` keeps the checkpoint's type."
+    )
+    load_format: Literal["auto", "dummy"] = Field(
+        "auto", description="`dummy` makes up random weights, for measuring speed."
+    )
+    kv_cache_tokens: int | None = Field(
+        None,
+        ge=16,
+        description="The size of a group's KV cache. Default: 65,536 or one whole context, "
+        "whichever is more, within half of the free memory.",
+    )
+    max_num_seqs: int = Field(
+        128, ge=1, description="The most sequences that a group runs at once."
+    )
+    max_num_batched_tokens: int = Field(
+        256, ge=1, description="The token budget of one step. Longer prompts go in chunks."
+    )
+    gpu_memory_utilization: float = Field(
+        0.9, gt=0, le=1, description="The share of a GPU's memory to use. No effect on CPU."
+    )
+    enforce_eager: bool = Field(
+        False, description="Run every op from Python, rather than replaying recorded steps."
+    )
+    disable_custom_all_reduce: bool = Field(
+        False, description="Use gloo even where ranks could share memory."
+    )
+    threads: int | None = Field(
+        None,
+        ge=1,
+        description="Compute threads for each rank. Default: the usable CPUs, divided among the "
+        "shards that share them.",
+    )
+    instruction_set: Literal["auto", "avx512", "avx2", "portable"] = Field(
+        "auto", description="Which CPU kernels to run. `auto` takes the best that can."
+    )
+
+
+class ShardSettings(ComputeSettings, frozen=True):
+    router: str = Field("tcp://127.0.0.1:5560", description="The router's --shard-endpoint.")
+    group: str = Field(
+        "default", pattern=r"^[\w.-]+$", description="The name that a group's ranks share."
+    )
+    rank: int = Field(0, ge=0, description="This shard's rank, from 0.")
+    advertise_host: str | None = Field(
+        None, description="Where peers reach this shard. Default: its address towards the router."
+    )
+    host: str = Field("127.0.0.1", description="The address to serve health on.")
+    health_port: int | None = Field(
+        None, ge=0, le=65535, description="Serve grpc.health.v1 on this port. 0 picks a free one."
+    )

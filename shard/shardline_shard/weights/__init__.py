@@ -1,0 +1,1 @@
+"""Finding a checkpoint, and reading one rank's share of it."""

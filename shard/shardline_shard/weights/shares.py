@@ -1,0 +1,58 @@
+"""Which part of each dimension a rank holds. Splits may be uneven, and a share may be empty."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Share:
+    """The range `start:stop` of a dimension of size `total`."""
+
+    start: int
+    stop: int
+    total: int
+
+    def __len__(self) -> int:
+        return self.stop - self.start
+
+    def __mul__(self, unit: int) -> "Share":
+        return Share(self.start * unit, self.stop * unit, self.total * unit)
+
+    def in_block(self, index: int, blocks: int) -> "Share":
+        """The same range within one of several such dimensions that are stored end to end."""
+        offset = index * self.total
+        return Share(offset + self.start, offset + self.stop, blocks * self.total)
+
+
+def whole(total: int) -> Share:
+    return Share(0, total, total)
+
+
+def split(total: int, rank: int, ranks: int) -> Share:
+    return Share(total * rank // ranks, total * (rank + 1) // ranks, total)
+
+
+def split_padded(total: int, rank: int, ranks: int) -> Share:
+    """Equal shares but for the last, so that laid side by side they are in order with no gaps."""
+    width = -(-total // ranks)
+    return Share(min(rank * width, total), min((rank + 1) * width, total), total)
+
+
+@dataclass(frozen=True)
+class Heads:
+    """A rank's attention heads, as shares of the query projection and of the key or value one."""
+
+    size: int
+    queries: Share
+    kv: Share
+
+
+def split_heads(query_heads: int, kv_heads: int, size: int, rank: int, ranks: int) -> Heads:
+    group = query_heads // kv_heads
+    if ranks <= kv_heads:
+        kv = split(kv_heads, rank, ranks)
+        return Heads(size, kv * group * size, kv * size)
+    # Each KV head is copied to several ranks, which divide its query heads among them.
+    head = next(head for head in range(kv_heads) if rank < split(ranks, head, kv_heads).stop)
+    holders = split(ranks, head, kv_heads)
+    queries = split(group, rank - holders.start, len(holders)).in_block(head, kv_heads)
+    return Heads(size, queries * size, Share(head, head + bool(queries), kv_heads) * size)
