@@ -1,0 +1,19 @@
+"""Shardline: a tensor-parallel LLM inference server that loses no stream when a shard dies."""
+
+from shardline.client import AsyncClient, Client
+from shardline.errors import LaunchError, RequestError
+from shardline.llm import LLM
+from shardline.outputs import CompletionOutput, Logprob, RequestOutput
+from shardline.sampling_params import SamplingParams
+
+__all__ = [
+    "LLM",
+    "AsyncClient",
+    "Client",
+    "CompletionOutput",
+    "LaunchError",
+    "Logprob",
+    "RequestError",
+    "RequestOutput",
+    "SamplingParams",
+]

@@ -1,0 +1,3 @@
+from shardline.cli import main
+
+main(prog_name="shardline")

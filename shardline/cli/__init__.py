@@ -1,0 +1,16 @@
+"""The `shardline` command."""
+
+import click
+
+from shardline.cli.prompts import chat, generate
+from shardline.cli.servers import router, serve, shard
+from shardline.cli.status import status
+
+
+@click.group(
+    commands=[serve, router, shard, generate, chat, status],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(package_name="shardline")
+def main() -> None:
+    """A tensor-parallel LLM inference server that loses no stream when a shard dies."""

@@ -1,0 +1,65 @@
+"""Makes a flag and an environment variable of each field of a settings class."""
+
+from collections.abc import Callable, Mapping, Sequence
+from types import NoneType
+from typing import Any, Literal, TypeVar, get_args, get_origin
+
+import click
+from pydantic import BaseModel, ValidationError
+from pydantic.fields import FieldInfo
+
+from shardline.settings import describe
+
+F = TypeVar("F", bound=Callable[..., Any])
+S = TypeVar("S", bound=BaseModel)
+
+
+def option(*flags: str, fallbacks: Sequence[str] = (), **details: Any) -> Callable[[F], F]:
+    """A click option that can also be set by SHARDLINE_<FLAG>, or failing that by `fallbacks`."""
+    names = [flag[2:].replace("-", "_").upper() for flag in flags if flag.startswith("--")]
+    variables = [*(f"SHARDLINE_{name}" for name in names), *fallbacks]
+    return click.option(*flags, envvar=variables, show_default=True, **details)
+
+
+def settings_options(
+    *kinds: type[BaseModel], fallbacks: Mapping[str, Sequence[str]] | None = None
+) -> Callable[[F], F]:
+    def decorate(command: F) -> F:
+        fields = [item for kind in kinds for item in kind.model_fields.items()]
+        for name, field in reversed(fields):
+            if field.is_required():
+                command = click.argument(name, envvar=f"SHARDLINE_{name.upper()}")(command)
+                continue
+            command = option(
+                *flags_of(name, field),
+                name,
+                fallbacks=(fallbacks or {}).get(name, ()),
+                default=field.default,
+                help=field.description,
+                **_type_of(field),
+            )(command)
+        return command
+
+    return decorate
+
+
+def build(kind: type[S], values: Mapping[str, Any]) -> S:
+    try:
+        return kind(**{name: values[name] for name in kind.model_fields})
+    except ValidationError as error:
+        name, fault = describe(error)
+        raise click.UsageError(f"{flags_of(name, kind.model_fields[name])[0]} {fault}") from None
+
+
+def flags_of(name: str, field: FieldInfo) -> list[str]:
+    extra: Any = field.json_schema_extra or {}
+    return [f"--{name.replace('_', '-')}", *extra.get("flags", ())]
+
+
+def _type_of(field: FieldInfo) -> dict[str, Any]:
+    kind = field.annotation
+    if kind is bool:
+        return {"is_flag": True}
+    if get_origin(kind) is Literal:
+        return {"type": click.Choice(get_args(kind))}
+    return {"type": next((arg for arg in get_args(kind) if arg is not NoneType), kind)}

@@ -1,0 +1,76 @@
+"""`status`."""
+
+import sys
+import time
+from contextlib import suppress
+
+import click
+from google.protobuf.json_format import MessageToJson
+from rich.console import Console, Group
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from shardline.cli.connecting import address_option, connect
+from shardline.cli.options import option
+from shardline_protos import inference_pb2 as api
+
+_COLUMNS = "GROUP STATE EPOCH STEPS RANK PID HOST DEVICE ALL-REDUCE PHASE"
+
+
+@click.command()
+@address_option
+@option("--json", "as_json", is_flag=True, help="Print JSON; with --watch, one line a second.")
+@option("--watch", is_flag=True, help="Refresh each second, until Ctrl-C.")
+def status(address: str, as_json: bool, watch: bool) -> None:
+    """Show a server's queue, groups and shards."""
+    console = Console(width=None if sys.stdout.isatty() else 200)
+    with connect(address) as client, suppress(KeyboardInterrupt):
+        if watch and console.is_terminal and not as_json:
+            with Live(console=console, auto_refresh=False) as live:
+                while True:
+                    live.update(_render(client.status()), refresh=True)
+                    time.sleep(1)
+        while True:
+            if as_json:
+                click.echo(_as_json(client.status(), indent=None if watch else 2))
+            else:
+                console.print(_render(client.status()))
+            if not watch:
+                return
+            time.sleep(1)
+
+
+def _as_json(status: api.GetStatusResponse, indent: int | None) -> str:
+    return MessageToJson(
+        status,
+        preserving_proto_field_name=True,
+        always_print_fields_with_no_presence=True,
+        indent=indent,
+    )
+
+
+def _render(status: api.GetStatusResponse) -> Group:
+    draining = ", draining" if status.draining else ""
+    summary = Text(
+        f"{status.model} (router pid {status.router_pid}{draining})\n"
+        f"{status.running} running, {status.waiting} waiting, "
+        f"KV cache {status.kv_cache_usage:.1%} used\n"
+    )
+    if not status.groups:
+        return Group(summary, Text("No shard has connected."))
+    table = Table(*_COLUMNS.split(), box=None, pad_edge=False)
+    for group in status.groups:
+        state = api.GroupState.Name(group.state).removeprefix("GROUP_STATE_").lower()
+        lead: list[object] = [group.name, state, group.epoch, group.steps]
+        for shard in group.shards or [None]:
+            cells = [*lead, *(_shard_cells(shard, group.tp) if shard else [f"none of {group.tp}"])]
+            table.add_row(*(Text(str(cell)) for cell in cells))  # as text, never as markup
+            lead = [""] * len(lead)
+    return Group(summary, table)
+
+
+def _shard_cells(shard: api.ShardStatus, tp: int) -> list[object]:
+    busy = shard.phase in ("downloading", "loading")
+    phase = f"{shard.phase} {shard.progress:.0%}" if busy else shard.phase
+    return [f"{shard.rank} of {tp}", shard.pid, shard.host, shard.device, shard.all_reduce, phase]

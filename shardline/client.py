@@ -1,0 +1,226 @@
+"""Clients of a running server. If its router dies, they reconnect and resume each stream."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Generator, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
+
+import grpc
+
+from shardline.resuming import Attempts, Patience, Resumption
+from shardline.sampling_params import Conversation, Prompt, SamplingParams, chat_messages
+from shardline_protos import inference_pb2 as api
+from shardline_protos.inference_pb2_grpc import InferenceServiceStub
+
+if TYPE_CHECKING:
+    from shardline_protos.inference_pb2_grpc import InferenceServiceAsyncStub
+
+DEFAULT_ADDRESS = "127.0.0.1:50051"
+
+_OPTIONS = [
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 500),
+    # A frozen or unplugged router closes nothing, so only a ping can find it out.
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 10_000),
+    ("grpc.http2.ping_timeout_ms", 10_000),
+    ("grpc.http2.max_pings_without_data", 0),
+]
+
+In = TypeVar("In")
+Out = TypeVar("Out")
+Responses = Generator[api.GenerateResponse, None, None]
+AsyncResponses = AsyncGenerator[api.GenerateResponse, None]
+
+
+class Client:
+    """Thread-safe. Closing a stream's generator, or dropping it, cancels its request.
+
+    A call waits `connect_timeout` seconds for a router that has never answered this client, and
+    `reconnect_timeout` for one that has. Keyword options are fields of SamplingParams.
+    """
+
+    def __init__(
+        self,
+        address: str = DEFAULT_ADDRESS,
+        *,
+        connect_timeout: float = 5,
+        reconnect_timeout: float = 60,
+    ) -> None:
+        self._patience = Patience(address, connect_timeout, reconnect_timeout)
+        self._channel = grpc.insecure_channel(address, _OPTIONS)
+        self._stub = InferenceServiceStub(self._channel)
+
+    def generate(
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None = None,
+        *,
+        timeout: float | None = None,
+        **options: Any,
+    ) -> Responses:
+        return self.stream(_merge(params, options).request(prompt), timeout=timeout)
+
+    def chat(
+        self,
+        messages: Conversation,
+        params: SamplingParams | None = None,
+        *,
+        timeout: float | None = None,
+        **options: Any,
+    ) -> Responses:
+        return self.stream(_merge(params, options).request(messages=messages), timeout=timeout)
+
+    def stream(self, request: api.GenerateRequest, *, timeout: float | None = None) -> Responses:
+        resumption = Resumption(request, self._patience, timeout)
+        while True:
+            call = self._stub.Generate(resumption.request, timeout=resumption.timeout)
+            try:
+                yield from map(resumption.take, call)
+                return
+            except grpc.RpcError as error:
+                if resumption.finished:
+                    return
+                time.sleep(resumption.pause_after(error))
+            finally:
+                call.cancel()
+
+    def status(self, *, timeout: float | None = None) -> api.GetStatusResponse:
+        return self._call(self._stub.GetStatus, api.GetStatusRequest(), timeout)
+
+    def tokenize(self, text: str | Conversation) -> list[int]:
+        return list(self._call(self._stub.Tokenize, _tokenize_request(text)).token_ids)
+
+    def detokenize(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
+        request = api.DetokenizeRequest(
+            token_ids=token_ids, skip_special_tokens=skip_special_tokens
+        )
+        return self._call(self._stub.Detokenize, request).text
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _call(
+        self,
+        method: "grpc.UnaryUnaryMultiCallable[In, Out]",
+        request: In,
+        timeout: float | None = None,
+    ) -> Out:
+        attempts = Attempts(self._patience, timeout)
+        while True:
+            try:
+                response = method(request, timeout=attempts.timeout)
+            except grpc.RpcError as error:
+                time.sleep(attempts.pause_after(error))
+            else:
+                attempts.succeeded()
+                return response
+
+
+class AsyncClient:
+    """Client, for asyncio. Make it inside the event loop that will use it."""
+
+    def __init__(
+        self,
+        address: str = DEFAULT_ADDRESS,
+        *,
+        connect_timeout: float = 5,
+        reconnect_timeout: float = 60,
+    ) -> None:
+        self._patience = Patience(address, connect_timeout, reconnect_timeout)
+        self._channel = grpc.aio.insecure_channel(address, _OPTIONS)
+        self._stub = cast("InferenceServiceAsyncStub", InferenceServiceStub(self._channel))
+
+    def generate(
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None = None,
+        *,
+        timeout: float | None = None,
+        **options: Any,
+    ) -> AsyncResponses:
+        return self.stream(_merge(params, options).request(prompt), timeout=timeout)
+
+    def chat(
+        self,
+        messages: Conversation,
+        params: SamplingParams | None = None,
+        *,
+        timeout: float | None = None,
+        **options: Any,
+    ) -> AsyncResponses:
+        return self.stream(_merge(params, options).request(messages=messages), timeout=timeout)
+
+    async def stream(
+        self, request: api.GenerateRequest, *, timeout: float | None = None
+    ) -> AsyncResponses:
+        resumption = Resumption(request, self._patience, timeout)
+        while True:
+            call = self._stub.Generate(resumption.request, timeout=resumption.timeout)
+            try:
+                async for response in call:
+                    yield resumption.take(response)
+                return
+            except grpc.RpcError as error:
+                if resumption.finished:
+                    return
+                await asyncio.sleep(resumption.pause_after(error))
+            finally:
+                call.cancel()
+
+    async def status(self, *, timeout: float | None = None) -> api.GetStatusResponse:
+        return await self._call(self._stub.GetStatus, api.GetStatusRequest(), timeout)
+
+    async def tokenize(self, text: str | Conversation) -> list[int]:
+        response = await self._call(self._stub.Tokenize, _tokenize_request(text))
+        return list(response.token_ids)
+
+    async def detokenize(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
+        request = api.DetokenizeRequest(
+            token_ids=token_ids, skip_special_tokens=skip_special_tokens
+        )
+        response = await self._call(self._stub.Detokenize, request)
+        return response.text
+
+    async def close(self) -> None:
+        await self._channel.close(grace=None)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def _call(
+        self,
+        method: "grpc.aio.UnaryUnaryMultiCallable[In, Out]",
+        request: In,
+        timeout: float | None = None,
+    ) -> Out:
+        attempts = Attempts(self._patience, timeout)
+        while True:
+            try:
+                response = await method(request, timeout=attempts.timeout)
+            except grpc.RpcError as error:
+                await asyncio.sleep(attempts.pause_after(error))
+            else:
+                attempts.succeeded()
+                return response
+
+
+def _merge(params: SamplingParams | None, options: dict[str, Any]) -> SamplingParams:
+    return replace(params or SamplingParams(max_tokens=None), **options)
+
+
+def _tokenize_request(text: str | Conversation) -> api.TokenizeRequest:
+    if isinstance(text, str):
+        return api.TokenizeRequest(prompt=text)
+    return api.TokenizeRequest(messages=chat_messages(text))

@@ -1,0 +1,57 @@
+"""How the supervisor's children are born, and how they are sure to die with it."""
+
+import ctypes
+import os
+import signal
+import socket
+import sys
+import traceback
+from collections.abc import Callable
+from typing import NoReturn
+
+from shardline.settings import ServeSettings
+
+SETTINGS_VARIABLE = "_SHARDLINE_SETTINGS"  # not arguments, which any user can read
+
+_PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
+_prctl = ctypes.CDLL(None).prctl
+
+
+def command(role: str, to_parent: socket.socket, parent: int) -> list[str]:
+    module = [sys.executable, "-P", "-m", "shardline.launcher"]
+    return [*module, role, str(to_parent.fileno()), str(parent)]
+
+
+def environment(settings: ServeSettings) -> dict[str, str]:
+    return {**os.environ, SETTINGS_VARIABLE: settings.model_dump_json()}
+
+
+def fork(name: str, become: Callable[[], NoReturn]) -> int:
+    """Call it from the main thread: the death signal fires when the forking *thread* ends."""
+    parent = os.getpid()
+    sys.stdout.flush()
+    # Until the child has shed them, the supervisor's handlers must not run in it.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    if pid := os.fork():
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        return pid
+    try:
+        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # which ends even a frozen orphan
+        _prctl(_PR_SET_NAME, name.encode())
+        os.setpgid(0, 0)  # Ctrl-C goes to the supervisor alone, which stops things in order.
+        signal.set_wakeup_fd(-1)
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGCHLD):
+            signal.signal(number, signal.SIG_DFL)
+        signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # It may log from outside the foreground.
+        signal.pthread_sigmask(signal.SIG_SETMASK, [])
+        if os.getppid() == parent:
+            become()
+    except BaseException:
+        traceback.print_exc()
+    os._exit(1)
+
+
+def describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"exited with code {code}"
+    return f"was killed by signal {-code} ({signal.strsignal(-code)})"

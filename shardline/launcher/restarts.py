@@ -1,0 +1,27 @@
+"""When a dead child is started again, and when that is given up."""
+
+MAX_FALSE_STARTS = 6
+_FIRST_DELAY, _LONGEST_DELAY = 0.25, 8.0
+
+
+class RestartPolicy:
+    def __init__(self) -> None:
+        self._deaths = 0  # since it last did any good
+        self._false_starts = 0  # deaths since it was last ready
+
+    def ready(self) -> None:
+        self._false_starts = 0
+
+    def progressed(self) -> None:
+        """Without this, a shard that is merely unlucky would wait longer each time."""
+        self._deaths = 0
+
+    def died(self) -> float | None:
+        """Seconds to wait before the next start, or None if it will clearly never work."""
+        self._deaths += 1
+        self._false_starts += 1
+        if self._false_starts > MAX_FALSE_STARTS:
+            return None
+        if self._deaths == 1:
+            return 0
+        return float(min(_FIRST_DELAY * 2 ** min(self._deaths - 2, 10), _LONGEST_DELAY))

@@ -1,0 +1,154 @@
+"""Offline batches, on a private server that lives no longer than the object or its process."""
+
+import os
+import weakref
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from numbers import Integral
+from typing import Any, Literal, Self
+
+from pydantic import ValidationError
+from rich.console import Console
+from rich.progress import track
+
+from shardline.client import Client
+from shardline.errors import RequestError
+from shardline.launcher.private import PrivateServer
+from shardline.outputs import RequestOutput, by_token, completion_output, join
+from shardline.sampling_params import Conversation, Prompt, SamplingParams
+from shardline.settings import ServeSettings, describe
+
+PromptLike = Prompt | Mapping[str, Any]  # the latter has "prompt" or "prompt_token_ids"
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM:
+    """Other keyword arguments are the settings of `shardline serve`, such as `max_model_len`.
+
+    Three of vLLM's arguments are accepted and have nothing to change: no code from a model's
+    repository is ever run, the tokenizer is always the fast one, and there are no adapters.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        tensor_parallel_size: int = 1,
+        trust_remote_code: bool = False,
+        tokenizer_mode: Literal["auto"] = "auto",
+        fully_sharded_loras: bool = False,
+        **settings: Any,
+    ) -> None:
+        if tokenizer_mode != "auto":
+            raise ValueError(f"tokenizer_mode is {tokenizer_mode!r}; only 'auto' is supported")
+        if dtype := str(settings.pop("dtype", "")).removeprefix("torch."):
+            settings["dtype"] = {"half": "float16", "float": "float32"}.get(dtype, dtype)
+        own = {"port": 0, "http_port": 0, "drain_timeout": 0, "log_level": "warning"}
+        given = {"model": os.fspath(model), "tp": tensor_parallel_size}
+        try:
+            checked = ServeSettings.model_validate(own | given | settings)
+        except ValidationError as error:
+            field, fault = describe(error)
+            if field not in ServeSettings.model_fields:
+                raise TypeError(f"LLM() does not support the argument {field!r}") from None
+            raise ValueError(
+                f"{'tensor_parallel_size' if field == 'tp' else field} {fault}"
+            ) from None
+
+        # Enough to keep every group's queue from running dry, however many prompts there are.
+        self._window = min(2 * checked.max_num_seqs * checked.replicas, checked.max_waiting)
+        server = PrivateServer(checked)
+        self._stop = weakref.finalize(self, server.stop)  # also runs at exit
+        self.address = server.address
+
+    def generate(
+        self,
+        prompts: PromptLike | Sequence[PromptLike],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+    ) -> list[RequestOutput]:
+        """One result for each prompt, in order. `use_tqdm` shows a progress bar."""
+        batch: Any = prompts
+        if isinstance(batch, str | Mapping) or (len(batch) and isinstance(batch[0], Integral)):
+            batch = [batch]
+        return self._run([_unwrap(prompt) for prompt in batch], sampling_params, use_tqdm)
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+    ) -> list[RequestOutput]:
+        """One result for each conversation, whose `prompt` is as the chat template wrote it."""
+        batch: Any = [messages] if messages and isinstance(messages[0], Mapping) else messages
+        return self._run(list(batch), sampling_params, use_tqdm)
+
+    def close(self) -> None:
+        self._stop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _run(self, prompts: list[Any], params: Params, show_progress: bool) -> list[RequestOutput]:
+        if not self._stop.alive:
+            raise RuntimeError("this LLM is closed")
+        params = params or SamplingParams()
+        each = [params] * len(prompts) if isinstance(params, SamplingParams) else params
+        if len(each) != len(prompts):
+            raise ValueError(f"there are {len(prompts)} prompts but {len(each)} SamplingParams")
+
+        pool = ThreadPoolExecutor(self._window, "shardline")
+        client = Client(self.address, connect_timeout=60)
+        try:
+            futures = [
+                pool.submit(_complete, client, index, prompt, own)
+                for index, (prompt, own) in enumerate(zip(prompts, each, strict=True))
+            ]
+            bar: dict[str, Any] = {"console": Console(stderr=True), "disable": not show_progress}
+            for future in track(as_completed(futures), "Generating", len(futures), **bar):
+                future.result()  # The first failure ends the batch.
+            return [future.result() for future in futures]
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+            client.close()  # cancels whatever still runs
+            pool.shutdown()
+
+
+def _unwrap(prompt: PromptLike) -> Prompt:
+    if not isinstance(prompt, Mapping):
+        return prompt
+    if set(prompt) not in ({"prompt"}, {"prompt_token_ids"}):
+        raise ValueError(f"a prompt has the keys {[*prompt]}; use 'prompt' or 'prompt_token_ids'")
+    value: Prompt = next(iter(prompt.values()))
+    return value
+
+
+def _complete(client: Client, index: int, prompt: Any, params: SamplingParams) -> RequestOutput:
+    if params.n < 1:
+        raise ValueError(f"n is {params.n}; it must be at least 1")
+    try:
+        if isinstance(prompt, str):
+            text, token_ids = prompt, client.tokenize(prompt)
+        elif len(prompt) and isinstance(prompt[0], Mapping):
+            text = client.detokenize(token_ids := client.tokenize(prompt))
+        else:
+            text, token_ids = None, [int(token_id) for token_id in prompt]
+        seeds = [None if params.seed is None else params.seed + n for n in range(params.n)]
+        wholes = [join(client.generate(token_ids, params, n=1, seed=seed)) for seed in seeds]
+    except RequestError as error:
+        raise RequestError(error.code(), f"prompt {index}: {error.details()}") from None
+
+    scored = params.prompt_logprobs is not None
+    return RequestOutput(
+        request_id=str(index),
+        prompt=text,
+        prompt_token_ids=token_ids,
+        prompt_logprobs=[None, *map(by_token, wholes[0].prompt_logprobs)] if scored else None,
+        outputs=[completion_output(n, whole) for n, whole in enumerate(wholes)],
+        num_cached_tokens=wholes[0].usage.cached_tokens,
+    )

@@ -1,0 +1,60 @@
+"""What LLM returns, in the shapes that vLLM's users know."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from shardline_protos import inference_pb2 as api
+
+
+@dataclass(frozen=True)
+class Logprob:
+    logprob: float
+    rank: int | None  # among the alternatives, from 1; None if the token is not one of them
+
+
+@dataclass(frozen=True)
+class CompletionOutput:
+    index: int
+    text: str
+    token_ids: list[int]
+    finish_reason: str  # "stop" or "length"
+    logprobs: list[dict[int, Logprob]] | None
+    cumulative_logprob: float | None
+
+
+@dataclass(frozen=True)
+class RequestOutput:
+    request_id: str
+    prompt: str | None  # None if it was given as token ids
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[dict[int, Logprob] | None] | None  # nothing predicts the first token
+    outputs: list[CompletionOutput]
+    num_cached_tokens: int
+    finished: bool = True
+
+
+def join(responses: Iterable[api.GenerateResponse]) -> api.GenerateResponse:
+    """A whole stream as one message."""
+    whole, text = api.GenerateResponse(), []
+    for response in responses:
+        whole.MergeFrom(response)
+        text.append(response.text)
+    whole.text = "".join(text)
+    return whole
+
+
+def completion_output(index: int, whole: api.GenerateResponse) -> CompletionOutput:
+    scored = whole.logprobs
+    return CompletionOutput(
+        index=index,
+        text=whole.text,
+        token_ids=list(whole.token_ids),
+        finish_reason="stop" if whole.finish_reason == api.FINISH_REASON_STOP else "length",
+        logprobs=[by_token(entry) for entry in scored] or None,
+        cumulative_logprob=sum(entry.logprob for entry in scored) if scored else None,
+    )
+
+
+def by_token(entry: api.TokenLogprobs) -> dict[int, Logprob]:
+    top = {other.token_id: Logprob(other.logprob, rank) for rank, other in enumerate(entry.top, 1)}
+    return {entry.token_id: Logprob(entry.logprob, None)} | top

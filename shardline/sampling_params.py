@@ -1,0 +1,65 @@
+"""How to continue a prompt. The names, and the default length, are vLLM's."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from shardline_protos import inference_pb2 as api
+
+Prompt = str | Sequence[int]
+Conversation = Sequence[Mapping[str, str]]
+
+
+@dataclass(kw_only=True)
+class SamplingParams:
+    """inference.proto describes each field. None leaves one to the model's own default."""
+
+    n: int = 1
+    max_tokens: int | None = 16
+    min_tokens: int = 0
+    stop: str | Sequence[str] | None = None
+    stop_token_ids: Sequence[int] | None = None
+    ignore_eos: bool = False
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: Mapping[int, float] | None = None
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+
+    def request(
+        self, prompt: Prompt | None = None, messages: Conversation = ()
+    ) -> api.GenerateRequest:
+        if self.n != 1:
+            raise ValueError(f"n is {self.n}, but a stream is one completion; LLM can make several")
+        return api.GenerateRequest(
+            prompt=prompt if isinstance(prompt, str) else None,
+            prompt_token_ids=None if isinstance(prompt, str) else prompt,
+            messages=chat_messages(messages),
+            max_tokens=self.max_tokens,
+            min_tokens=self.min_tokens,
+            stop=[self.stop] if isinstance(self.stop, str) else self.stop,
+            stop_token_ids=self.stop_token_ids,
+            ignore_eos=self.ignore_eos,
+            logprobs=self.logprobs,
+            prompt_logprobs=self.prompt_logprobs,
+            sampling=api.Sampling(
+                temperature=self.temperature,
+                top_k=0 if self.top_k == -1 else self.top_k,  # vLLM's older way to say "all"
+                top_p=self.top_p,
+                min_p=self.min_p,
+                seed=None if self.seed is None else self.seed % 2**64,
+                repetition_penalty=self.repetition_penalty,
+                presence_penalty=self.presence_penalty,
+                frequency_penalty=self.frequency_penalty,
+                logit_bias=self.logit_bias,
+            ),
+        )
+
+
+def chat_messages(conversation: Conversation) -> list[api.ChatMessage]:
+    return [api.ChatMessage(**turn) for turn in conversation]
