@@ -43,12 +43,15 @@ struct Product {
     });
   }
 
-  // A lone token has too few sums in a narrow panel to hide their latency, so it takes two.
+  // A lone token has too few sums in a narrow panel to hide their latency, so it takes several.
   void run_one_token(Index panels) const {
-    parallel_for(ceil_div(panels, 2), [&](Index pair) {
-      const Index panel = 2 * pair;
-      const Lookahead ahead{bytes_of(panel + 2), kRowBytes};
-      panel + 1 < panels ? multiply<1, 2>(0, panel, ahead) : multiply<1, 1>(0, panel, ahead);
+    constexpr int kAbreast = 3;
+    parallel_for(ceil_div(panels, kAbreast), [&](Index item) {
+      Index panel = item * kAbreast;
+      if (panel + kAbreast <= panels) {
+        return multiply<1, kAbreast>(0, panel, {bytes_of(panel + kAbreast), kRowBytes});
+      }
+      for (; panel < panels; ++panel) run_panel(panel, 1, 0, 1);
     });
   }
 

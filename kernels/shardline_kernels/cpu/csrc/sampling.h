@@ -62,6 +62,7 @@ struct Logits {
       Floats sums{};
       for_lanes(std::min(kBlock, width - first), [&](Lanes lanes) {
         const Floats logits = lanes.read(data + first, -kInfinity);
+        if (!any(logits > bar)) return;
         sums += logits > bar ? exp_nonpositive((logits - peak) / temperature) : Floats{};
       });
       mass += sum_of_lanes(sums);
