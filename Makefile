@@ -5,7 +5,7 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 NATIVE := $(shell find kernels -name '*.cpp' -o -name '*.h')
 STUBS ?= protos
 
-.PHONY: install demo test test-full lint format protos check-protos clean
+.PHONY: install demo test test-full bench lint format protos check-protos clean
 
 install: $(VENV)/installed
 
@@ -18,6 +18,9 @@ test: lint check-protos
 test-full: $(VENV)/installed-dev
 	$(BIN)/pytest -m full
 
+bench: $(VENV)/installed-dev
+	$(BIN)/python -m benchmarks.throughput
+
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
@@ -27,6 +30,7 @@ lint: $(VENV)/installed-dev
 format: $(VENV)/installed-dev
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
+	$(BIN)/python -m docs.settings
 
 protos: $(VENV)-protos/installed
 	PATH="$(abspath $(VENV)-protos/bin):$$PATH" python -m grpc_tools.protoc \

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from shardline_shard.errors import StartError
+
 
 @dataclass(frozen=True)
 class Share:
@@ -47,7 +49,9 @@ class Heads:
 
 
 def split_heads(query_heads: int, kv_heads: int, size: int, rank: int, ranks: int) -> Heads:
-    group = query_heads // kv_heads
+    group, spare = divmod(query_heads, kv_heads)
+    if spare:
+        raise StartError(f"{query_heads} attention heads cannot share {kv_heads} KV heads evenly")
     if ranks <= kv_heads:
         kv = split(kv_heads, rank, ranks)
         return Heads(size, kv * group * size, kv * size)

@@ -1,0 +1,34 @@
+import os
+
+import hypothesis
+import pytest
+
+os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+pytest.register_assert_rewrite("tests.rig")
+
+from tests.rig import checkpoints  # noqa: E402
+from tests.rig.processes import Server  # noqa: E402
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, suppress_health_check=list(hypothesis.HealthCheck)
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    return checkpoints.save_llama(tmp_path_factory.mktemp("tiny llama"))
+
+
+@pytest.fixture(scope="session")
+def gpt2(tmp_path_factory):
+    return checkpoints.save_gpt2(tmp_path_factory.mktemp("tiny-gpt2"))
+
+
+@pytest.fixture(scope="session")
+def server(llama):
+    """Two ranks of the tiny Llama, for tests that leave it as they found it."""
+    with Server(llama, "--tp", 2, "--served-model-name", "tiny") as server:
+        yield server
+        assert server.groups()["g0"].epoch == 1, "a request broke the group"
+        assert "Traceback" not in server.output

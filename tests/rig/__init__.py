@@ -1,0 +1,1 @@
+"""What tests stand on: tiny checkpoints, oracles, and real servers."""

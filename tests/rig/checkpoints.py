@@ -1,0 +1,72 @@
+"""Tiny random checkpoints, saved by transformers as a user's would be."""
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "openai-community/gpt2"
+
+VOCABULARY = 331  # a prime, so that no rank count splits it evenly
+END = 0
+PROSE = (
+    "The router holds every request's tokens, and the shards hold nothing but weights and a cache. "
+    "When a shard dies, its streams pause, and then they go on where they were. Café, 東京, 🙂! "
+)
+TEMPLATE = (
+    "{% for m in messages %}"
+    "{% if m.role == 'narrator' %}{{ raise_exception('no narrators') }}{% endif %}"
+    "<|turn|>{{ m.role }}: {{ m.content }}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|turn|>assistant:{% endif %}"
+)
+
+
+def byte_level_tokenizer():
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCABULARY,
+        special_tokens=["<|end|>", "<|turn|>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator([PROSE], trainer)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token="<|end|>", chat_template=TEMPLATE
+    )
+
+
+def save_llama(folder, dtype=torch.float32, max_shard_size="1GB", **overrides):
+    shape = {
+        "hidden_size": 72,
+        "intermediate_size": 101,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 9,
+        "num_key_value_heads": 3,
+        "max_position_embeddings": 2048,
+        "tie_word_embeddings": False,
+    }
+    config = transformers.LlamaConfig(**_TOKENS | shape | overrides)
+    return _save(transformers.LlamaForCausalLM, config, folder, dtype, max_shard_size)
+
+
+def save_gpt2(folder, **overrides):
+    shape = {"n_embd": 48, "n_layer": 2, "n_head": 3, "n_positions": 257}
+    config = transformers.GPT2Config(**_TOKENS | shape | overrides)
+    return _save(transformers.GPT2LMHeadModel, config, folder, torch.float32, "1GB")
+
+
+_TOKENS = {"vocab_size": VOCABULARY, "bos_token_id": END, "eos_token_id": END}
+
+
+def _save(architecture, config, folder, dtype, max_shard_size):
+    torch.manual_seed(0)
+    model = architecture(config)
+    # Transformers starts norms at one and biases at zero, which would hide their being ignored.
+    for name, parameter in model.named_parameters():
+        is_gain = parameter.ndim == 1 and name.endswith("weight")
+        parameter.data.normal_(mean=float(is_gain), std=0.2)
+    model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
+    byte_level_tokenizer().save_pretrained(folder)
+    return folder

@@ -1,0 +1,54 @@
+"""The real scheduler and runner joined in one process, with no sockets between them."""
+
+import asyncio
+import functools
+from collections import defaultdict
+from dataclasses import replace
+
+from shardline import SamplingParams
+from shardline_protos import inference_pb2 as api
+from shardline_router.api.validation import build_request
+from shardline_router.model import resolve_model
+from shardline_router.scheduling.scheduler import Scheduler
+from shardline_router.scheduling.sequence import Sequence
+from shardline_router.settings import RouterSettings
+from shardline_shard.loading import load
+from shardline_shard.settings import ShardSettings
+from shardline_shard.vitals import Vitals
+
+
+@functools.cache
+def served_model(folder):
+    return resolve_model(RouterSettings(model=str(folder)))
+
+
+class LocalEngine:
+    def __init__(self, folder, **settings):
+        self.model = served_model(folder)
+        self.runner = load(self.model.spec, ShardSettings(**settings), Vitals())
+        self.scheduler = Scheduler(self.runner.capacity)
+
+    def request(self, prompt, grammar=None, **options):
+        given = SamplingParams(**{"ignore_eos": True} | options).request(prompt)
+        return replace(asyncio.run(build_request(given, self.model)), grammar=grammar)
+
+    def generate(self, prompt, **options):
+        return self.run([self.request(prompt, **options)])[0]
+
+    def run(self, requests):
+        sequences, wholes = [Sequence(r) for r in requests], defaultdict(api.GenerateResponse)
+        for sequence in sequences:
+            self.scheduler.add(sequence)
+        while self.scheduler.waiting or self.scheduler.running or self.scheduler.in_flight:
+            while self.scheduler.plan():
+                pass
+            for output in self.scheduler.apply(
+                self.runner.run(self.scheduler.in_flight[0].encode())
+            ):
+                whole = wholes[output.sequence]
+                whole.token_ids.append(output.token_id)
+                whole.logprobs.extend([output.scores] if output.scores else [])
+                whole.finish_reason = output.finish_reason
+        for sequence in sequences:
+            wholes[sequence].prompt_logprobs.extend(sequence.prompt_scores)
+        return [wholes[sequence] for sequence in sequences]

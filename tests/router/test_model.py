@@ -1,0 +1,77 @@
+import json
+import shutil
+
+import pytest
+
+from shardline_router.errors import StartError
+from shardline_router.model import resolve_model
+from shardline_router.settings import RouterSettings
+
+
+@pytest.fixture
+def folder(llama, tmp_path):
+    return shutil.copytree(llama, tmp_path / "model")
+
+
+def resolve(folder, **settings):
+    return resolve_model(RouterSettings(model=str(folder), **settings))
+
+
+def edit(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def test_generation_config_gives_the_end_tokens_and_sampling_defaults(folder):
+    edit(folder / "generation_config.json", eos_token_id=[5, 7], temperature=0.6, top_k=None)
+    model = resolve(folder)
+    assert model.end_token_ids == {5, 7}
+    assert (model.default_sampling.temperature, model.default_sampling.top_k) == (0.6, 0)
+
+
+def test_without_a_generation_config_the_config_gives_the_end_token(folder):
+    (folder / "generation_config.json").unlink()
+    edit(folder / "config.json", eos_token_id=9)
+    assert resolve(folder).end_token_ids == {9}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_configs_saved_on_windows_read_the_same(folder, encoding):
+    clean = resolve(folder)
+    for name in ("config.json", "generation_config.json"):
+        path = folder / name
+        path.write_text(path.read_text(), encoding=encoding, newline="\r\n")
+    assert resolve(folder).spec == clean.spec
+
+
+@pytest.mark.parametrize(
+    ("scaling", "longest"),
+    [
+        ({"type": "dynamic", "factor": 4.0}, 2048),
+        ({"type": "linear", "factor": 2.0}, 4096),
+        ({"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 1024}, 8192),
+    ],
+)
+def test_the_context_can_be_raised_only_as_far_as_its_scaling_goes(folder, scaling, longest):
+    config = json.loads((folder / "config.json").read_text())
+    del config["rope_parameters"]
+    (folder / "config.json").write_text(json.dumps(config | {"rope_scaling": scaling}))
+    assert resolve(folder).spec.max_model_len == 2048
+    assert resolve(folder, max_model_len=longest).spec.max_model_len == longest
+    with pytest.raises(StartError, match=f"--max-model-len is {longest + 1:,}.* is {longest:,}"):
+        resolve(folder, max_model_len=longest + 1)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda f: (f / "config.json").unlink(), "has no config.json"),
+        (lambda f: (f / "config.json").write_text("{"), "cannot read .*config.json"),
+        (lambda f: edit(f / "config.json", model_type="zebra"), "unknown architecture.*'zebra'"),
+        (lambda f: edit(f / "config.json", hidden_size="wide"), "config.json is not valid"),
+        (lambda f: (f / "tokenizer.json").unlink(), "cannot load the tokenizer"),
+    ],
+)
+def test_a_damaged_folder_is_refused_by_name(folder, damage, message):
+    damage(folder)
+    with pytest.raises(StartError, match=message):
+        resolve(folder)
