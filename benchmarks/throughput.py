@@ -51,6 +51,7 @@ def peak_bytes(status):
 
 def main(name=SMOLLM):
     transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     load = transformers.AutoModelForCausalLM.from_pretrained
     peers = {dtype: load(name, dtype=dtype) for dtype in ("float32", "bfloat16")}
     with (

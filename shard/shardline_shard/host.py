@@ -1,5 +1,6 @@
 """How much of this machine the process may use. A container's limits count too."""
 
+import ctypes
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -37,6 +38,16 @@ def free_memory(root: Path = Path("/")) -> int:
             # Not the cgroup's own count, which includes the checkpoint in the page cache.
             free.append(int(limit[0]) - psutil.Process().memory_info().rss)
     return max(0, min(free))
+
+
+def return_large_frees() -> None:
+    """Pins glibc's mmap threshold.
+
+    Left to adapt, it moves loading's temporaries onto the heap, where small lasting tensors trap
+    them: half as much memory again as the weights of a small model.
+    """
+    m_mmap_threshold = -3
+    ctypes.CDLL(None).mallopt(m_mmap_threshold, 1 << 19)
 
 
 def _cgroups(controller: str, root: Path) -> Iterator[Path]:

@@ -36,6 +36,7 @@ def choose_device(settings: ShardSettings) -> str:
 
 def load(spec: wire.Model, settings: ShardSettings, vitals: Vitals) -> Runner:
     torch.set_num_threads(1)  # The kernels have their own threads, and torch's would fight them.
+    host.return_large_frees()
     config = Config(**json.loads(spec.config_json))
     architecture = architecture_of(config)
 
