@@ -2,13 +2,14 @@
 
 import click
 
+from shardline.cli.doctor import doctor
 from shardline.cli.prompts import chat, generate
 from shardline.cli.servers import router, serve, shard
 from shardline.cli.status import status
 
 
 @click.group(
-    commands=[serve, router, shard, generate, chat, status],
+    commands=[serve, router, shard, generate, chat, status, doctor],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="shardline")

@@ -1,0 +1,1 @@
+"""Describes this machine: `probes` gather `facts`, `findings` judges them, `report` prints both."""
