@@ -5,7 +5,7 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 NATIVE := $(shell find kernels -name '*.cpp' -o -name '*.h')
 STUBS ?= protos
 
-.PHONY: install demo test test-full bench lint format protos check-protos clean
+.PHONY: install demo test test-full chaos bench lint format protos check-protos clean
 
 install: $(VENV)/installed
 
@@ -18,8 +18,12 @@ test: lint check-protos
 test-full: $(VENV)/installed-dev
 	$(BIN)/pytest -m full
 
+chaos: $(VENV)/installed-dev
+	$(BIN)/pytest -m chaos --capture=no
+
 bench: $(VENV)/installed-dev
 	$(BIN)/python -m benchmarks.throughput
+	$(BIN)/python -m benchmarks.recovery
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check

@@ -89,7 +89,7 @@ def _run_then_exit(
         complain(str(error))
     except Exception as error:
         code = CRASHED
-        log.exception("unexpected error")
+        log.warning("unexpected error", exc_info=True)
         complain(repr(error))
     flush_spans()
     os._exit(code)

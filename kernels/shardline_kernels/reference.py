@@ -110,7 +110,7 @@ def _lowest_kept(logits: Tensor, draws: Draws, row: int) -> float:
 def gumbel(seed: Tensor, position: Tensor, token_ids: Tensor) -> Tensor:
     """Standard Gumbel noise in float64. Large noise comes from the finely spaced small uniforms."""
     stream = _mix(_mix(seed) + position.long() * _GOLDEN)
-    uniform: Tensor = (_shift(_mix(stream + token_ids * _GOLDEN), 12).double() + 0.5) / 2**52
+    uniform = (_shift(_mix(stream + token_ids * _GOLDEN), 12).double() + 0.5) / 2**52
     return uniform.neg().log1p().neg().log().neg()
 
 
@@ -128,4 +128,4 @@ def _mix(x: Tensor) -> Tensor:
 
 def _shift(x: Tensor, bits: int) -> Tensor:
     """A logical right shift; torch's own is arithmetic."""
-    return (x >> bits) & (2 ** (64 - bits) - 1)
+    return (x >> bits) & ((1 << (64 - bits)) - 1)

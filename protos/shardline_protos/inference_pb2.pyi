@@ -439,6 +439,7 @@ class GetStatusResponse(google.protobuf.message.Message):
     GROUPS_FIELD_NUMBER: builtins.int
     MAX_MODEL_LEN_FIELD_NUMBER: builtins.int
     DRAINING_FIELD_NUMBER: builtins.int
+    CANCELLED_FIELD_NUMBER: builtins.int
     model: builtins.str
     """The served model's name."""
     router_pid: builtins.int
@@ -453,6 +454,8 @@ class GetStatusResponse(google.protobuf.message.Message):
     """The most tokens that a prompt and its output may have together."""
     draining: builtins.bool
     """The router is finishing its streams and takes no new ones."""
+    cancelled: builtins.int
+    """Requests so far whose clients left, or ran out of time, before they ended."""
     @property
     def groups(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___GroupStatus]:
         """Every group, by name."""
@@ -468,8 +471,9 @@ class GetStatusResponse(google.protobuf.message.Message):
         groups: collections.abc.Iterable[global___GroupStatus] | None = ...,
         max_model_len: builtins.int = ...,
         draining: builtins.bool = ...,
+        cancelled: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["draining", b"draining", "groups", b"groups", "kv_cache_usage", b"kv_cache_usage", "max_model_len", b"max_model_len", "model", b"model", "router_pid", b"router_pid", "running", b"running", "waiting", b"waiting"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cancelled", b"cancelled", "draining", b"draining", "groups", b"groups", "kv_cache_usage", b"kv_cache_usage", "max_model_len", b"max_model_len", "model", b"model", "router_pid", b"router_pid", "running", b"running", "waiting", b"waiting"]) -> None: ...
 
 global___GetStatusResponse = GetStatusResponse
 

@@ -30,6 +30,7 @@ class Engine:
         self.dispatcher = Dispatcher(settings.recovery_timeout)
         self.draining = False
         self.open_streams = 0  # finished ones too, until their clients have read them
+        self.cancelled = 0
         self.changed = asyncio.Event()  # set each beat, and whenever `serving` may have flipped
         self._endpoint = endpoint
         self._max_waiting = settings.max_waiting
@@ -64,6 +65,7 @@ class Engine:
             yield stream
         finally:
             self.open_streams -= 1
+            self.cancelled += not stream.finished
             self._drop(stream.sequence)
             self._act()
 

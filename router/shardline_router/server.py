@@ -27,7 +27,7 @@ Observer = Callable[[RouterSettings, GetStatusResponse], None]
 
 
 async def run_router(settings: RouterSettings, observe: Observer) -> None:
-    """Serves until SIGTERM or SIGINT, then drains. A second signal cuts the drain short."""
+    """Serves until SIGTERM or SIGINT, then drains. A further SIGINT cuts the drain short."""
     grpc_server = GrpcServer(settings.host, settings.port)
     http_server = HttpServer(settings.host, settings.http_port)
     with closing(ShardEndpoint(settings.shard_endpoint)) as endpoint:
@@ -35,9 +35,13 @@ async def run_router(settings: RouterSettings, observe: Observer) -> None:
         bound = settings.model_copy(update=ports | {"shard_endpoint": endpoint.address})
         engine = Engine(resolve_model(settings), endpoint, settings)
 
-        signals: asyncio.Queue[None] = asyncio.Queue()
-        for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
+        stopping, impatient = asyncio.Event(), asyncio.Event()
+        # SIGTERM can come twice unasked: from the launcher, and from a manager of the whole tree.
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGTERM, stopping.set)
+        loop.add_signal_handler(
+            signal.SIGINT, lambda: (impatient if stopping.is_set() else stopping).set()
+        )
         await grpc_server.start(engine)
         await http_server.start(engine)
         gc.freeze()  # A full collection of all that was imported would stall every stream.
@@ -57,21 +61,21 @@ async def run_router(settings: RouterSettings, observe: Observer) -> None:
 
         async with asyncio.TaskGroup() as tasks:
             background = [tasks.create_task(engine.run()), tasks.create_task(publish())]
-            await signals.get()
-            await _drain(engine, settings.drain_timeout, signals)
+            await stopping.wait()
+            await _drain(engine, settings.drain_timeout, impatient)
             # The grace is for last messages to leave. A health watch would use all of a longer one.
             await asyncio.gather(grpc_server.stop(grace=1), http_server.stop())
             for task in background:
                 task.cancel()
 
 
-async def _drain(engine: Engine, timeout: float, signals: asyncio.Queue[None]) -> None:
+async def _drain(engine: Engine, timeout: float, impatient: asyncio.Event) -> None:
     engine.drain()
     if engine.open_streams:
-        log.info("draining %d streams, for at most %g s", engine.open_streams, timeout)
+        log.info("draining %d stream(s), for at most %g s", engine.open_streams, timeout)
     with suppress(TimeoutError):
         async with asyncio.timeout(timeout):
-            while engine.open_streams and signals.empty():
+            while engine.open_streams and not impatient.is_set():
                 await asyncio.sleep(0.02)
     message = "the router stopped before this stream ended; resume it with resume_token_ids"
     engine.fail_all(RequestError(message, StatusCode.UNAVAILABLE))

@@ -63,7 +63,7 @@ class Shard:
 
     def run(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda *_: self._ask_to_leave())
+            signal.signal(number, lambda number, _: self._ask_to_leave(number))
         try:
             self._loop()
         except Exception as error:
@@ -148,8 +148,9 @@ class Shard:
             self._worker.leave(self._epoch)
             self._epoch = None
 
-    def _ask_to_leave(self) -> None:
-        self._done = self._report.leaving  # A second signal does not wait for the router.
+    def _ask_to_leave(self, number: int) -> None:
+        if self._report.leaving and number == signal.SIGINT:
+            self._done = True  # A second Ctrl-C does not wait for the router.
         self._report.leaving = True
         self._note_change()
 

@@ -30,7 +30,6 @@ log = logging.getLogger(__name__)
 
 # Seconds that a child may go unseen by, or as, the router.
 _ROUTER_START = 300  # to download and load the tokenizer
-_SHARD_START = 30  # to dial a router
 _SHARD_EXIT = 1.5  # to exit, once the router has dropped it
 _STOP_GRACE = 3  # to exit, once told to and drained
 
@@ -63,6 +62,7 @@ class Supervisor:
         endpoint = settings.shard_endpoint or f"ipc://@shardline-{secrets.token_hex(8)}"
         self._settings = settings.model_copy(update={"shard_endpoint": endpoint})
         self._on_ready, self._owner = on_ready, owner
+        self._time_to_dial = 3 * settings.shard_timeout
         self._router = Child()
         self._shards = [
             Child(f"g{group}", rank)
@@ -158,7 +158,7 @@ class Supervisor:
             bound = view.model_dump(include={"port", "http_port", "shard_endpoint"})
             self._settings = self._settings.model_copy(update=bound)
             for shard in self._shards:
-                shard.unseen_for, shard.patience = 0, _SHARD_START
+                shard.unseen_for, shard.patience = 0, self._time_to_dial
         self._router.unseen_for, self._router.patience = 0, 2 * self._settings.shard_timeout
         self._router.policy.ready()
 
@@ -206,7 +206,7 @@ class Supervisor:
             child.patience = _ROUTER_START
             child.pid = children.fork("router", self._become_router)
         else:
-            child.patience = _SHARD_START
+            child.patience = self._time_to_dial
             name = f"shard {child.group}/{child.rank}"
             child.pid = children.fork(name, lambda: self._become_shard(child))
 

@@ -3,14 +3,13 @@ import urllib.request
 
 import grpc
 import pytest
-from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from shardline import AsyncClient, RequestError
 from shardline.outputs import join
 from shardline_protos import inference_pb2 as api
 from tests.rig.checkpoints import END, PROSE
 from tests.rig.oracle import random_prompt, reference_tokenizer
-from tests.rig.processes import wait_for
+from tests.rig.processes import is_serving, wait_for
 
 STEADY = {"seed": 5, "ignore_eos": True, "max_tokens": 60}
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi 🙂"}]
@@ -106,11 +105,8 @@ def test_status_shows_a_running_request(server):
 
 
 def test_health_answers_over_grpc_and_http(server):
-    with grpc.insecure_channel(server.address) as channel:
-        for name in ("", "shardline.v1.InferenceService", "liveness"):
-            request = health_pb2.HealthCheckRequest(service=name)
-            answer = health_pb2_grpc.HealthStub(channel).Check(request)
-            assert answer.status == health_pb2.HealthCheckResponse.SERVING
+    for name in ("", "shardline.v1.InferenceService", "liveness"):
+        assert is_serving(server.address, name)
     for path in ("health", "live"):
         assert urllib.request.urlopen(f"http://{server.http_address}/{path}").status == 200
 

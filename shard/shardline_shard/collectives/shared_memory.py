@@ -8,7 +8,7 @@ import array
 import os
 import secrets
 import socket
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 from torch import Tensor
 
@@ -42,7 +42,12 @@ def form_shared_memory(epoch: Epoch, rank: int, size: int, wanted: bool) -> Shar
         mailbox.bind(address := f"\0shardline-{secrets.token_hex(16)}".encode())
         epoch.put(f"mailbox/{rank}", address)
         if rank == 0:
-            _send_memory(mailbox, epoch, size)
+            # Any local process can write to a mailbox, so the real letter carries a password.
+            password = secrets.token_bytes(16)
+            addresses = [epoch.get(f"mailbox/{peer}") for peer in range(size)]
+            with suppress(OSError):  # A peer is on another host, or a sandbox forbids memfd.
+                _send_memory(mailbox, password, addresses)
+            epoch.put("password", password)
         fd = _receive_memory(mailbox, epoch.get("password"))
         if fd is not None:
             stack.callback(os.close, fd)
@@ -52,18 +57,12 @@ def form_shared_memory(epoch: Epoch, rank: int, size: int, wanted: bool) -> Shar
         return SharedMemory(fd, epoch, rank, size)
 
 
-def _send_memory(mailbox: socket.socket, epoch: Epoch, size: int) -> None:
-    # Any local process can write to a mailbox, so the real letter carries a password.
-    password = secrets.token_bytes(16)
+def _send_memory(mailbox: socket.socket, password: bytes, addresses: list[bytes]) -> None:
     with os.fdopen(os.memfd_create("shardline-all-reduce"), "wb") as memory:
-        memory.truncate(SharedMemoryGroup.bytes_needed(size))
+        memory.truncate(SharedMemoryGroup.bytes_needed(len(addresses)))
         rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [memory.fileno()]))]
-        for address in [epoch.get(f"mailbox/{peer}") for peer in range(size)]:
-            try:
-                mailbox.sendmsg([password], rights, 0, address)
-            except OSError:
-                break  # That peer is on another host, or in another network namespace.
-    epoch.put("password", password)
+        for address in addresses:
+            mailbox.sendmsg([password], rights, 0, address)
 
 
 def _receive_memory(mailbox: socket.socket, password: bytes) -> int | None:

@@ -1,0 +1,128 @@
+"""Servers that can be made to fail at a chosen moment, and load to run through them."""
+
+import itertools
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from shardline.outputs import join
+from tests.rig.oracle import random_prompt
+from tests.rig.processes import Server, wait_for
+
+ROOT = Path(__file__).parents[2]
+GLOO = "--disable-custom-all-reduce"
+
+needs_namespaces = pytest.mark.skipif(
+    subprocess.run("unshare --net --mount ip link", shell=True, capture_output=True).returncode
+    != 0,
+    reason="needs iproute2, and the right to make namespaces",
+)
+
+
+class FaultyServer(Server):
+    def __init__(self, model, *flags, armed=()):
+        self._faults = tempfile.TemporaryDirectory()
+        for fault in armed:
+            self.arm(*fault)
+        command = [sys.executable, "-m", "tests.rig.faulty"]
+        super().__init__(
+            model, *flags, command=command, cwd=ROOT, env={"FAULTS": self._faults.name}
+        )
+
+    def arm(self, point, rank, action="kill"):
+        path = Path(self._faults.name, f"{point}.{rank}")
+        path.write_text(action)
+        return path
+
+
+@contextmanager
+def frozen(*pids):
+    for pid in pids:
+        os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        for pid in pids:
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGCONT)
+
+
+def footprint(pid):
+    process = psutil.Process(pid)
+    return process.num_fds(), process.num_threads(), process.memory_info().rss
+
+
+def stays_flat(pid, before):
+    fds, threads, memory = footprint(pid)
+    return fds <= before[0] + 2 and threads <= before[1] + 1 and memory <= before[2] + (16 << 20)
+
+
+def outcome(responses):
+    """All of a stream that must not depend on what happened to the server."""
+    whole = join(responses)
+    whole.usage.ClearField("cached_tokens")
+    return whole
+
+
+class Load:
+    """Streams that repeat until the block ends. Every one must equal its undisturbed run."""
+
+    def __init__(self, client, streams, exact=True):
+        self._client, self._streams, self._exact = client, streams, exact
+        self._stop = threading.Event()
+        self.tokens = [0] * streams
+
+    def __enter__(self):
+        self._pool = ThreadPoolExecutor(self._streams)
+        clean = list(self._pool.map(self._run, range(self._streams)))
+        self._futures = [self._pool.submit(self._repeat, *item) for item in enumerate(clean)]
+        return self
+
+    def __exit__(self, failure, *_):
+        self._stop.set()
+        if failure:
+            self._client.close()
+        self._pool.shutdown()
+        self.completed = 0 if failure else sum(future.result() for future in self._futures)
+
+    def wait_for_progress(self):
+        before = list(self.tokens)
+
+        def progressed():
+            for future in self._futures:
+                assert not future.done(), future.result()
+            return all(now > then for now, then in zip(self.tokens, before, strict=True))
+
+        wait_for(progressed, "every stream to get a token")
+
+    def _repeat(self, index, clean):
+        for runs in itertools.count():
+            if self._stop.is_set():
+                return runs
+            assert self._run(index) == clean
+        raise AssertionError
+
+    def _run(self, index):
+        styles = [{"temperature": 0}, {"top_p": 0.9}, {"frequency_penalty": 0.5}, {}]
+        responses = self._client.generate(
+            random_prompt(40)[: index * 3] + random_prompt(1 + index * 5),
+            seed=index,
+            max_tokens=60 + index * 7,
+            ignore_eos=True,
+            logprobs=1 if self._exact and index % 2 else None,  # bits differ between rank counts
+            **styles[index % len(styles)],
+        )
+        return outcome(self._count(index, response) for response in responses)
+
+    def _count(self, index, response):
+        self.tokens[index] += len(response.token_ids)
+        return response

@@ -1,0 +1,52 @@
+"""`shardline`, with tripwires in its shards: python -m tests.rig.faulty serve ...
+
+A test arms one by writing an action into `$FAULTS/<point>.<rank>`. The points are `load`, `form`
+and each position in a sequence. A tripwire fires once, unless its action starts with "always".
+"""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+from shardline.cli import main
+from shardline.processes import prepare_environment
+
+ACTIONS = {
+    "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
+    "freeze": lambda: os.kill(os.getpid(), signal.SIGSTOP),
+    "wedge": lambda: time.sleep(3600),  # the compute thread alone
+    "raise": lambda: 1 / 0,
+}
+
+
+def trip(points, rank):
+    for path in Path(os.environ["FAULTS"]).glob(f"*.{rank}"):
+        if path.stem in points:
+            *always, action = path.read_text().split()
+            if not always:
+                path.unlink()
+            time.sleep(
+                0.02
+            )  # so that earlier results leave, and the fault falls where it was aimed
+            ACTIONS[action]()
+
+
+def wrap(owner, name, before):
+    original = getattr(owner, name)
+    setattr(owner, name, lambda *arguments: before(*arguments) or original(*arguments))
+
+
+def positions(step):
+    chunks = zip(step.starts, step.counts, strict=True)
+    return {str(start + offset) for start, count in chunks for offset in range(count)}
+
+
+if __name__ == "__main__":
+    prepare_environment()
+    from shardline_shard import worker
+
+    wrap(worker, "load", lambda _, settings, *__: trip({"load"}, settings.rank))
+    wrap(worker, "form_collective", lambda _, settings, *__: trip({"form"}, settings.rank))
+    wrap(worker.Worker, "_run", lambda self, _, step: trip(positions(step), self._settings.rank))
+    main()

@@ -1,0 +1,84 @@
+import grpc
+
+from shardline_protos import BEAT_SECONDS
+from shardline_router.scheduling.dispatcher import Dispatcher
+from tests.rig.simulation import SimulatedGroup, capacity, sequence
+
+
+def dispatcher_of(**groups):
+    dispatcher = Dispatcher(recovery_timeout=1)
+    for name, pages in groups.items():
+        dispatcher.open(name, capacity(pages=pages, step_tokens=512))
+    return dispatcher
+
+
+def run(dispatcher, name, steps=1000):
+    scheduler, group = dispatcher.schedulers[name], SimulatedGroup()
+    for _ in range(steps):
+        if step := scheduler.plan():
+            scheduler.apply(group.run(step.encode()))
+
+
+def queues(dispatcher):
+    return {name: len(scheduler.waiting) for name, scheduler in dispatcher.schedulers.items()}
+
+
+def test_a_request_follows_its_cached_prefix_until_that_group_is_crowded():
+    dispatcher = dispatcher_of(b=64)
+    dispatcher.add(sequence([1] * 200))
+    run(dispatcher, "b")
+    dispatcher.open("a", capacity())
+    for _ in range(3):
+        dispatcher.add(sequence([1] * 200))
+    assert queues(dispatcher) == {"a": 0, "b": 3}
+    for _ in range(9):
+        dispatcher.add(sequence([1] * 200))
+    assert queues(dispatcher) == {"a": 4, "b": 8}
+
+
+def test_a_new_group_takes_its_share_of_the_queue():
+    dispatcher = dispatcher_of(a=64)
+    for n in range(10):
+        dispatcher.add(sequence([n]))
+    dispatcher.open("b", capacity())
+    assert queues(dispatcher) == {"a": 5, "b": 5}
+
+
+def test_a_long_request_goes_to_a_group_that_can_finish_it():
+    dispatcher = dispatcher_of(small=2, large=64)
+    for _ in range(3):
+        dispatcher.add(sequence([1], max_tokens=100))
+    assert queues(dispatcher) == {"small": 0, "large": 3}
+
+
+def test_streams_that_have_begun_move_ahead_of_those_that_have_not():
+    dispatcher, begun, fresh = dispatcher_of(a=64), sequence([1], max_tokens=9), sequence([2])
+    dispatcher.add(begun)
+    run(dispatcher, "a", steps=2)
+    dispatcher.open("b", capacity())
+    dispatcher.add(fresh)
+    dispatcher.close("a", crashed=True)
+    assert list(dispatcher.schedulers["b"].waiting) == [begun, fresh]
+
+
+def test_once_an_outage_has_outlasted_the_timeout_new_requests_do_not_wait_it_out_again():
+    dispatcher, early, late = dispatcher_of(), sequence([1]), sequence([2])
+    dispatcher.add(early)
+    for _ in range(int(1 / BEAT_SECONDS)):
+        dispatcher.beat()
+    assert not dispatcher.failures
+    dispatcher.add(late)
+    dispatcher.beat()
+    failed = [(each, error.code) for each, error in dispatcher.failures]
+    assert failed == [(early, grpc.StatusCode.UNAVAILABLE), (late, grpc.StatusCode.UNAVAILABLE)]
+
+
+def test_deaths_while_redoing_proven_work_are_no_evidence_against_a_request():
+    dispatcher, bystander = dispatcher_of(a=64), sequence([1] * 200, max_tokens=9)
+    dispatcher.add(bystander)
+    run(dispatcher, "a", steps=1)
+    for _ in range(10):
+        dispatcher.close("a", crashed=True)
+        dispatcher.open("a", capacity(step_tokens=32))
+        assert dispatcher.schedulers["a"].plan()
+    assert (dispatcher.failures, bystander.strikes) == ([], 0)

@@ -1,0 +1,148 @@
+import pytest
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, rule
+
+from shardline_protos import BEAT_SECONDS, PROTOCOL_VERSION
+from shardline_protos import wire_pb2 as wire
+from shardline_router.cluster.membership import Closed, Membership, Opened, Send
+from tests.rig.simulation import capacity
+
+MODEL = wire.Model(source="acme/model", revision="abc")
+TIMEOUT = 1
+
+
+class World:
+    """Membership, and shards that do as they are told."""
+
+    def __init__(self):
+        self.membership = Membership(wire.Welcome(model=MODEL, shard_timeout=TIMEOUT), 100)
+        self.shards, self.epochs, self.refusals, self.events = {}, {}, {}, []
+        self.connections = 0
+
+    def start(self, rank, **fields):
+        self.connections += 1
+        given = {"protocol": PROTOCOL_VERSION, "group": "g", "tp": 2, "capacity": capacity()}
+        connection = b"%d" % self.connections
+        self.shards[connection] = wire.Report(
+            instance=self.connections, rank=rank, **given | fields
+        )
+        return connection
+
+    def report(self, connection):
+        report = wire.Report()
+        report.CopyFrom(self.shards[connection])
+        report.all_reduce = "shm" if connection in self.epochs else ""
+        self.membership.hear(connection, self.epochs.get(connection, wire.Epoch()), report)
+        self.deliver()
+
+    def beat(self, times=1, silent=()):
+        for _ in range(times):
+            for connection in [c for c in self.shards if c not in silent]:
+                self.report(connection)
+            self.membership.beat()
+            self.deliver()
+
+    def deliver(self):
+        while self.membership.decisions:
+            decision = self.membership.decisions.popleft()
+            if not isinstance(decision, Send):
+                self.events.append(decision)
+                continue
+            for connection in decision.connections:
+                if connection not in self.shards:
+                    self.membership.lose(connection)
+                elif decision.message.HasField("form"):
+                    self.epochs[connection] = decision.message.epoch
+                elif decision.message.HasField("dismissal"):
+                    self.refusals[connection] = decision.message.dismissal.reason
+                    del self.shards[connection]
+
+
+@pytest.fixture
+def world():
+    world = World()
+    world.start(0, capacity=capacity(pages=9))
+    world.start(1, capacity=capacity(rows=3))
+    world.beat(2)
+    assert world.events == [Opened("g", capacity(pages=9, rows=3))]
+    return world
+
+
+@pytest.mark.parametrize(
+    ("fields", "reason"),
+    [
+        (
+            {"model": {"source": "acme/other"}},
+            "holds 'acme/other' and the router serves 'acme/model'",
+        ),
+        ({"model": {"source": "acme/model", "revision": "xyz"}}, "revision 'xyz'"),
+        ({"protocol": 99}, "speaks protocol 99"),
+        ({"tp": 3}, "has 2 ranks, not 3"),
+        ({"group": "a\nb"}, r"'a\nb'"),
+        ({}, "already has a live rank 1"),
+    ],
+)
+def test_a_shard_that_does_not_belong_is_told_why_and_disturbs_nothing(world, fields, reason):
+    stranger = world.start(1, **fields)
+    world.beat(5)
+    assert reason in world.refusals[stranger]
+    assert len(world.events) == 1
+
+
+def test_a_replacement_that_comes_before_the_death_is_noticed_waits_for_the_seat(world):
+    world.start(1)
+    world.beat(int(TIMEOUT / BEAT_SECONDS) + 4, silent=[b"2"])
+    assert not world.refusals
+    assert [type(event) for event in world.events] == [Opened, Closed, Opened]
+
+
+def test_messages_of_an_old_epoch_have_no_sender(world):
+    old = world.epochs[b"1"]
+    assert world.membership.member(b"1", old)
+    assert not world.membership.member(b"1", wire.Epoch(router=old.router ^ 1, number=old.number))
+    world.membership.lose(b"2")
+    assert not world.membership.member(b"1", old)
+
+
+def test_a_draining_router_keeps_shards_that_want_to_leave(world):
+    world.membership.keep_leavers = world.shards[b"1"].leaving = True
+    world.beat(3)
+    assert (world.refusals, len(world.events)) == ({}, 1)
+
+
+class AnyHistory(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.world = World()
+
+    def pick(self, index):
+        return (
+            [*self.world.shards][index % len(self.world.shards) :][:1] if self.world.shards else []
+        )
+
+    @rule(rank=st.integers(0, 1))
+    def start(self, rank):
+        self.world.start(rank)
+
+    @rule(index=st.integers(0, 9), fault=st.sampled_from(["die", "leave", "break", "freeze"]))
+    def disturb(self, index, fault):
+        for connection in self.pick(index):
+            report = self.world.shards[connection]
+            if fault == "die":
+                del self.world.shards[connection]
+            report.leaving |= fault == "leave"
+            report.broken = "peer" if fault == "break" else ""
+            self.world.beat(index, silent=[connection] if fault == "freeze" else [])
+            report.broken = ""
+
+    def teardown(self):
+        """Whatever happened, opens and closes alternate, and a whole group ends up open."""
+        self.world.start(0)
+        self.world.start(1)
+        self.world.beat(12)
+        kinds = [type(event) for event in self.world.events]
+        assert kinds == [Opened, Closed] * (len(kinds) // 2) + [Opened]
+        assert len(self.world.shards) == 2
+
+
+TestAnyHistory = AnyHistory.TestCase
