@@ -44,7 +44,7 @@ _PROBES: dict[str, tuple[str, Severity, str]] = {
     "cuda": ("Starting CUDA", "problem", f"{_DRIVER} Or serve with --device cpu."),
     "peers": ("Checking peer access", "warning", "Serve with --disable-custom-all-reduce."),
     "dev_shm": ("Measuring /dev/shm", "warning", "For NCCL, mount a tmpfs of 1 GiB there."),
-    "memfd": ("Sharing memory by memfd", "problem", _SANDBOX.format("memfd_create")),
+    "memfd": ("Sharing memory by memfd", "warning", _SANDBOX.format("memfd_create")),
     "abstract_sockets": ("Using an abstract socket", "problem", _SANDBOX.format("Unix sockets")),
     "limits": ("Reading limits", "warning", "Check them with `ulimit -a`."),
     "cache": ("Reading the model cache", "warning", "Check its mount, or set HF_HOME elsewhere."),
