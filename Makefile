@@ -55,6 +55,7 @@ clean:
 	find kernels -name '*.so' -delete
 
 $(VENV)/installed: pyproject.toml setup.py constraints.txt $(NATIVE)
+	@echo 'Installing into $(VENV) and compiling the kernels. The first time takes a few minutes.'
 	test -d $(VENV) || $(PYTHON) -m venv $(VENV)
 	$(PIP) --editable .
 	touch $@

@@ -3,7 +3,7 @@
 from shardline import LLM, Client
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-QUESTION = "Why is the sky blue?"
+QUESTION = "In two sentences, why is the sky blue?"
 
 with LLM(MODEL, tensor_parallel_size=2, log_level="info") as llm, Client(llm.address) as client:
     status = client.status()

@@ -2,8 +2,9 @@
 
 import os
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from functools import partial
 from numbers import Integral
 from typing import Any, Literal, Self
 
@@ -15,11 +16,13 @@ from shardline.client import Client
 from shardline.errors import RequestError
 from shardline.launcher.private import PrivateServer
 from shardline.outputs import RequestOutput, by_token, completion_output, join
-from shardline.sampling_params import Conversation, Prompt, SamplingParams
+from shardline.sampling_params import Conversation, Prompt, SamplingParams, chat_messages, token_ids
 from shardline.settings import ServeSettings, describe
 
 PromptLike = Prompt | Mapping[str, Any]  # the latter has "prompt" or "prompt_token_ids"
 Params = SamplingParams | Sequence[SamplingParams] | None
+TextAndTokens = tuple[str | None, list[int]]
+Reader = Callable[[Client, Any], TextAndTokens]
 
 
 class LLM:
@@ -70,9 +73,10 @@ class LLM:
     ) -> list[RequestOutput]:
         """One result for each prompt, in order. `use_tqdm` shows a progress bar."""
         batch: Any = prompts
+        batch = batch.tolist() if hasattr(batch, "tolist") else batch  # an array or a tensor
         if isinstance(batch, str | Mapping) or (len(batch) and isinstance(batch[0], Integral)):
             batch = [batch]
-        return self._run([_unwrap(prompt) for prompt in batch], sampling_params, use_tqdm)
+        return self._run(list(batch), _read_prompt, sampling_params, use_tqdm)
 
     def chat(
         self,
@@ -82,8 +86,11 @@ class LLM:
         use_tqdm: bool = True,
     ) -> list[RequestOutput]:
         """One result for each conversation, whose `prompt` is as the chat template wrote it."""
-        batch: Any = [messages] if messages and isinstance(messages[0], Mapping) else messages
-        return self._run(list(batch), sampling_params, use_tqdm)
+        single = messages and not isinstance(messages[0], list | tuple)
+        batch: Any = [messages] if single else messages
+        for conversation in batch:
+            chat_messages(conversation)  # A string would otherwise be tokenized as plain text.
+        return self._run(list(batch), _read_conversation, sampling_params, use_tqdm)
 
     def close(self) -> None:
         self._stop()
@@ -94,11 +101,17 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _run(self, prompts: list[Any], params: Params, show_progress: bool) -> list[RequestOutput]:
+    def _run(
+        self, prompts: list[Any], read: Reader, params: Params, show_progress: bool
+    ) -> list[RequestOutput]:
         if not self._stop.alive:
             raise RuntimeError("this LLM is closed")
         params = params or SamplingParams()
         each = [params] * len(prompts) if isinstance(params, SamplingParams) else params
+        if not all(isinstance(own, SamplingParams) for own in each):
+            raise TypeError(
+                f"sampling_params must be SamplingParams or a list of them, not {params!r:.100}"
+            )
         if len(each) != len(prompts):
             raise ValueError(f"there are {len(prompts)} prompts but {len(each)} SamplingParams")
 
@@ -106,7 +119,7 @@ class LLM:
         client = Client(self.address, connect_timeout=60)
         try:
             futures = [
-                pool.submit(_complete, client, index, prompt, own)
+                pool.submit(_complete, client, index, partial(read, client, prompt), own)
                 for index, (prompt, own) in enumerate(zip(prompts, each, strict=True))
             ]
             bar: dict[str, Any] = {"console": Console(stderr=True), "disable": not show_progress}
@@ -119,27 +132,32 @@ class LLM:
             pool.shutdown()
 
 
-def _unwrap(prompt: PromptLike) -> Prompt:
-    if not isinstance(prompt, Mapping):
-        return prompt
-    if set(prompt) not in ({"prompt"}, {"prompt_token_ids"}):
-        raise ValueError(f"a prompt has the keys {[*prompt]}; use 'prompt' or 'prompt_token_ids'")
-    value: Prompt = next(iter(prompt.values()))
-    return value
+def _read_prompt(client: Client, prompt: Any) -> TextAndTokens:
+    if isinstance(prompt, Mapping):
+        if set(prompt) not in ({"prompt"}, {"prompt_token_ids"}):
+            raise ValueError(
+                f"a prompt has the keys {[*prompt]}; use 'prompt' or 'prompt_token_ids'"
+            )
+        (prompt,) = prompt.values()
+    return (
+        (prompt, client.tokenize(prompt)) if isinstance(prompt, str) else (None, token_ids(prompt))
+    )
 
 
-def _complete(client: Client, index: int, prompt: Any, params: SamplingParams) -> RequestOutput:
+def _read_conversation(client: Client, conversation: Conversation) -> TextAndTokens:
+    tokens = client.tokenize(conversation)
+    return client.detokenize(tokens), tokens
+
+
+def _complete(
+    client: Client, index: int, read: Callable[[], TextAndTokens], params: SamplingParams
+) -> RequestOutput:
     if params.n < 1:
         raise ValueError(f"n is {params.n}; it must be at least 1")
     try:
-        if isinstance(prompt, str):
-            text, token_ids = prompt, client.tokenize(prompt)
-        elif len(prompt) and isinstance(prompt[0], Mapping):
-            text = client.detokenize(token_ids := client.tokenize(prompt))
-        else:
-            text, token_ids = None, [int(token_id) for token_id in prompt]
+        text, tokens = read()
         seeds = [None if params.seed is None else params.seed + n for n in range(params.n)]
-        wholes = [join(client.generate(token_ids, params, n=1, seed=seed)) for seed in seeds]
+        wholes = [join(client.generate(tokens, params, n=1, seed=seed)) for seed in seeds]
     except RequestError as error:
         raise RequestError(error.code(), f"prompt {index}: {error.details()}") from None
 
@@ -147,7 +165,7 @@ def _complete(client: Client, index: int, prompt: Any, params: SamplingParams) -
     return RequestOutput(
         request_id=str(index),
         prompt=text,
-        prompt_token_ids=token_ids,
+        prompt_token_ids=tokens,
         prompt_logprobs=[None, *map(by_token, wholes[0].prompt_logprobs)] if scored else None,
         outputs=[completion_output(n, whole) for n, whole in enumerate(wholes)],
         num_cached_tokens=wholes[0].usage.cached_tokens,

@@ -1,5 +1,6 @@
 """How to continue a prompt. The names, and the default length, are vLLM's."""
 
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -38,7 +39,9 @@ class SamplingParams:
             raise ValueError(f"n is {self.n}, but a stream is one completion; LLM can make several")
         return api.GenerateRequest(
             prompt=prompt if isinstance(prompt, str) else None,
-            prompt_token_ids=None if isinstance(prompt, str) else prompt,
+            prompt_token_ids=None
+            if prompt is None or isinstance(prompt, str)
+            else token_ids(prompt),
             messages=chat_messages(messages),
             max_tokens=self.max_tokens,
             min_tokens=self.min_tokens,
@@ -62,4 +65,20 @@ class SamplingParams:
 
 
 def chat_messages(conversation: Conversation) -> list[api.ChatMessage]:
-    return [api.ChatMessage(**turn) for turn in conversation]
+    try:
+        return [api.ChatMessage(**turn) for turn in conversation]
+    except (TypeError, ValueError):
+        raise TypeError(
+            'a conversation is a list like [{"role": "user", "content": "Hello"}], '
+            f"not {conversation!r:.100}"
+        ) from None
+
+
+def token_ids(prompt: Sequence[int]) -> list[int]:
+    """Takes arrays and tensors too."""
+    try:
+        return [operator.index(token_id) for token_id in prompt]
+    except TypeError:
+        raise TypeError(
+            f"a prompt is a string or a list of token ids, not {prompt!r:.100}"
+        ) from None

@@ -6,7 +6,10 @@ PROTOCOL_VERSION = 1
 PAGE_TOKENS = 16
 """Tokens in one page of the KV cache."""
 
-BEAT_SECONDS = 0.25
+MAX_LOGPROBS = 20
+"""The most alternatives that a token is scored with."""
+
+BEAT_SECONDS = 0.5
 """How often the router pings and a shard reports.
 
 Time-outs between them are counted in beats, not read from a clock. A pause of the whole machine

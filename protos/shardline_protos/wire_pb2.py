@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from shardline_protos import inference_pb2 as shardline__protos_dot_inference__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bshardline_protos/wire.proto\x12\x0eshardline.wire\x1a shardline_protos/inference.proto\"\xbd\x01\n\x08ToRouter\x12$\n\x05\x65poch\x18\x01 \x01(\x0b\x32\x15.shardline.wire.Epoch\x12(\n\x06report\x18\x02 \x01(\x0b\x32\x16.shardline.wire.ReportH\x00\x12,\n\x06result\x18\x03 \x01(\x0b\x32\x1a.shardline.wire.StepResultH\x00\x12+\n\x05\x65ntry\x18\x04 \x01(\x0b\x32\x1a.shardline.wire.StoreEntryH\x00\x42\x06\n\x04\x62ody\"\xb2\x02\n\x07ToShard\x12$\n\x05\x65poch\x18\x01 \x01(\x0b\x32\x15.shardline.wire.Epoch\x12*\n\x07welcome\x18\x02 \x01(\x0b\x32\x17.shardline.wire.WelcomeH\x00\x12.\n\tdismissal\x18\x03 \x01(\x0b\x32\x19.shardline.wire.DismissalH\x00\x12$\n\x04ping\x18\x04 \x01(\x0b\x32\x14.shardline.wire.PingH\x00\x12$\n\x04\x66orm\x18\x05 \x01(\x0b\x32\x14.shardline.wire.FormH\x00\x12+\n\x05\x65ntry\x18\x06 \x01(\x0b\x32\x1a.shardline.wire.StoreEntryH\x00\x12$\n\x04step\x18\x07 \x01(\x0b\x32\x14.shardline.wire.StepH\x00\x42\x06\n\x04\x62ody\"\'\n\x05\x45poch\x12\x0e\n\x06router\x18\x01 \x01(\x06\x12\x0e\n\x06number\x18\x02 \x01(\x03\"\xe5\x02\n\x06Report\x12\x10\n\x08protocol\x18\x01 \x01(\x05\x12\x10\n\x08instance\x18\x02 \x01(\x06\x12\r\n\x05group\x18\x03 \x01(\t\x12\x0c\n\x04rank\x18\x04 \x01(\x05\x12\n\n\x02tp\x18\x05 \x01(\x05\x12\x0b\n\x03pid\x18\x06 \x01(\x05\x12\x0c\n\x04host\x18\x07 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x08 \x01(\t\x12\x10\n\x08\x63pu_pool\x18\t \x01(\t\x12$\n\x05model\x18\n \x01(\x0b\x32\x15.shardline.wire.Model\x12$\n\x05phase\x18\x0b \x01(\x0e\x32\x15.shardline.wire.Phase\x12\x10\n\x08progress\x18\x0c \x01(\x02\x12*\n\x08\x63\x61pacity\x18\r \x01(\x0b\x32\x18.shardline.wire.Capacity\x12\x12\n\nall_reduce\x18\x0e \x01(\t\x12\x0e\n\x06\x62roken\x18\x0f \x01(\t\x12\x0f\n\x07leaving\x18\x10 \x01(\x08\x12\x12\n\nlast_words\x18\x11 \x01(\t\"U\n\x08\x43\x61pacity\x12\r\n\x05pages\x18\x01 \x01(\x05\x12\x0c\n\x04rows\x18\x02 \x01(\x05\x12\x13\n\x0bstep_tokens\x18\x03 \x01(\x05\x12\x17\n\x0fsequence_tokens\x18\x04 \x01(\x05\"U\n\x05Model\x12\x0e\n\x06source\x18\x01 \x01(\t\x12\x10\n\x08revision\x18\x02 \x01(\t\x12\x13\n\x0b\x63onfig_json\x18\x03 \x01(\t\x12\x15\n\rmax_model_len\x18\x04 \x01(\x05\"F\n\x07Welcome\x12$\n\x05model\x18\x01 \x01(\x0b\x32\x15.shardline.wire.Model\x12\x15\n\rshard_timeout\x18\x02 \x01(\x01\"\x1b\n\tDismissal\x12\x0e\n\x06reason\x18\x01 \x01(\t\"\x1b\n\x04Ping\x12\x13\n\x0b\x63pu_sharers\x18\x01 \x01(\x05\"\x06\n\x04\x46orm\"(\n\nStoreEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c\"\xf9\x01\n\x04Step\x12\x0e\n\x06number\x18\x01 \x01(\x03\x12\x13\n\x0btraceparent\x18\x02 \x01(\t\x12-\n\nadmissions\x18\x03 \x03(\x0b\x32\x19.shardline.wire.Admission\x12\x0c\n\x04rows\x18\x04 \x03(\x05\x12\x0e\n\x06starts\x18\x05 \x03(\x05\x12\x0e\n\x06\x63ounts\x18\x06 \x03(\x05\x12\x11\n\tnew_pages\x18\x07 \x03(\x05\x12.\n\x05masks\x18\x08 \x03(\x0b\x32\x1f.shardline.wire.Step.MasksEntry\x1a,\n\nMasksEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"\x81\x02\n\tAdmission\x12\x0b\n\x03row\x18\x01 \x01(\x05\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x15\n\rprompt_tokens\x18\x03 \x01(\x05\x12\r\n\x05pages\x18\x04 \x03(\x05\x12(\n\x08sampling\x18\x05 \x01(\x0b\x32\x16.shardline.v1.Sampling\x12\x18\n\x10\x62\x61nned_token_ids\x18\x06 \x03(\x05\x12\x14\n\x0c\x62\x61nned_until\x18\x07 \x01(\x05\x12\x15\n\x08logprobs\x18\x08 \x01(\x05H\x00\x88\x01\x01\x12\x1c\n\x0fprompt_logprobs\x18\t \x01(\x05H\x01\x88\x01\x01\x42\x0b\n\t_logprobsB\x12\n\x10_prompt_logprobs\"\xbe\x01\n\nStepResult\x12\x0e\n\x06number\x18\x01 \x01(\x03\x12\x0e\n\x06\x63ounts\x18\x02 \x03(\x05\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\x12\x36\n\x06scores\x18\x04 \x03(\x0b\x32&.shardline.wire.StepResult.ScoresEntry\x1a\x45\n\x0bScoresEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12%\n\x05value\x18\x02 \x01(\x0b\x32\x16.shardline.wire.Scores:\x02\x38\x01\"b\n\x06Scores\x12+\n\x06prompt\x18\x01 \x03(\x0b\x32\x1b.shardline.v1.TokenLogprobs\x12+\n\x06output\x18\x02 \x03(\x0b\x32\x1b.shardline.v1.TokenLogprobs*~\n\x05Phase\x12\x12\n\x0ePHASE_STARTING\x10\x00\x12\x15\n\x11PHASE_DOWNLOADING\x10\x01\x12\x11\n\rPHASE_LOADING\x10\x02\x12\x11\n\rPHASE_WAITING\x10\x03\x12\x11\n\rPHASE_FORMING\x10\x04\x12\x11\n\rPHASE_SERVING\x10\x05\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bshardline_protos/wire.proto\x12\x0eshardline.wire\x1a shardline_protos/inference.proto\"\xbd\x01\n\x08ToRouter\x12$\n\x05\x65poch\x18\x01 \x01(\x0b\x32\x15.shardline.wire.Epoch\x12(\n\x06report\x18\x02 \x01(\x0b\x32\x16.shardline.wire.ReportH\x00\x12,\n\x06result\x18\x03 \x01(\x0b\x32\x1a.shardline.wire.StepResultH\x00\x12+\n\x05\x65ntry\x18\x04 \x01(\x0b\x32\x1a.shardline.wire.StoreEntryH\x00\x42\x06\n\x04\x62ody\"\xb2\x02\n\x07ToShard\x12$\n\x05\x65poch\x18\x01 \x01(\x0b\x32\x15.shardline.wire.Epoch\x12*\n\x07welcome\x18\x02 \x01(\x0b\x32\x17.shardline.wire.WelcomeH\x00\x12.\n\tdismissal\x18\x03 \x01(\x0b\x32\x19.shardline.wire.DismissalH\x00\x12$\n\x04ping\x18\x04 \x01(\x0b\x32\x14.shardline.wire.PingH\x00\x12$\n\x04\x66orm\x18\x05 \x01(\x0b\x32\x14.shardline.wire.FormH\x00\x12+\n\x05\x65ntry\x18\x06 \x01(\x0b\x32\x1a.shardline.wire.StoreEntryH\x00\x12$\n\x04step\x18\x07 \x01(\x0b\x32\x14.shardline.wire.StepH\x00\x42\x06\n\x04\x62ody\"\'\n\x05\x45poch\x12\x0e\n\x06router\x18\x01 \x01(\x06\x12\x0e\n\x06number\x18\x02 \x01(\x03\"\xf5\x02\n\x06Report\x12\x10\n\x08protocol\x18\x01 \x01(\x05\x12\x10\n\x08instance\x18\x02 \x01(\x06\x12\r\n\x05group\x18\x03 \x01(\t\x12\x0c\n\x04rank\x18\x04 \x01(\x05\x12\n\n\x02tp\x18\x05 \x01(\x05\x12\x0b\n\x03pid\x18\x06 \x01(\x05\x12\x0c\n\x04host\x18\x07 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x08 \x01(\t\x12\x10\n\x08\x63pu_pool\x18\t \x01(\t\x12$\n\x05model\x18\n \x01(\x0b\x32\x15.shardline.wire.Model\x12$\n\x05phase\x18\x0b \x01(\x0e\x32\x15.shardline.wire.Phase\x12\x10\n\x08progress\x18\x0c \x01(\x02\x12*\n\x08\x63\x61pacity\x18\r \x01(\x0b\x32\x18.shardline.wire.Capacity\x12\x12\n\nall_reduce\x18\x0e \x01(\t\x12\x0e\n\x06\x62roken\x18\x0f \x01(\t\x12\x0f\n\x07leaving\x18\x10 \x01(\x08\x12\x12\n\nlast_words\x18\x11 \x01(\t\x12\x0e\n\x06number\x18\x12 \x01(\x03\"U\n\x08\x43\x61pacity\x12\r\n\x05pages\x18\x01 \x01(\x05\x12\x0c\n\x04rows\x18\x02 \x01(\x05\x12\x13\n\x0bstep_tokens\x18\x03 \x01(\x05\x12\x17\n\x0fsequence_tokens\x18\x04 \x01(\x05\"U\n\x05Model\x12\x0e\n\x06source\x18\x01 \x01(\t\x12\x10\n\x08revision\x18\x02 \x01(\t\x12\x13\n\x0b\x63onfig_json\x18\x03 \x01(\t\x12\x15\n\rmax_model_len\x18\x04 \x01(\x05\"F\n\x07Welcome\x12$\n\x05model\x18\x01 \x01(\x0b\x32\x15.shardline.wire.Model\x12\x15\n\rshard_timeout\x18\x02 \x01(\x01\"\x1b\n\tDismissal\x12\x0e\n\x06reason\x18\x01 \x01(\t\"\x1b\n\x04Ping\x12\x13\n\x0b\x63pu_sharers\x18\x01 \x01(\x05\"\x06\n\x04\x46orm\"(\n\nStoreEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c\"\xf9\x01\n\x04Step\x12\x0e\n\x06number\x18\x01 \x01(\x03\x12\x13\n\x0btraceparent\x18\x02 \x01(\t\x12-\n\nadmissions\x18\x03 \x03(\x0b\x32\x19.shardline.wire.Admission\x12\x0c\n\x04rows\x18\x04 \x03(\x05\x12\x0e\n\x06starts\x18\x05 \x03(\x05\x12\x0e\n\x06\x63ounts\x18\x06 \x03(\x05\x12\x11\n\tnew_pages\x18\x07 \x03(\x05\x12.\n\x05masks\x18\x08 \x03(\x0b\x32\x1f.shardline.wire.Step.MasksEntry\x1a,\n\nMasksEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"\x81\x02\n\tAdmission\x12\x0b\n\x03row\x18\x01 \x01(\x05\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x15\n\rprompt_tokens\x18\x03 \x01(\x05\x12\r\n\x05pages\x18\x04 \x03(\x05\x12(\n\x08sampling\x18\x05 \x01(\x0b\x32\x16.shardline.v1.Sampling\x12\x18\n\x10\x62\x61nned_token_ids\x18\x06 \x03(\x05\x12\x14\n\x0c\x62\x61nned_until\x18\x07 \x01(\x05\x12\x15\n\x08logprobs\x18\x08 \x01(\x05H\x00\x88\x01\x01\x12\x1c\n\x0fprompt_logprobs\x18\t \x01(\x05H\x01\x88\x01\x01\x42\x0b\n\t_logprobsB\x12\n\x10_prompt_logprobs\"\xbe\x01\n\nStepResult\x12\x0e\n\x06number\x18\x01 \x01(\x03\x12\x0e\n\x06\x63ounts\x18\x02 \x03(\x05\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\x12\x36\n\x06scores\x18\x04 \x03(\x0b\x32&.shardline.wire.StepResult.ScoresEntry\x1a\x45\n\x0bScoresEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12%\n\x05value\x18\x02 \x01(\x0b\x32\x16.shardline.wire.Scores:\x02\x38\x01\"b\n\x06Scores\x12+\n\x06prompt\x18\x01 \x03(\x0b\x32\x1b.shardline.v1.TokenLogprobs\x12+\n\x06output\x18\x02 \x03(\x0b\x32\x1b.shardline.v1.TokenLogprobs*~\n\x05Phase\x12\x12\n\x0ePHASE_STARTING\x10\x00\x12\x15\n\x11PHASE_DOWNLOADING\x10\x01\x12\x11\n\rPHASE_LOADING\x10\x02\x12\x11\n\rPHASE_WAITING\x10\x03\x12\x11\n\rPHASE_FORMING\x10\x04\x12\x11\n\rPHASE_SERVING\x10\x05\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,8 +36,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_STEP_MASKSENTRY']._serialized_options = b'8\001'
   _globals['_STEPRESULT_SCORESENTRY']._loaded_options = None
   _globals['_STEPRESULT_SCORESENTRY']._serialized_options = b'8\001'
-  _globals['_PHASE']._serialized_start=2142
-  _globals['_PHASE']._serialized_end=2268
+  _globals['_PHASE']._serialized_start=2158
+  _globals['_PHASE']._serialized_end=2284
   _globals['_TOROUTER']._serialized_start=82
   _globals['_TOROUTER']._serialized_end=271
   _globals['_TOSHARD']._serialized_start=274
@@ -45,31 +45,31 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_EPOCH']._serialized_start=582
   _globals['_EPOCH']._serialized_end=621
   _globals['_REPORT']._serialized_start=624
-  _globals['_REPORT']._serialized_end=981
-  _globals['_CAPACITY']._serialized_start=983
-  _globals['_CAPACITY']._serialized_end=1068
-  _globals['_MODEL']._serialized_start=1070
-  _globals['_MODEL']._serialized_end=1155
-  _globals['_WELCOME']._serialized_start=1157
-  _globals['_WELCOME']._serialized_end=1227
-  _globals['_DISMISSAL']._serialized_start=1229
-  _globals['_DISMISSAL']._serialized_end=1256
-  _globals['_PING']._serialized_start=1258
-  _globals['_PING']._serialized_end=1285
-  _globals['_FORM']._serialized_start=1287
-  _globals['_FORM']._serialized_end=1293
-  _globals['_STOREENTRY']._serialized_start=1295
-  _globals['_STOREENTRY']._serialized_end=1335
-  _globals['_STEP']._serialized_start=1338
-  _globals['_STEP']._serialized_end=1587
-  _globals['_STEP_MASKSENTRY']._serialized_start=1543
-  _globals['_STEP_MASKSENTRY']._serialized_end=1587
-  _globals['_ADMISSION']._serialized_start=1590
-  _globals['_ADMISSION']._serialized_end=1847
-  _globals['_STEPRESULT']._serialized_start=1850
-  _globals['_STEPRESULT']._serialized_end=2040
-  _globals['_STEPRESULT_SCORESENTRY']._serialized_start=1971
-  _globals['_STEPRESULT_SCORESENTRY']._serialized_end=2040
-  _globals['_SCORES']._serialized_start=2042
-  _globals['_SCORES']._serialized_end=2140
+  _globals['_REPORT']._serialized_end=997
+  _globals['_CAPACITY']._serialized_start=999
+  _globals['_CAPACITY']._serialized_end=1084
+  _globals['_MODEL']._serialized_start=1086
+  _globals['_MODEL']._serialized_end=1171
+  _globals['_WELCOME']._serialized_start=1173
+  _globals['_WELCOME']._serialized_end=1243
+  _globals['_DISMISSAL']._serialized_start=1245
+  _globals['_DISMISSAL']._serialized_end=1272
+  _globals['_PING']._serialized_start=1274
+  _globals['_PING']._serialized_end=1301
+  _globals['_FORM']._serialized_start=1303
+  _globals['_FORM']._serialized_end=1309
+  _globals['_STOREENTRY']._serialized_start=1311
+  _globals['_STOREENTRY']._serialized_end=1351
+  _globals['_STEP']._serialized_start=1354
+  _globals['_STEP']._serialized_end=1603
+  _globals['_STEP_MASKSENTRY']._serialized_start=1559
+  _globals['_STEP_MASKSENTRY']._serialized_end=1603
+  _globals['_ADMISSION']._serialized_start=1606
+  _globals['_ADMISSION']._serialized_end=1863
+  _globals['_STEPRESULT']._serialized_start=1866
+  _globals['_STEPRESULT']._serialized_end=2056
+  _globals['_STEPRESULT_SCORESENTRY']._serialized_start=1987
+  _globals['_STEPRESULT_SCORESENTRY']._serialized_end=2056
+  _globals['_SCORES']._serialized_start=2058
+  _globals['_SCORES']._serialized_end=2156
 # @@protoc_insertion_point(module_scope)

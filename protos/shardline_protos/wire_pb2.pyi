@@ -203,6 +203,7 @@ class Report(google.protobuf.message.Message):
     BROKEN_FIELD_NUMBER: builtins.int
     LEAVING_FIELD_NUMBER: builtins.int
     LAST_WORDS_FIELD_NUMBER: builtins.int
+    NUMBER_FIELD_NUMBER: builtins.int
     protocol: builtins.int
     """The version of this protocol that it speaks. This field and Dismissal never change."""
     instance: builtins.int
@@ -233,6 +234,8 @@ class Report(google.protobuf.message.Message):
     """It was asked to stop, and waits for its Dismissal."""
     last_words: builtins.str
     """Why it is exiting this instant, if it is."""
+    number: builtins.int
+    """Counts its reports, so that those still queued on an old connection are known to be old."""
     @property
     def model(self) -> global___Model:
         """The model that it holds or is loading, without the config. Unset before any Welcome."""
@@ -261,9 +264,10 @@ class Report(google.protobuf.message.Message):
         broken: builtins.str = ...,
         leaving: builtins.bool = ...,
         last_words: builtins.str = ...,
+        number: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["capacity", b"capacity", "model", b"model"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["all_reduce", b"all_reduce", "broken", b"broken", "capacity", b"capacity", "cpu_pool", b"cpu_pool", "device", b"device", "group", b"group", "host", b"host", "instance", b"instance", "last_words", b"last_words", "leaving", b"leaving", "model", b"model", "phase", b"phase", "pid", b"pid", "progress", b"progress", "protocol", b"protocol", "rank", b"rank", "tp", b"tp"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["all_reduce", b"all_reduce", "broken", b"broken", "capacity", b"capacity", "cpu_pool", b"cpu_pool", "device", b"device", "group", b"group", "host", b"host", "instance", b"instance", "last_words", b"last_words", "leaving", b"leaving", "model", b"model", "number", b"number", "phase", b"phase", "pid", b"pid", "progress", b"progress", "protocol", b"protocol", "rank", b"rank", "tp", b"tp"]) -> None: ...
 
 global___Report = Report
 

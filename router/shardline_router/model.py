@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from google.protobuf.json_format import ParseDict, ParseError
 from huggingface_hub import errors as hub_errors
 from huggingface_hub import snapshot_download
 
 from shardline_protos import wire_pb2 as wire
 from shardline_protos.inference_pb2 import Sampling
-from shardline_router.errors import StartError
+from shardline_router.errors import RequestError, StartError
+from shardline_router.limits import check_sampling
 from shardline_router.settings import RouterSettings
 from shardline_router.text.tokenizer import Tokenizer
 
@@ -33,7 +35,8 @@ def resolve_model(settings: RouterSettings) -> ServedModel:
     local = Path(settings.model).expanduser()
     folder = local.absolute() if local.is_dir() else _download(settings.model, settings.revision)
     config, tokenizer = _load(folder, settings)
-    generation = _read_json(folder / "generation_config.json")
+    given = _read_json(folder / "generation_config.json")
+    generation = {field: value for field, value in given.items() if value is not None}
 
     resolved = json.loads(config.to_json_string(use_diff=False))
     for incidental in ("_name_or_path", "transformers_version"):
@@ -43,10 +46,6 @@ def resolve_model(settings: RouterSettings) -> ServedModel:
 
     end = generation.get("eos_token_id", resolved.get("eos_token_id"))
     end_token_ids = end if isinstance(end, list) else [end]
-    defaults: dict[str, Any] = {
-        field: neutral if generation.get(field) is None else generation[field]
-        for field, neutral in _NEUTRAL.items()
-    }
     return ServedModel(
         name=settings.served_model_name or settings.model,
         spec=wire.Model(
@@ -58,7 +57,7 @@ def resolve_model(settings: RouterSettings) -> ServedModel:
         tokenizer=Tokenizer(tokenizer),
         vocab_size=config.vocab_size,
         end_token_ids=frozenset(i for i in end_token_ids if i in range(config.vocab_size)),
-        default_sampling=Sampling(**defaults),
+        default_sampling=_default_sampling(generation, folder),
     )
 
 
@@ -119,6 +118,17 @@ def _load(folder: Path, settings: RouterSettings) -> tuple[Any, Any]:
             f"cannot load the tokenizer of {settings.model}: {_first_line(error)}"
         ) from None
     return config, tokenizer
+
+
+def _default_sampling(generation: dict[str, Any], folder: Path) -> Sampling:
+    try:
+        defaults = {field: generation.get(field, neutral) for field, neutral in _NEUTRAL.items()}
+        sampling = ParseDict(defaults, Sampling())
+        sampling.top_k = max(0, sampling.top_k)  # Some models write -1 for "all".
+        check_sampling(sampling)
+    except (ParseError, RequestError) as error:
+        raise StartError(f"{folder / 'generation_config.json'} is not valid: {error}") from None
+    return sampling
 
 
 def _context_length(config: Any, wanted: int | None) -> int:

@@ -23,7 +23,7 @@ from shardline_router.status import status_of
 log = logging.getLogger(__name__)
 
 Observer = Callable[[RouterSettings, GetStatusResponse], None]
-"""Called several times a second with the settings, their ports as bound, and the status."""
+"""Called on each beat with the settings, their ports as bound, and the status."""
 
 
 async def run_router(settings: RouterSettings, observe: Observer) -> None:

@@ -62,9 +62,9 @@ class Stream:
 
     def _skip_resumed(self) -> None:
         sequence = self.sequence
-        for token_id in sequence.request.resumed:
-            self._detokenizer.feed(token_id)
         if sequence.request.resumed:
+            self._detokenizer.skip(sequence.request.resumed)
+            # A last token comes with all the text that was held back, so none is owed for it.
             self._finish_if(sequence.finish_reason(sequence.max_length))
         if self.finished:
             self._readable.set()

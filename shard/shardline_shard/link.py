@@ -1,7 +1,7 @@
 """The socket to the router. One thread owns it; any thread may send through it."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from queue import SimpleQueue
 
@@ -13,8 +13,8 @@ from shardline_shard.errors import StartError
 
 
 class Link:
-    def __init__(self, address: str) -> None:
-        self._address = address
+    def __init__(self, address: str, on_connect: Callable[[], None]) -> None:
+        self._address, self._on_connect = address, on_connect
         self._context = zmq.Context()
         self._outbox: SimpleQueue[bytes] = SimpleQueue()
         self._bell = os.eventfd(0, os.EFD_NONBLOCK)
@@ -34,7 +34,9 @@ class Link:
 
     def exchange(self, timeout: float) -> Iterator[wire.ToShard]:
         """Waits for something to do, sends what is queued and yields what has arrived."""
-        zmq.select([self._socket, self._bell], [], [], max(0, timeout))
+        dialling = [] if self.connected else [self._socket]
+        if zmq.select([self._socket, self._bell], dialling, [], max(0, timeout))[1]:
+            self._on_connect()
         with suppress(BlockingIOError):
             os.eventfd_read(self._bell)
         self._flush()

@@ -52,13 +52,13 @@ class Shard:
         )
         port = settings.health_port
         self._health = None if port is None else HealthServer(settings.host, port)
-        self._link = Link(settings.router)
+        self._link = Link(settings.router, on_connect=self._note_change)
         self._worker = Worker(settings, on_change=self._note_change)
         self._watchdog = Watchdog()
         self._epoch: Epoch | None = None
         self._timeout = 5.0  # until a router gives its own
         self._silence = 0.0  # seconds since the router last spoke
-        self._welcomed = self._changed = self._done = False
+        self._welcomed = self._said_waiting = self._changed = self._done = False
         self._next_progress_log = 0.0
 
     def run(self) -> None:
@@ -132,14 +132,19 @@ class Shard:
             log.debug("the compute thread is at:\n%s", self._worker.stack())
             raise Crash(f"stuck for {self._watchdog.stalled_for:.0f} s while {phase}")
         starting = vitals.phase in (wire.PHASE_DOWNLOADING, wire.PHASE_LOADING)
-        if starting and time.monotonic() >= self._next_progress_log:
+        # A rank that waits for another's download of the same file has no progress of its own.
+        if starting and vitals.progress and time.monotonic() >= self._next_progress_log:
             self._next_progress_log = time.monotonic() + _PROGRESS_LOG_SECONDS
             log.info("%s weights: %.0f%%", phase, 100 * vitals.progress)
 
         if self._silence > self._timeout:
             if self._welcomed:
                 log.warning("lost the router; dialling %s until it is back", self._settings.router)
-            self._welcomed, self._silence = False, 0
+            elif not self._said_waiting:
+                log.info(
+                    "no router answers at %s (--router) yet; still dialling", self._settings.router
+                )
+            self._welcomed, self._said_waiting, self._silence = False, True, 0
             self._leave_epoch()
             self._link.redial()
 
@@ -160,6 +165,7 @@ class Shard:
 
     def _send_report(self) -> None:
         report, epoch, vitals = self._report, self._epoch, self._worker.vitals
+        report.number += 1
         report.phase, report.progress = vitals.phase, vitals.progress
         report.all_reduce, report.broken = (epoch.all_reduce, epoch.broken) if epoch else ("", "")
         if self._worker.capacity:

@@ -28,10 +28,13 @@ class ComputeSettings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=Fals
         "whichever is more, within half of the free memory.",
     )
     max_num_seqs: int = Field(
-        128, ge=1, description="The most sequences that a group runs at once."
+        128, ge=1, le=4096, description="The most sequences that a group runs at once."
     )
     max_num_batched_tokens: int = Field(
-        256, ge=1, description="The token budget of one step. Longer prompts go in chunks."
+        256,
+        ge=1,
+        le=65_536,
+        description="The token budget of one step. Longer prompts go in chunks.",
     )
     gpu_memory_utilization: float = Field(
         0.9, gt=0, le=1, description="The share of a GPU's memory to use. No effect on CPU."
@@ -45,6 +48,7 @@ class ComputeSettings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=Fals
     threads: int | None = Field(
         None,
         ge=1,
+        le=1024,
         description="Compute threads for each rank. Default: the usable CPUs, divided among the "
         "shards that share them.",
     )

@@ -25,7 +25,7 @@ _COLUMNS = "GROUP STATE EPOCH STEPS RANK PID HOST DEVICE ALL-REDUCE PHASE"
 def status(address: str, as_json: bool, watch: bool) -> None:
     """Show a server's queue, groups and shards."""
     console = Console(width=None if sys.stdout.isatty() else 200)
-    with connect(address) as client, suppress(KeyboardInterrupt):
+    with connect(address, needs_shards=False) as client, suppress(KeyboardInterrupt):
         if watch and console.is_terminal and not as_json:
             with Live(console=console, auto_refresh=False) as live:
                 while True:

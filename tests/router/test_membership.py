@@ -104,6 +104,13 @@ def test_messages_of_an_old_epoch_have_no_sender(world):
     assert not world.membership.member(b"1", old)
 
 
+def test_reports_still_queued_on_an_old_connection_do_not_unseat_the_new_one(world):
+    world.shards[b"new"] = wire.Report(number=100)
+    world.shards[b"new"].MergeFrom(world.shards[b"2"])
+    world.beat(10)
+    assert [type(event) for event in world.events] == [Opened, Closed, Opened]
+
+
 def test_a_draining_router_keeps_shards_that_want_to_leave(world):
     world.membership.keep_leavers = world.shards[b"1"].leaving = True
     world.beat(3)

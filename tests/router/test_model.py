@@ -28,6 +28,16 @@ def test_generation_config_gives_the_end_tokens_and_sampling_defaults(folder):
     assert (model.default_sampling.temperature, model.default_sampling.top_k) == (0.6, 0)
 
 
+def test_null_and_loosely_typed_generation_settings_mean_what_they_say(folder):
+    edit(folder / "config.json", eos_token_id=9)
+    for top_k, meant in ((50.0, 50), (-1, 0)):
+        edit(folder / "generation_config.json", eos_token_id=None, top_k=top_k)
+        assert (resolve(folder).end_token_ids, resolve(folder).default_sampling.top_k) == (
+            {9},
+            meant,
+        )
+
+
 def test_without_a_generation_config_the_config_gives_the_end_token(folder):
     (folder / "generation_config.json").unlink()
     edit(folder / "config.json", eos_token_id=9)
@@ -68,6 +78,7 @@ def test_the_context_can_be_raised_only_as_far_as_its_scaling_goes(folder, scali
         (lambda f: (f / "config.json").write_text("{"), "cannot read .*config.json"),
         (lambda f: edit(f / "config.json", model_type="zebra"), "unknown architecture.*'zebra'"),
         (lambda f: edit(f / "config.json", hidden_size="wide"), "config.json is not valid"),
+        (lambda f: edit(f / "generation_config.json", top_p=7), "generation_config.*top_p is 7"),
         (lambda f: (f / "tokenizer.json").unlink(), "cannot load the tokenizer"),
     ],
 )

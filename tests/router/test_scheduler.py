@@ -120,6 +120,14 @@ def test_a_long_prompt_goes_in_chunks_beside_a_running_stream():
     assert [step.counts for step in bench.steps[:5]] == [[1, 31], [1, 31], [1, 31], [1, 7], [1]]
 
 
+def test_a_short_prompt_does_not_wait_out_a_long_one():
+    bench = Bench(step_tokens=32)
+    bench.scheduler.add(sequence([2] * 500, max_tokens=1))
+    bench.turn()
+    bench.run(sequence([1] * 5, max_tokens=1))
+    assert [step.counts for step in bench.steps[:4]] == [[32], [32], [5, 27], [32]]
+
+
 def test_requests_that_arrive_together_compute_their_shared_prefix_once():
     bench = Bench()
     sequences = [sequence([9] * 96 + [n], max_tokens=1) for n in range(6)]

@@ -79,6 +79,19 @@ def test_text_ends_before_the_first_stop_however_it_is_cut(pieces, stops):
     assert sent + matcher.flush() == ("".join(pieces) if expected is None else expected)
 
 
+@given(st.text("aü", max_size=12), st.integers(0, 20), st.integers(0, 5))
+def test_skipping_resumed_tokens_leaves_the_state_that_feeding_them_does(text, cut, min_tokens):
+    fed, skipped = (Detokenizer(lambda byte: bytes([byte]), ("aüa",), min_tokens) for _ in range(2))
+    head, tail = list(text.encode())[:cut], list(text.encode())[cut:]
+    for byte in head:
+        if not fed.stopped:
+            fed.feed(byte)
+    skipped.skip(head)
+    assert skipped.stopped == fed.stopped
+    if not fed.stopped:
+        assert [*map(skipped.feed, tail)] == [*map(fed.feed, tail)]
+
+
 def test_a_stop_string_within_min_tokens_passes():
     detokenizer = Detokenizer(lambda token_id: bytes([token_id]), stops=("..",), min_tokens=3)
     assert "".join(detokenizer.feed(byte) for byte in b"a..b..") == "a..b"

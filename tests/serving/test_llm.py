@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 from shardline import LLM, Client, LaunchError, RequestError, SamplingParams
 from tests.rig import oracle
@@ -64,6 +65,17 @@ def test_n_and_logprobs_take_vllms_shapes(llm, llama):
     assert result.prompt_logprobs[0] is None
     assert result.prompt_logprobs[1][6].logprob == pytest.approx(expected[0, 6].item(), abs=1e-3)
     assert result.outputs[0].logprobs[0][expected[1].argmax().item()].rank == 1
+
+
+def test_arguments_of_the_wrong_shape_are_told_the_right_one(llm):
+    for wrong in ("Hello", ["Hello"], [["Hello"]]):
+        with pytest.raises(TypeError, match="a conversation is a list like"):
+            llm.chat(wrong)
+    with pytest.raises(TypeError, match="a prompt is a string or a list of token ids"):
+        llm.generate([["a", "b"]])
+    with pytest.raises(TypeError, match="must be SamplingParams"):
+        llm.generate("a", {"temperature": 0})
+    assert llm.generate(torch.tensor([5, 6]), GREEDY) == llm.generate([[5, 6]], GREEDY)
 
 
 def test_a_bad_prompt_is_named_and_the_next_batch_runs(llm):

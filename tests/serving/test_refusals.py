@@ -22,6 +22,7 @@ BAD_REQUESTS = [
     ({"prompt": "a", "prompt_token_ids": [1]}, "prompt and prompt_token_ids are set"),
     ({"prompt_token_ids": [5] * 2048}, r"has 2,048 tokens; the limit is 2,048 \(--max-model-len\)"),
     ({"prompt": "a" * 5_000_000}, "has 5,000,000 characters; the limit is 2,048 tokens"),
+    ({"messages": [{"role": "user"}] * 3000}, "messages has 3,000 turns"),
     ({"prompt_token_ids": [1, 331]}, "prompt_token_ids has token id 331; it must be from 0 to 330"),
     ({"prompt_token_ids": [-1]}, "prompt_token_ids has token id -1"),
     ({"messages": [{"role": "narrator", "content": "a"}]}, "refused messages: no narrators"),
@@ -66,6 +67,11 @@ def test_a_bad_request_is_refused_by_name(server, fields, message):
     with pytest.raises(RequestError, match=message) as raised:
         next(server.client.stream(GenerateRequest(**fields)))
     assert raised.value.code() == grpc.StatusCode.INVALID_ARGUMENT
+
+
+def test_tokenize_has_the_same_size_limit(server):
+    with pytest.raises(RequestError, match="prompt has 5,000,000 characters"):
+        server.client.tokenize("a" * 5_000_000)
 
 
 def test_only_the_served_model_is_found(server):

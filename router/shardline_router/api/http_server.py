@@ -31,11 +31,18 @@ class HttpServer:
         self._task = asyncio.create_task(self._server.serve([self._socket]))
 
     async def stop(self) -> None:
-        self._server.should_exit = True
+        self._server.stopping.set()
         await self._task
 
 
 class _EmbeddedServer(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config) -> None:
+        super().__init__(config)
+        self.stopping = asyncio.Event()
+
+    async def main_loop(self) -> None:
+        await self.stopping.wait()  # Uvicorn's own wakes ten times a second, even when idle.
+
     def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
         return nullcontext()  # Signals are the router's: health must answer while it drains.
 

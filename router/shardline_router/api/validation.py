@@ -5,24 +5,18 @@ from collections.abc import Collection, Sequence
 
 from grpc import StatusCode
 
+from shardline_protos import MAX_LOGPROBS
 from shardline_protos import inference_pb2 as api
 from shardline_router.errors import RequestError
+from shardline_router.limits import (
+    MAX_STOP_LENGTH,
+    MAX_STOP_STRINGS,
+    UNBOUNDED,
+    check_range,
+    check_sampling,
+)
 from shardline_router.model import ServedModel
 from shardline_router.request import Request
-
-MAX_LOGPROBS = 20
-MAX_STOP_STRINGS = 64
-MAX_STOP_LENGTH = 1024
-
-_SAMPLING_RANGES = {
-    "temperature": (0, 100),
-    "top_k": (0, 2**31 - 1),
-    "top_p": (1e-30, 1),
-    "min_p": (0, 1),
-    "repetition_penalty": (0.01, 100),
-    "presence_penalty": (-2, 2),
-    "frequency_penalty": (-2, 2),
-}
 
 
 async def build_request(given: api.GenerateRequest, model: ServedModel) -> Request:
@@ -64,6 +58,7 @@ async def tokenize(
 ) -> list[int]:
     if given.HasField("prompt") == bool(given.messages):
         raise RequestError("set exactly one of prompt and messages")
+    _check_size(given, model)
     if given.HasField("prompt"):
         return await model.tokenizer.encode(given.prompt)
     for index, message in enumerate(given.messages):
@@ -81,6 +76,19 @@ def check_token_ids(field: str, token_ids: Collection[int], model: ServedModel) 
             )
 
 
+def _check_size(given: api.GenerateRequest | api.TokenizeRequest, model: ServedModel) -> None:
+    """Refuses text that cannot possibly fit, before any time or memory goes on tokenizing it."""
+    limit = model.spec.max_model_len
+    if len(given.messages) > limit:
+        size = f"messages has {len(given.messages):,} turns"
+    else:
+        characters = len(given.prompt) + sum(len(m.role) + len(m.content) for m in given.messages)
+        if characters <= limit * model.tokenizer.longest_token:
+            return
+        size = f"{'messages' if given.messages else 'prompt'} has {characters:,} characters"
+    raise RequestError(f"{size}; the limit is {limit:,} tokens (--max-model-len)")
+
+
 def _check_options(given: api.GenerateRequest, model: ServedModel) -> None:
     if given.model and given.model != model.name:
         raise RequestError(
@@ -91,14 +99,14 @@ def _check_options(given: api.GenerateRequest, model: ServedModel) -> None:
         if given.HasField(field):
             raise RequestError(f"{field} is not supported: this server has no grammars")
     if given.HasField("max_tokens"):
-        _check_range("max_tokens", given.max_tokens, 1, 2**31 - 1)
-    _check_range("min_tokens", given.min_tokens, 0, 2**31 - 1)
+        check_range("max_tokens", given.max_tokens, 1, UNBOUNDED)
+    check_range("min_tokens", given.min_tokens, 0, UNBOUNDED)
     for field in ("logprobs", "prompt_logprobs"):
-        _check_range(field, getattr(given, field), 0, min(MAX_LOGPROBS, model.vocab_size))
-    _check_range("the number of stop strings", len(given.stop), 0, MAX_STOP_STRINGS)
+        check_range(field, getattr(given, field), 0, min(MAX_LOGPROBS, model.vocab_size))
+    check_range("the number of stop strings", len(given.stop), 0, MAX_STOP_STRINGS)
     for index, stop in enumerate(given.stop):
-        _check_range(f"the length of stop[{index}]", len(stop), 1, MAX_STOP_LENGTH)
-    _check_range("the length of stop_token_ids", len(given.stop_token_ids), 0, model.vocab_size)
+        check_range(f"the length of stop[{index}]", len(stop), 1, MAX_STOP_LENGTH)
+    check_range("the length of stop_token_ids", len(given.stop_token_ids), 0, model.vocab_size)
     check_token_ids("stop_token_ids", given.stop_token_ids, model)
 
 
@@ -106,11 +114,10 @@ def _sampling(given: api.Sampling, model: ServedModel) -> api.Sampling:
     sampling = api.Sampling(seed=secrets.randbits(53))  # the most that survives a trip through JSON
     sampling.MergeFrom(model.default_sampling)
     sampling.MergeFrom(given)
-    for field, (low, high) in _SAMPLING_RANGES.items():
-        _check_range(f"sampling.{field}", getattr(sampling, field), low, high)
+    check_sampling(sampling)
     check_token_ids("sampling.logit_bias", sampling.logit_bias, model)
     for token_id, bias in sampling.logit_bias.items():
-        _check_range(f"sampling.logit_bias[{token_id}]", bias, -100, 100)
+        check_range(f"sampling.logit_bias[{token_id}]", bias, -100, 100)
     return sampling
 
 
@@ -127,12 +134,6 @@ async def _prompt(given: api.GenerateRequest, model: ServedModel) -> list[int]:
         raise RequestError("the prompt is empty; set prompt, messages or prompt_token_ids")
 
     (field,), limit = fields, model.spec.max_model_len
-    characters = len(given.prompt) + sum(len(message.content) for message in given.messages)
-    if characters > limit * model.tokenizer.longest_token:  # not worth tokenizing
-        raise RequestError(
-            f"{field} has {characters:,} characters; the limit is {limit:,} tokens "
-            "(--max-model-len)"
-        )
     token_ids: Sequence[int] = given.prompt_token_ids or await tokenize(given, model)
     if not token_ids:
         raise RequestError(f"{field} is empty once tokenized")
@@ -143,9 +144,3 @@ async def _prompt(given: api.GenerateRequest, model: ServedModel) -> list[int]:
         )
     check_token_ids(field, token_ids, model)
     return list(token_ids)
-
-
-def _check_range(field: str, value: float, low: float, high: float) -> None:
-    if not low <= value <= high:  # also true of NaN
-        bounds = f"at least {low}" if high == 2**31 - 1 else f"from {low} to {high}"
-        raise RequestError(f"{field} is {value}; it must be {bounds}")

@@ -15,6 +15,7 @@ class Member:
     epoch: wire.Epoch = field(default_factory=wire.Epoch)  # the one that its report speaks of
     silence: float = 0  # seconds since that report
     rivals: dict[int, int] = field(default_factory=dict)  # reports since each claimed its rank
+    heir: tuple[bytes, wire.Report] | None = None  # the last such claim
 
     def __str__(self) -> str:
         return f"rank {self.rank} (pid {self.report.pid} on {self.report.host!r})"

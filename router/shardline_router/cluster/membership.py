@@ -6,7 +6,7 @@ import secrets
 from collections import Counter, deque
 from dataclasses import dataclass
 
-from shardline_protos import BEAT_SECONDS, PROTOCOL_VERSION
+from shardline_protos import BEAT_SECONDS, PAGE_TOKENS, PROTOCOL_VERSION
 from shardline_protos import inference_pb2 as api
 from shardline_protos import wire_pb2 as wire
 from shardline_router.cluster.group import Group, Member
@@ -79,11 +79,15 @@ class Membership:
         elif group.formed and not group.ready and self._all_connected(group):
             group.state, group.failed_forms = api.GROUP_STATE_READY, 0
             log.info("group %s is ready, in epoch %d", group.name, group.epoch.number)
+            if (room := group.capacity.pages * PAGE_TOKENS) < self._welcome.model.max_model_len:
+                log.info("its KV cache limits a sequence to %d tokens (--kv-cache-tokens)", room)
             self.decisions.append(Opened(group.name, group.capacity))
 
     def lose(self, connection: bytes, cause: str = "disconnected") -> None:
         if member := self._members.get(connection):
             self._remove(member, cause)
+            if member.heir and member.rivals[member.heir[1].instance] < _REPORTS_TO_PROVE_LIFE:
+                self.hear(member.heir[0], wire.Epoch(), member.heir[1])
 
     def beat(self) -> None:
         for member in list(self._members.values()):
@@ -110,8 +114,12 @@ class Membership:
         group = self.groups.get(report.group)
         if group and (holder := group.members.get(report.rank)):
             if holder.report.instance != report.instance:
-                # The holder may be dead and not yet missed. The rival's next report asks again.
+                # The holder may be dead and not yet missed, which a ping will show.
                 holder.rivals.setdefault(report.instance, 0)
+                holder.heir = connection, report
+                self._ping(group)
+                return None
+            if report.number < holder.report.number:
                 return None
             self._remove(holder, "reconnected", crashed=False)
         if group is None:

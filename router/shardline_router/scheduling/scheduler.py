@@ -1,8 +1,8 @@
 """One group's scheduler for one epoch: it turns state into a step, and a result into state.
 
 There is no prefill or decode phase. Each step spends one budget of tokens on the sequences that
-have tokens left to compute, oldest first. A sequence that is new, was preempted or has outlived a
-shard takes the same path, because all that marks any of them is those uncomputed tokens.
+have tokens left to compute, those with only one first. A sequence that is new, was preempted or has
+outlived a shard takes the same path: all that marks any of them is those uncomputed tokens.
 """
 
 from collections import OrderedDict, deque
@@ -58,18 +58,11 @@ class Scheduler:
         if suspects and self.in_flight:
             return None
 
-        step, budget = Step(self._steps + 1), self._budget
-        for row in suspects[:1] or list(self.running.values()):
-            if row.released or row.length >= row.limit:
-                continue
-            if row.sequence.request.grammar and row.length > len(row.sequence.tokens):
-                continue  # Its next mask depends on a token that is still in flight.
-            count = min(row.length - row.scheduled, budget)
-            if row.scheduled + count > len(row.pages) * PAGE_TOKENS and not self._grow(row, step):
-                break
-            step.add(row, count)
-            if not (budget := budget - count):
-                break
+        step = Step(self._steps + 1, self._budget)
+        rows = suspects[:1] or list(self.running.values())
+        prompts = [row for row in rows if row.backlog > 1]
+        self._add_single_tokens(step, rows)
+        self._add_prompts(step, [row for row in prompts if not row.released])
         if not step.rows:
             return None
         self._steps += 1
@@ -105,11 +98,38 @@ class Scheduler:
                     sequence.request.grammar.advance(token_id)
         return outputs
 
+    def _add_single_tokens(self, step: Step, rows: list[Row]) -> None:
+        for row in rows:
+            if row.backlog > 1 or row.released or row.length >= row.limit:
+                continue
+            if row.sequence.request.grammar and row.length > len(row.sequence.tokens):
+                continue  # Its next mask depends on a token that is still in flight.
+            full = row.scheduled == len(row.pages) * PAGE_TOKENS
+            if not step.budget or (full and not self._grow(row, step)):
+                return
+            step.add(row, 1)
+
+    @staticmethod
+    def _add_prompts(step: Step, rows: list[Row]) -> None:
+        """Oldest first, but short ones may overtake with half the budget. Their pages are ready."""
+        reserved, longer = step.budget - step.budget // 2, []
+        for row in rows:
+            if row.backlog <= step.budget - reserved:
+                step.add(row, row.backlog)
+            else:
+                longer.append(row)
+        for row in longer:
+            if step.budget:
+                step.add(row, min(row.backlog, step.budget))
+
     def _admit(self) -> None:
         """Seats waiting sequences in order, for as long as the next step has tokens to spare."""
         if not self.waiting or not self._free_rows:
             return
-        backlog = sum(row.length - row.scheduled for row in self.running.values())
+        half = -(
+            -self._budget // 2
+        )  # the most that one prompt counts for, so as not to bar all others
+        backlog = sum(min(row.backlog, half) for row in self.running.values())
         while self.waiting and self._free_rows and backlog < self._budget:
             sequence = next(iter(self.waiting))
             found = self.pool.find(sequence.reusable_keys())
@@ -135,7 +155,7 @@ class Scheduler:
                 sequence.cached_tokens = min(cached, len(sequence.request.prompt))
             if sequence.scoring_prompt:
                 sequence.prompt_scores.clear()
-            backlog += len(sequence.tokens) - cached
+            backlog += min(len(sequence.tokens) - cached, half)
 
     def _about_to_be_cached(self, sequence: Sequence, page: int) -> bool:
         """Whether another sequence is computing the first page that this one lacks."""

@@ -20,10 +20,15 @@ class Row:
     announced: bool = False
     released: bool = False
 
+    @property
+    def backlog(self) -> int:
+        return self.length - self.scheduled
+
 
 @dataclass(slots=True)
 class Step:
     number: int
+    budget: int  # tokens still to spend
     rows: list[Row] = field(default_factory=list)
     starts: list[int] = field(default_factory=list)
     counts: list[int] = field(default_factory=list)
@@ -39,6 +44,7 @@ class Step:
         self.rows.append(row)
         self.starts.append(row.scheduled)
         self.counts.append(count)
+        self.budget -= count
         row.scheduled += count
         if row.scheduled == row.length:
             row.length += 1

@@ -1,7 +1,7 @@
 """Turns one request's output into text, a token at a time and at a constant cost for each."""
 
 import codecs
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from shardline_router.text.stops import StopMatcher
 
@@ -19,6 +19,15 @@ class Detokenizer:
     @property
     def stopped(self) -> bool:
         return self._stops.matched
+
+    def skip(self, token_ids: Sequence[int]) -> None:
+        """Starts after output that the client already has, holding back what was held back then."""
+        for part, armed in (
+            (token_ids[: self._min_tokens], False),
+            (token_ids[self._min_tokens :], True),
+        ):
+            self._stops.feed(self._utf8.decode(b"".join(map(self._token_bytes, part))), armed)
+        self.tokens = len(token_ids)
 
     def feed(self, token_id: int, last: bool = False) -> str:
         """Returns the whole characters that are now safe to send; with `last`, all that is left."""

@@ -1,11 +1,14 @@
 """Finds stop strings in text that arrives in pieces."""
 
+from bisect import bisect_left
+
 
 class StopMatcher:
     """Passes text through, but holds back any tail that could grow into a stop string."""
 
     def __init__(self, stops: tuple[str, ...]) -> None:
-        self._stops = stops
+        self._stops = sorted(stops)
+        self._longest = max(map(len, stops), default=0)
         self._held = ""
         self.matched = False
 
@@ -23,7 +26,10 @@ class StopMatcher:
         if hits:
             self.matched, self._held = True, ""
             return text[: min(hits)[1]]
-        safe = min(_start_of_partial(text, stop) for stop in self._stops)
+        # Each character is ruled out once, so a token costs the same however much is held.
+        safe = max(0, len(text) - self._longest)
+        while not self._begins_a_stop(text[safe:]):
+            safe += 1
         self._held = text[safe:]
         return text[:safe]
 
@@ -31,10 +37,6 @@ class StopMatcher:
         held, self._held = self._held, ""
         return held
 
-
-def _start_of_partial(text: str, stop: str) -> int:
-    """Where the longest tail of `text` that is a proper prefix of `stop` starts."""
-    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
-    while start >= 0 and not stop.startswith(text[start:]):
-        start = text.find(stop[0], start + 1)
-    return start if start >= 0 else len(text)
+    def _begins_a_stop(self, tail: str) -> bool:
+        index = bisect_left(self._stops, tail)
+        return index < len(self._stops) and self._stops[index].startswith(tail)

@@ -1,0 +1,31 @@
+"""The ranges that a request's numbers must lie in."""
+
+from shardline_protos.inference_pb2 import Sampling
+from shardline_router.errors import RequestError
+
+MAX_STOP_STRINGS = 64
+MAX_STOP_LENGTH = 1024
+UNBOUNDED = 2**31 - 1
+
+_ABOVE_ZERO = 1e-30  # still so in float32
+_SAMPLING_RANGES = {
+    "temperature": (0, 100),
+    "top_k": (0, UNBOUNDED),
+    "top_p": (_ABOVE_ZERO, 1),
+    "min_p": (0, 1),
+    "repetition_penalty": (0.01, 100),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+}
+
+
+def check_sampling(sampling: Sampling) -> None:
+    for field, (low, high) in _SAMPLING_RANGES.items():
+        check_range(f"sampling.{field}", getattr(sampling, field), low, high)
+
+
+def check_range(field: str, value: float, low: float, high: float) -> None:
+    if not low <= value <= high:  # also true of NaN
+        start = "just above 0" if low == _ABOVE_ZERO else low
+        bounds = f"at least {start}" if high == UNBOUNDED else f"from {start} to {high}"
+        raise RequestError(f"{field} is {value}; it must be {bounds}")
