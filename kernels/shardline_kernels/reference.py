@@ -71,7 +71,16 @@ def rotate_and_cache(
     cache[:, pages, at.positions % page_tokens] = torch.stack([k, v]).to(cache.dtype)
 
 
-def attend(q: Tensor, cache: Tensor, at: Placement, scale: float, out: Tensor) -> None:
+def attend(
+    q: Tensor,
+    cache: Tensor,
+    at: Placement,
+    scale: float,
+    out: Tensor,
+    *,
+    window: int | None = None,
+    softcap: float | None = None,
+) -> None:
     page_tokens, kv_heads, head_size = cache.shape[2:]
     if kv_heads == 0:
         return
@@ -79,10 +88,13 @@ def attend(q: Tensor, cache: Tensor, at: Placement, scale: float, out: Tensor) -
         zip(at.rows.tolist(), at.positions.tolist(), strict=True)
     ):
         pages = at.page_table[row, : position // page_tokens + 1]
-        keys, values = cache[:, pages].flatten(1, 2)[:, : position + 1].to(q.dtype)
+        first = 0 if window is None else max(position + 1 - window, 0)
+        keys, values = cache[:, pages].flatten(1, 2)[:, first : position + 1].to(q.dtype)
         queries = q[token].view(kv_heads, -1, head_size)
-        weights = (torch.einsum("hgd,thd->hgt", queries, keys) * scale).softmax(-1)
-        out[token] = torch.einsum("hgt,thd->hgd", weights, values).flatten()
+        scores = torch.einsum("hgd,thd->hgt", queries, keys) * scale
+        if softcap is not None:
+            scores = softcap * (scores / softcap).tanh()
+        out[token] = torch.einsum("hgt,thd->hgd", scores.softmax(-1), values).flatten()
 
 
 def sample(logits: Tensor, first_id: int, draws: Draws, scores: Tensor, ids: Tensor) -> None:

@@ -26,6 +26,7 @@ def interpret_without_a_gpu():
     from triton.runtime import interpreter
 
     _mend_bfloat16(interpreter, tl)
+    _mend_loop_bounds(interpreter)
     _drop_overheads(interpreter)
 
 
@@ -54,6 +55,17 @@ def _mend_bfloat16(interpreter, tl):
     builder.binary_op = binary_op_through_float32
     builder.create_dot = lambda self, a, b, *rest: dot(self, widened(a), widened(b), *rest)
     builder.get_bf16 = lambda self, value: narrowed(handle(np.float32([value]), tl.float32))
+
+
+def _mend_loop_bounds(interpreter):
+    """A scalar is held as an array of one, which numpy 2.4 no longer takes for an integer."""
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patch_index_too(tensor, scope):
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch_index_too
 
 
 def _drop_overheads(interpreter):

@@ -1,0 +1,63 @@
+"""An MLP's nonlinearity and its gate, in one pass."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from shardline_kernels.interface import Activation
+
+_BLOCK = 1024  # one 16-byte load for each thread of four warps
+
+
+def activate(kind: Activation, x: Tensor, up: Tensor | None, out: Tensor) -> None:
+    if not out.numel():
+        return
+    tokens, width = out.shape
+    _activate[(tokens * triton.cdiv(width, _BLOCK),)](
+        x,
+        x.stride(0),
+        up,
+        None if up is None else up.stride(0),
+        out,
+        out.stride(0),
+        KIND=kind,
+        WIDTH=width,
+        BLOCK=_BLOCK,
+    )
+
+
+@triton.jit
+def _activate(
+    x: tl.tensor,
+    x_stride: tl.tensor,
+    up: tl.tensor,
+    up_stride: tl.tensor,
+    out: tl.tensor,
+    out_stride: tl.tensor,
+    KIND: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    blocks = (WIDTH + BLOCK - 1) // BLOCK
+    token = (tl.program_id(0) // blocks).to(tl.int64)
+    columns = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    y = _nonlinearity(tl.load(x + token * x_stride + columns, inside).to(tl.float32), KIND)
+    if up is not None:
+        y *= tl.load(up + token * up_stride + columns, inside).to(tl.float32)
+    tl.store(out + token * out_stride + columns, y, inside)
+
+
+@triton.jit
+def _nonlinearity(x: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    if KIND == "silu":
+        y = x * tl.sigmoid(x)
+    elif KIND == "gelu":
+        y = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
+    elif KIND == "gelu_tanh":
+        # (1 + tanh z) / 2 is sigmoid 2z, and the factor is 2 sqrt(2 / pi).
+        y = x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+    else:
+        tl.static_assert(KIND == "relu")
+        y = tl.where(x < 0, 0.0, x)
+    return y

@@ -1,0 +1,56 @@
+"""Operands that expose a kernel's stray reads and writes. Random values are drawn on the CPU."""
+
+import pytest
+import torch
+import triton
+
+DEVICE = torch.device("cpu" if triton.knobs.runtime.interpret else "cuda")
+DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+TOLERANCES = {torch.bfloat16: 1.6e-2, torch.float16: 2e-3, torch.float32: 2e-5}
+
+ON_A_GPU = [pytest.mark.gpu, pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")]
+
+
+def realistic(*values):
+    """A case too large for the interpreter."""
+    return pytest.param(*values, marks=ON_A_GPU)
+
+
+def full(*values):
+    return pytest.param(*values, marks=pytest.mark.full)
+
+
+def fenced(values, device):
+    """A copy of `values` with NaN on every side, aligned only where its width lets a model's be."""
+    count, width = values.shape
+    margin = 3 if width % 16 else 16
+    whole = values.new_full((count + 2, width + 2 * margin), torch.nan, device=device)
+    return whole[1:-1, margin : margin + width].copy_(values)
+
+
+def blank(count, width, dtype, device):
+    return fenced(torch.full((count, width), torch.nan, dtype=dtype), device)
+
+
+def random(*shape, dtype):
+    return torch.randn(shape).to(dtype)
+
+
+def exact(x):
+    """An operand as the reference takes it."""
+    return None if x is None else x.to("cpu", torch.float64, copy=True)
+
+
+def moved(x, device):
+    return None if x is None else x.to(device)
+
+
+def assert_close(actual, expected):
+    tolerance = TOLERANCES[actual.dtype]
+    torch.testing.assert_close(exact(actual), expected, rtol=tolerance, atol=tolerance)
+
+
+def assert_matches(view, expected):
+    """A fenced view holds the expected values, and its fence is intact."""
+    assert_close(view, expected)
+    assert (~view._base.isnan()).sum() == view.numel()

@@ -1,0 +1,102 @@
+"""Whole steps on meta tensors, for tests of what is launched rather than of what it computes."""
+
+from dataclasses import dataclass
+
+import torch
+
+from shardline_kernels import Draws, Matrix, Placement, gpu
+
+
+@dataclass(frozen=True)
+class Model:
+    """The shape of Llama-3.1-8B, unless told otherwise."""
+
+    dtype: torch.dtype = torch.bfloat16
+    hidden: int = 4096
+    heads: int = 32
+    kv_heads: int = 8
+    head_size: int = 128
+    mlp: int = 14336
+    vocabulary: int = 128256
+    window: int | None = None
+    softcap: float | None = None
+    activation: str = "silu"
+    like_gpt2: bool = False  # with LayerNorm and biases, but no gate or RoPE
+
+
+@dataclass(frozen=True)
+class Step:
+    decodes: int
+    prefills: tuple = ()  # their lengths
+    table_pages: int = 512
+    offset: int = 0  # of every column of metadata, in the buffer that it is cut from
+
+    @property
+    def tokens(self):
+        return self.decodes + sum(self.prefills)
+
+    @property
+    def sequences(self):
+        return self.decodes + len(self.prefills)
+
+    def column(self, length, dtype=torch.int32):
+        return empty(self.offset + length, dtype=dtype)[self.offset :]
+
+    def placement(self):
+        positions, rows = self.column(self.tokens), self.column(self.tokens)
+        table = self.column(300 * self.table_pages).view(300, -1)
+        return Placement(positions, rows, table, self.column(self.sequences + 1), self.decodes)
+
+
+def empty(*shape, dtype):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def attention(model, step):
+    widths = [n * model.head_size for n in (model.heads, model.kv_heads, model.kv_heads)]
+    q, k, v = empty(step.tokens, sum(widths), dtype=model.dtype).split(widths, dim=1)
+    with torch.device("meta"):
+        cache = gpu.new_cache(1000, 16, model.kv_heads, model.head_size).to(model.dtype)
+    rope = None if model.like_gpt2 else empty(8192, model.head_size, dtype=torch.float32)
+    at, out = step.placement(), empty(*q.shape, dtype=model.dtype)
+    gpu.rotate_and_cache(q, k, v, rope, at, cache)
+    gpu.attend(q, cache, at, 0.1, out, window=model.window, softcap=model.softcap)
+
+
+def token_by_token(model, step):
+    """Every op that takes each token alone."""
+
+    def matrix(outputs):
+        return Matrix(empty(outputs, model.hidden, dtype=model.dtype), outputs, model.hidden)
+
+    def buffer(width):
+        return empty(step.tokens, width, dtype=model.dtype)
+
+    x, vector = buffer(model.hidden), empty(model.hidden, dtype=model.dtype)
+    fused = buffer(2 * model.mlp)
+    gate, up = fused.chunk(2, dim=1)
+    gpu.embed(step.column(step.tokens), matrix(model.vocabulary), 0, x)
+    for update in (None, x):
+        if model.like_gpt2:
+            gpu.layer_norm(x, update, vector, vector, 1e-5, x)
+        else:
+            gpu.rms_norm(x, update, vector, 1e-5, x)
+    gpu.linear(x, matrix(2 * model.mlp), fused[0] if model.like_gpt2 else None, fused)
+    gpu.activate(model.activation, gate, None if model.like_gpt2 else up, buffer(model.mlp))
+    gpu.linear(x, matrix(model.vocabulary), None, buffer(model.vocabulary).float())
+
+
+def sampling(model, step):
+    """Over the second of two ranks' slices, and over the whole vocabulary."""
+    f32, i32, i64 = torch.float32, torch.int32, torch.int64
+    *draws, scores, ids = (
+        step.column(step.sequences, dtype) for dtype in (f32, i32, f32, f32, i64, i32, f32, i32)
+    )
+    for first_id in (model.vocabulary // 2, 0):
+        logits = step.column(step.sequences * (model.vocabulary - first_id), f32)
+        gpu.sample(logits.view(step.sequences, -1), first_id, Draws(*draws), scores, ids)
+
+
+def whole(model, step):
+    for part in (token_by_token, attention, sampling):
+        part(model, step)

@@ -1,0 +1,193 @@
+from dataclasses import replace
+from itertools import accumulate, takewhile
+
+import pytest
+import torch
+
+from shardline_kernels import Placement, gpu, reference
+from tests.gpu_kernels.operands import (
+    assert_close,
+    assert_matches,
+    blank,
+    exact,
+    fenced,
+    full,
+    moved,
+    random,
+    realistic,
+)
+
+pytestmark = pytest.mark.triton
+
+
+def placement(step, page_table, device):
+    """A step maps each sequence's row to the positions of its new tokens."""
+    lengths = [len(positions) for positions in step.values()]
+    columns = (
+        [position for positions in step.values() for position in positions],
+        [row for row, positions in step.items() for _ in positions],
+        [0, *accumulate(lengths)],
+    )
+    positions, rows, starts = (torch.tensor(c, dtype=torch.int32, device=device) for c in columns)
+    decodes = len(list(takewhile(lambda length: length == 1, lengths)))
+    return Placement(positions, rows, page_table.to(device), starts, decodes)
+
+
+class Layer:
+    """One layer, beside its float64 reference. Pages are shuffled, and unwritten slots hold NaN."""
+
+    def __init__(self, heads, kv_heads, head_size, contexts, dtype, device, room=48, rotary=True):
+        self.dtype, self.device, self.scale = dtype, device, head_size**-0.5
+        self.widths = [heads * head_size, kv_heads * head_size, kv_heads * head_size]
+        pages_each = (max(contexts) + room) // 16 + 1
+        self.table = torch.randperm(len(contexts) * pages_each).int().view(len(contexts), -1)
+        angles = 6 * torch.rand(16 * pages_each, head_size // 2)
+        self.rope = torch.cat([angles.cos(), angles.sin()], dim=1) if rotary else None
+
+        shape = self.table.numel(), 16, kv_heads, head_size
+        self.oracle = reference.new_cache(*shape).to(dtype).fill_(torch.nan)
+        for pages, context in zip(self.table, contexts, strict=True):
+            past = torch.arange(context)
+            cached = random(2, context, kv_heads, head_size, dtype=dtype)
+            self.oracle[:, pages[past // 16], past % 16] = cached
+        self.cache = gpu.new_cache(*shape).to(device, dtype)
+        self.slots().copy_(self.oracle)
+
+    def slots(self):
+        """The cache in the reference's layout."""
+        return self.cache.permute(2, 0, 3, 1, 4)
+
+    def check_write(self, step):
+        at, oracle_at = (placement(step, self.table, device) for device in (self.device, "cpu"))
+        qkv = fenced(random(len(at.rows), sum(self.widths), dtype=self.dtype), self.device)
+        q, k, v = exact(qkv).split(self.widths, dim=1)
+        reference.rotate_and_cache(q, k, v, self.rope, oracle_at, self.oracle)
+        views = qkv.split(self.widths, dim=1)
+        gpu.rotate_and_cache(*views, moved(self.rope, self.device), at, self.cache)
+
+        assert_close(views[0], q)
+        assert (~qkv._base.isnan()).sum() == qkv.numel()
+        assert torch.equal(self.slots().isnan().cpu(), self.oracle.isnan())
+        assert_close(self.slots().nan_to_num(), exact(self.oracle.nan_to_num()))
+
+    def check_attention(self, step, spread=1, **options):
+        at, oracle_at = (placement(step, self.table, device) for device in (self.device, "cpu"))
+        q = fenced(spread * random(len(at.rows), self.widths[0], dtype=self.dtype), self.device)
+        out, expected = blank(*q.shape, self.dtype, self.device), exact(q)
+        reference.attend(exact(q), self.oracle, oracle_at, self.scale, expected, **options)
+        gpu.attend(q, self.cache, at, self.scale, out, **options)
+        assert_matches(out, expected)
+
+
+def mixed(heads, kv_heads, head_size, dtype, device):
+    """Decodes, a first chunk, a later chunk, and a lone token among the prefills, all cached."""
+    step = {3: range(1), 1: range(128, 129), 0: range(37), 4: range(125, 144), 2: range(70, 71)}
+    contexts = [step[row].stop for row in sorted(step)]
+    return Layer(heads, kv_heads, head_size, contexts, dtype, device), step
+
+
+SHAPES = [
+    (6, 2, 20),
+    (4, 1, 128),
+    (0, 0, 64),
+    full(9, 3, 64),
+    full(2, 2, 8),
+    full(2, 1, 16),
+    full(5, 1, 80),
+    full(2, 2, 96),
+    full(2, 1, 256),
+    full(38, 2, 6),
+    realistic(32, 8, 128),
+    realistic(71, 1, 64),
+]
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "head_size"), [*SHAPES, full(20, 10, 256)])
+def test_rotated_keys_and_values_land_in_their_slots(heads, kv_heads, head_size, dtype, device):
+    layer = Layer(heads, kv_heads, head_size, [0, 31, 14], dtype, device)
+    layer.check_write({1: range(31, 32), 2: range(14, 18), 0: range(2)})
+    layer.check_write({})
+
+
+@pytest.mark.parametrize("head_size", [64, 13])
+def test_without_a_rope_table_keys_are_cached_as_they_are(head_size, dtype, device):
+    layer = Layer(3, 3, head_size, [0, 15], dtype, device, rotary=False)
+    layer.check_write({0: range(1), 1: range(15, 18)})
+    layer.check_attention({0: range(1), 1: range(15, 18)})
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "head_size"), SHAPES)
+def test_a_mixed_step_matches_the_reference_despite_stale_nan(
+    heads, kv_heads, head_size, dtype, device
+):
+    layer, step = mixed(heads, kv_heads, head_size, dtype, device)
+    layer.check_attention(step)
+    layer.check_attention({})
+
+
+@pytest.mark.parametrize(
+    ("window", "softcap"),
+    [(21, 1.5), full(1, None), full(16, None), full(100, None), full(4096, None), full(None, 30)],
+)
+def test_windows_and_soft_caps_match_the_reference(window, softcap, dtype, device):
+    layer, step = mixed(2, 1, 64, dtype, device)
+    layer.check_attention(step, spread=3, window=window, softcap=softcap)
+
+
+def test_a_window_may_hide_whole_tiles_from_some_queries(device):
+    layer = Layer(1, 1, 16, [140], torch.float16, device)
+    layer.check_attention({0: range(140)}, window=3)
+
+
+def test_pages_behind_the_window_are_never_read(device):
+    layer = Layer(2, 1, 16, [100, 100], torch.float16, device)
+    layer.slots()[:, layer.table[:, :4].flatten().to(device)] = torch.nan
+    layer.check_attention({0: range(99, 100), 1: range(90, 100)}, window=20)
+
+
+@pytest.mark.parametrize("softcap", [None, 50])
+def test_scores_far_apart_do_not_overflow(softcap, device):
+    layer, step = mixed(2, 1, 16, torch.float16, device)
+    layer.check_attention(step, spread=300, softcap=softcap)
+
+
+@pytest.mark.parametrize(
+    "contexts",
+    [
+        [1, 63, 64, 65, 300],
+        full([4200]),
+        full([1] * 32 + [129, 300]),
+        realistic([100_000]),
+        realistic(list(range(1, 2000, 7))),
+    ],
+    ids=lambda contexts: f"{len(contexts)} of up to {max(contexts)}",
+)
+def test_decodes_match_the_reference_however_they_are_split(contexts, device):
+    layer = Layer(4, 1, 32, contexts, torch.float16, device)
+    layer.check_attention({row: range(n - 1, n) for row, n in enumerate(contexts)}, spread=3)
+
+
+@pytest.mark.parametrize("lengths", [[32, 32, 2, 64], full([33, 1, 31, 2, 2, 65, 3, 3, 3, 30])])
+def test_every_prefill_gets_its_tiles_wherever_it_starts(lengths, device):
+    layer = Layer(4, 1, 16, lengths, torch.float16, device)
+    layer.check_attention({row: range(length) for row, length in enumerate(lengths)})
+
+
+def test_padding_tokens_may_share_one_slot(device):
+    layer = Layer(2, 1, 16, [40, 0], torch.float16, device)
+    at = placement({0: range(39, 40), 1: [0, 0, 0]}, layer.table, device)
+    at = replace(at, starts=torch.arange(5, dtype=torch.int32, device=device), decodes=4)
+    q, k, v = random(4, 64, dtype=torch.float16).to(device).split(layer.widths, dim=1)
+    out = torch.empty_like(q)
+    gpu.rotate_and_cache(q, k, v, layer.rope.to(device), at, layer.cache)
+    gpu.attend(q, layer.cache, at, layer.scale, out)
+
+    expected, alone = exact(q[:1]), placement({0: range(39, 40)}, layer.table, "cpu")
+    reference.attend(exact(q[:1]), exact(layer.slots()), alone, layer.scale, expected)
+    assert_close(out[:1], expected)
+    assert out.isfinite().all()
+
+
+def test_a_head_too_large_is_refused_by_name(device):
+    with pytest.raises(ValueError, match="the head size is 320; the limit on a GPU is 256"):
+        Layer(1, 1, 320, [1], torch.float16, device).check_attention({0: range(1)})
