@@ -5,7 +5,7 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 NATIVE := $(shell find kernels -name '*.cpp' -o -name '*.h')
 STUBS ?= protos
 
-.PHONY: install demo test test-full chaos bench lint format protos check-protos clean
+.PHONY: install demo test test-full test-gpu-offline gpu-check chaos bench lint format protos check-protos clean
 
 install: $(VENV)/installed
 
@@ -17,6 +17,14 @@ test: lint check-protos
 
 test-full: $(VENV)/installed-dev
 	$(BIN)/pytest -m full
+
+test-gpu-offline: $(VENV)/installed-dev
+	$(BIN)/pytest -m triton
+
+# Installs nothing, so that it works offline: it runs the checkout with the packages that are there.
+gpu-check: export PYTHONPATH := $(CURDIR):$(CURDIR)/protos:$(CURDIR)/router:$(CURDIR)/shard:$(CURDIR)/kernels$(if $(PYTHONPATH),:$(PYTHONPATH))
+gpu-check:
+	@$(if $(wildcard $(VENV)/installed),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_check $(STAGES)
 
 chaos: $(VENV)/installed-dev
 	$(BIN)/pytest -m chaos --capture=no

@@ -74,6 +74,8 @@ def attention(sequences: int, tokens: int, context: int) -> None:
         positions.repeat(sequences),
         torch.arange(sequences, dtype=torch.int32).repeat_interleave(tokens),
         torch.randperm(pages, dtype=torch.int32).view(sequences, -1),
+        torch.arange(sequences + 1, dtype=torch.int32) * tokens,
+        decodes=sequences if tokens == 1 else 0,
     )
     q, out = torch.randn(2, sequences * tokens, HEADS * HEAD_SIZE)
     caches = [cpu.new_cache(pages, PAGE_TOKENS, KV_HEADS, HEAD_SIZE) for _ in range(LAYERS)]

@@ -59,7 +59,9 @@ class LLM:
             ) from None
 
         # Enough to keep every group's queue from running dry, however many prompts there are.
-        self._window = min(2 * checked.max_num_seqs * checked.replicas, checked.max_waiting)
+        self._window = min(
+            2 * (checked.max_num_seqs or 192) * checked.replicas, checked.max_waiting
+        )
         server = PrivateServer(checked)
         self._stop = weakref.finalize(self, server.stop)  # also runs at exit
         self.address = server.address

@@ -29,6 +29,8 @@ class Placement:
     positions: Tensor  # int32 [tokens]: its position in its sequence
     rows: Tensor  # int32 [tokens]: its sequence's row of the page table
     page_table: Tensor  # int32 [rows, pages]: each sequence's pages, in order
+    starts: Tensor  # int32 [sequences + 1]: each sequence's first token, then the number of tokens
+    decodes: int  # how many of the leading sequences have just one token each
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ class Kernels(Protocol):
         """Lays out an `[outputs, inputs]` weight of any strides, keeping its dtype."""
 
     def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None, out: Tensor) -> None:
-        """`out = x @ weight.T + bias`."""
+        """`out = x @ weight.T + bias`. For logits, `out` is float32 whatever `x` is."""
 
     def embed(self, ids: Tensor, table: Matrix, first_id: int, out: Tensor) -> None:
         """`out = table[ids - first_id]`, and zero for the int32 ids that another rank holds."""

@@ -1,5 +1,7 @@
 """The public API and the router-shard wire. `make protos` generates the `*_pb2*` modules."""
 
+from shardline_protos.wire_pb2 import Phase
+
 PROTOCOL_VERSION = 1
 """Raised with any change to wire.proto, or to the constants here, that old shards would misread."""
 
@@ -15,3 +17,8 @@ BEAT_SECONDS = 0.5
 Time-outs between them are counted in beats, not read from a clock. A pause of the whole machine
 stops the count too, so it is not taken for a death.
 """
+
+
+def phase_name(phase: Phase.ValueType) -> str:
+    name = Phase.Name(phase) if phase in Phase.values() else "unknown"
+    return name.removeprefix("PHASE_").replace("_", " ").lower()

@@ -541,11 +541,15 @@ class ShardStatus(google.protobuf.message.Message):
     host: builtins.str
     """Its host's name."""
     device: builtins.str
-    """What it computes on, such as "cpu"."""
+    """What it computes on, such as "cpu" or "cuda:0"."""
     all_reduce: builtins.str
-    """How its group sums activations: "shm", "gloo", or "none" for a single rank."""
+    """How its group sums activations: "shm" or "gloo" on CPU, "custom" or "nccl" on GPUs, and "none"
+    for a single rank.
+    """
     phase: builtins.str
-    """What it is doing: "starting", "downloading", "loading", "waiting", "forming" or "serving"."""
+    """What it is doing: "starting", "probing", "downloading", "loading", "warming up", "waiting",
+    "forming" or "serving".
+    """
     progress: builtins.float
     """How much of a download or load is done, from 0 to 1."""
     def __init__(

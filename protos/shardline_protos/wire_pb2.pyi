@@ -3,7 +3,7 @@
 isort:skip_file
 What a router (ZeroMQ ROUTER) and its shards (DEALER) say to each other, one message a frame.
 
-Membership is stated, not negotiated: several times a second a shard sends its whole Report and
+Membership is stated, not negotiated: twice a second a shard sends its whole Report and
 the router a Ping. Either side can therefore restart, or miss a message, and catch up.
 """
 
@@ -42,6 +42,10 @@ class _PhaseEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumType
     """Finding its peers."""
     PHASE_SERVING: _Phase.ValueType  # 5
     """Running steps, or ready to."""
+    PHASE_PROBING: _Phase.ValueType  # 6
+    """Before any download: checking its memory and its access to peers."""
+    PHASE_WARMING_UP: _Phase.ValueType  # 7
+    """After loading: compiling kernels and measuring a step's memory."""
 
 class Phase(_Phase, metaclass=_PhaseEnumTypeWrapper):
     """What a shard is doing."""
@@ -58,6 +62,10 @@ PHASE_FORMING: Phase.ValueType  # 4
 """Finding its peers."""
 PHASE_SERVING: Phase.ValueType  # 5
 """Running steps, or ready to."""
+PHASE_PROBING: Phase.ValueType  # 6
+"""Before any download: checking its memory and its access to peers."""
+PHASE_WARMING_UP: Phase.ValueType  # 7
+"""After loading: compiling kernels and measuring a step's memory."""
 global___Phase = Phase
 
 @typing.final

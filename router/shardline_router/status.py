@@ -2,9 +2,8 @@
 
 import os
 
-from shardline_protos import PAGE_TOKENS
+from shardline_protos import PAGE_TOKENS, phase_name
 from shardline_protos import inference_pb2 as api
-from shardline_protos import wire_pb2 as wire
 from shardline_router.cluster.group import Group, Member
 from shardline_router.engine import Engine
 
@@ -37,13 +36,12 @@ def _group_status(group: Group) -> api.GroupStatus:
 
 def _shard_status(member: Member) -> api.ShardStatus:
     report = member.report
-    phase = wire.Phase.Name(report.phase) if report.phase in wire.Phase.values() else "unknown"
     return api.ShardStatus(
         rank=member.rank,
         pid=report.pid,
         host=report.host,
         device=report.device,
         all_reduce=report.all_reduce,
-        phase=phase.removeprefix("PHASE_").lower(),
+        phase=phase_name(report.phase),
         progress=report.progress,
     )

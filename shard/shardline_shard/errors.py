@@ -7,3 +7,7 @@ class StartError(Exception):
 
 class Crash(Exception):
     """The shard failed while running, and should be restarted."""
+
+
+def gibibytes(count: int) -> str:
+    return f"{count / 2**30:,.2f} GiB"

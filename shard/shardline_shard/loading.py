@@ -1,90 +1,115 @@
-"""From the router's description of a model to a runner: download, read, size the cache."""
+"""From the router's description of a model to a runner: check, fetch, read, size the cache."""
 
 import json
+import logging
+from dataclasses import replace
 
 import torch
 
-from shardline_kernels import cpu
+from shardline_kernels import reference
 from shardline_protos import PAGE_TOKENS
 from shardline_protos import wire_pb2 as wire
 from shardline_shard import host
+from shardline_shard.devices.interface import Device
 from shardline_shard.errors import StartError
 from shardline_shard.layers.rank import Rank
 from shardline_shard.models import architecture_of
 from shardline_shard.models.interface import Config, Model
-from shardline_shard.runner import Runner
+from shardline_shard.runner import SCORE_AT_ONCE, Runner
 from shardline_shard.settings import ShardSettings
 from shardline_shard.vitals import Vitals
-from shardline_shard.weights.checkpoint import Checkpoint, RandomWeights, Safetensors
+from shardline_shard.warming import warm_up_steps
+from shardline_shard.weights.checkpoint import RandomWeights, Safetensors, Tally
 from shardline_shard.weights.files import weight_files
 
-_DEFAULT_CACHE_TOKENS = 65_536
+log = logging.getLogger(__name__)
 
 
-def choose_device(settings: ShardSettings) -> str:
-    if settings.device == "cuda":
-        raise StartError("--device cuda is not available: this version has CPU kernels only")
-    if settings.instruction_set != "auto":
-        if settings.instruction_set not in cpu.instruction_sets():
-            raise StartError(
-                f"--instruction-set is {settings.instruction_set}; "
-                f"this processor runs {', '.join(cpu.instruction_sets())}"
-            )
-        cpu.use_instruction_set(settings.instruction_set)
-    return "cpu"
-
-
-def load(spec: wire.Model, settings: ShardSettings, vitals: Vitals) -> Runner:
+def load(spec: wire.Model, settings: ShardSettings, device: Device, vitals: Vitals) -> Runner:
     torch.set_num_threads(1)  # The kernels have their own threads, and torch's would fight them.
     host.return_large_frees()
+    device.can_record &= not settings.enforce_eager
+    capacity = wire.Capacity(
+        rows=settings.max_num_seqs or device.rows,
+        step_tokens=settings.max_num_batched_tokens or device.step_tokens,
+        sequence_tokens=spec.max_model_len,
+    )
+    try:
+        model, rank = _load_model(spec, settings, device, capacity, vitals)
+        vitals.enter(wire.PHASE_WARMING_UP)
+        capacity.pages = _cache_pages(model, rank, settings, device, capacity)
+        runner = Runner(model, rank, device, capacity)
+    except torch.OutOfMemoryError as error:
+        raise StartError(
+            f"rank {settings.rank} ran out of memory; lower --max-num-batched-tokens or "
+            f"--max-num-seqs, or --gpu-memory-utilization if the GPU is shared: {error!s:.200}"
+        ) from None
+    log.info("loaded on %s, with room for %d tokens", device.place, capacity.pages * PAGE_TOKENS)
+    return runner
+
+
+def _load_model(
+    spec: wire.Model,
+    settings: ShardSettings,
+    device: Device,
+    capacity: wire.Capacity,
+    vitals: Vitals,
+) -> tuple[Model, Rank]:
     config = Config(**json.loads(spec.config_json))
     architecture = architecture_of(config)
+    stored = getattr(torch, config.dtype or "float32")
+    weight_dtype, dtype = device.dtypes(stored)
 
-    checkpoint: Checkpoint
+    # Built first with no data, so that a model that cannot work is refused before its download.
+    vitals.enter(wire.PHASE_PROBING)
+    tally = Tally()
+    sketch = Rank(
+        index=settings.rank,
+        size=settings.tp,
+        kernels=reference,
+        checkpoint=tally,
+        step_tokens=capacity.step_tokens,
+        logit_rows=max(capacity.rows, SCORE_AT_ONCE),
+        sequence_tokens=capacity.sequence_tokens,
+        weight_dtype=weight_dtype,
+        dtype=dtype,
+        place=torch.device("meta"),
+    )
+    width = architecture(config, sketch).output.width
+    device.prepare(tally.elements * (weight_dtype or stored).itemsize, dtype, width)
+
+    rank = replace(sketch, kernels=device.kernels, place=device.place)
     if settings.load_format == "dummy":
-        checkpoint = RandomWeights(getattr(torch, config.dtype or "float32"), vitals.advance)
+        rank.checkpoint = RandomWeights(weight_dtype or stored, device.place, vitals.advance)
     else:
         vitals.enter(wire.PHASE_DOWNLOADING)
         paths = weight_files(spec, vitals.advance)
-        checkpoint = Safetensors(paths, architecture.prefix, vitals.advance)
-
+        rank.checkpoint = Safetensors(paths, architecture.prefix, vitals.advance)
     vitals.enter(wire.PHASE_LOADING)
-    rank = Rank(
-        index=settings.rank,
-        size=settings.tp,
-        kernels=cpu,
-        checkpoint=checkpoint,
-        step_tokens=settings.max_num_batched_tokens,
-        sequence_tokens=spec.max_model_len,
-        weight_dtype=None if settings.dtype == "auto" else getattr(torch, settings.dtype),
-    )
     model = architecture(config, rank)
-    checkpoint.check_all_read(architecture.ignorable)
-
-    capacity = wire.Capacity(
-        pages=_cache_tokens(model, rank, settings) // PAGE_TOKENS,
-        rows=settings.max_num_seqs,
-        step_tokens=rank.step_tokens,
-        sequence_tokens=rank.sequence_tokens,
-    )
-    return Runner(model, rank, capacity, record=None if settings.enforce_eager else cpu.record)
+    rank.checkpoint.check_all_read(architecture.ignorable)
+    return model, rank
 
 
-def _cache_tokens(model: Model, rank: Rank, settings: ShardSettings) -> int:
-    token_bytes = max(1, 2 * len(model.layers) * len(model.heads.kv) * rank.dtype.itemsize)
-    free = host.free_memory()
-    tokens = settings.kv_cache_tokens or max(
-        PAGE_TOKENS,
-        min(
-            max(_DEFAULT_CACHE_TOKENS, rank.sequence_tokens + PAGE_TOKENS - 1),
-            free // (2 * rank.size * token_bytes),  # The other ranks may be on this host too.
-        ),
-    )
-    # Pages are only committed when first written, so without this the shard would die under load.
-    if tokens * token_bytes > free:
-        raise StartError(
-            f"a KV cache of {tokens:,} tokens (--kv-cache-tokens) needs "
-            f"{tokens * token_bytes / 2**30:.1f} GiB on rank {rank.index}; {free / 2**30:.1f} GiB "
-            "is free"
-        )
-    return tokens
+def _cache_pages(
+    model: Model, rank: Rank, settings: ShardSettings, device: Device, capacity: wire.Capacity
+) -> int:
+    def warm_up() -> None:
+        runner = Runner(model, rank, device, capacity)  # with no pages but the spare one
+        for step in warm_up_steps(capacity):
+            runner.launch(step)
+
+    room = max(0, device.cache_room(warm_up))
+    page_bytes = 2 * len(model.layers) * len(model.heads.kv) * PAGE_TOKENS * rank.dtype.itemsize
+    fitting = room // page_bytes - 1 if page_bytes else 2**24
+    if wanted := settings.kv_cache_tokens:
+        if wanted // PAGE_TOKENS > fitting:
+            what = f"a KV cache of {wanted:,} tokens (--kv-cache-tokens)"
+            raise device.lacks_room(what, (wanted // PAGE_TOKENS + 1) * page_bytes, room)
+        return wanted // PAGE_TOKENS
+    if fitting < 1:
+        raise device.lacks_room("the least KV cache", 2 * page_bytes, room)
+    context = -(-capacity.sequence_tokens // PAGE_TOKENS)
+    useful = capacity.rows * context  # every row full
+    usual = max(context, device.cache_tokens // PAGE_TOKENS) if device.cache_tokens else useful
+    return min(fitting, usual)

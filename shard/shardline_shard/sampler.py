@@ -1,55 +1,56 @@
 """Hidden states to tokens. Every rank draws the same ones, so none has to be told."""
 
-from typing import NamedTuple
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from shardline_kernels import Draws
+from shardline_shard.adjustments import Draw, add_bias, apply_masks, penalize
+from shardline_shard.devices.interface import Device
 from shardline_shard.layers.embedding import Embedding
 from shardline_shard.layers.rank import Rank
-from shardline_shard.rows import Row
-
-
-class Draw(NamedTuple):
-    row: Row
-    position: int  # of the token to be drawn
-    mask: bytes | None
+from shardline_shard.scoring import Scores
 
 
 class Sampler:
-    def __init__(self, rank: Rank, output: Embedding) -> None:
-        self._rank, self._output = rank, output
+    def __init__(self, rank: Rank, device: Device, output: Embedding, tokens: Tensor) -> None:
+        self._rank, self._device, self._output, self._tokens = rank, device, output, tokens
 
-    def __call__(self, hidden: Tensor, draws: list[Draw]) -> tuple[Tensor, dict[int, Tensor]]:
-        """The tokens and, by index of the draws that asked, the unadjusted log-probabilities."""
-        if not any(draw.row.needs_all_logits or draw.mask is not None for draw in draws):
-            winners = self._best(self._output.own_logits(hidden), self._output.share.start, draws)
-            return self._best_of_ranks(*winners), {}
+    def __call__(self, hidden: Tensor, draws: list[Draw]) -> tuple[Tensor, Scores | None]:
+        """Writes each token to its row. Returns them, and the scores of the draws that asked."""
+        rows, settings = self._upload(draws)
+        scored = {n: d.row.logprobs for n, d in enumerate(draws) if d.row.logprobs is not None}
+        if any(draw.row.needs_all_logits or draw.mask is not None for draw in draws):
+            logits = self._output.all_logits(hidden)
+            if scored:
+                indices = self._device.upload(np.array([*scored]))
+                logprobs = logits[indices].log_softmax(1)
+            penalize(logits, draws, self._tokens, self._device)
+            add_bias(logits, draws, self._device)
+            apply_masks(logits, draws, self._device)
+            _, ids = self._best(logits, 0, settings)
+        else:
+            own = self._output.own_logits(hidden)
+            ids = self._best_of_ranks(*self._best(own, self._output.share.start, settings))
 
-        logits = self._output.all_logits(hidden)
-        logprobs = {}
-        for index, draw in enumerate(draws):
-            if draw.row.logprobs is not None:
-                logprobs[index] = logits[index].log_softmax(0)
-            _penalize(logits[index], draw)
-            _restrict(logits[index], draw)
-        _, ids = self._best(logits, 0, draws)
-        return ids, logprobs
+        # The next step is already planned, and reads its input here. It must be a valid id even if
+        # no logit was finite, or a collective was cut short and left garbage.
+        valid = ids.clamp(0, self._output.share.total - 1)
+        self._tokens[rows, settings.position] = valid
+        if not scored:
+            return ids, None
+        return ids, Scores(logprobs, valid[indices], [*scored.values()], self._device)
 
-    def _best(self, logits: Tensor, first_id: int, draws: list[Draw]) -> tuple[Tensor, Tensor]:
-        def column(field: str, dtype: torch.dtype) -> Tensor:
-            return logits.new_tensor([getattr(draw.row, field) for draw in draws], dtype=dtype)
+    def _upload(self, draws: list[Draw]) -> tuple[Tensor, Draws]:
+        upload, rows = self._device.upload, [draw.row for draw in draws]
+        counts = [[r.index for r in rows], [r.top_k for r in rows], [d.position for d in draws]]
+        shares = [[r.temperature for r in rows], [r.top_p for r in rows], [r.min_p for r in rows]]
+        indices, top_k, position = upload(np.array(counts, np.int32))
+        temperature, top_p, min_p = upload(np.array(shares, np.float32))
+        seed = upload(np.array([row.seed for row in rows], np.int64))
+        return indices, Draws(temperature, top_k, top_p, min_p, seed, position)
 
-        settings = Draws(
-            temperature=column("temperature", torch.float32),
-            top_k=column("top_k", torch.int32),
-            top_p=column("top_p", torch.float32),
-            min_p=column("min_p", torch.float32),
-            seed=column("seed", torch.int64),
-            position=logits.new_tensor([draw.position for draw in draws], dtype=torch.int32),
-        )
+    def _best(self, logits: Tensor, first_id: int, settings: Draws) -> tuple[Tensor, Tensor]:
         scores, ids = torch.empty_like(settings.temperature), torch.empty_like(settings.position)
         self._rank.kernels.sample(logits, first_id, settings, scores, ids)
         return scores, ids
@@ -63,27 +64,3 @@ class Sampler:
         self._rank.collective.all_gather(torch.stack([scores, ids.float()], dim=1), winners)
         best = winners[:, 0::2].argmax(dim=1, keepdim=True)
         return winners[:, 1::2].gather(1, best).squeeze(1).int()
-
-
-def _penalize(logits: Tensor, draw: Draw) -> None:
-    """Counts are taken from the row's tokens each time, so there is none for a replay to forget."""
-    row = draw.row
-    if (penalty := row.repetition_penalty) != 1:
-        seen = row.tokens[: draw.position]
-        values = logits[seen]
-        logits[seen] = torch.where(values > 0, values / penalty, values * penalty)
-    if row.presence_penalty or row.frequency_penalty:
-        output = row.tokens[row.prompt_tokens : draw.position]
-        counts = torch.zeros_like(logits).index_add_(0, output, logits.new_ones(len(output)))
-        logits[output] -= counts[output] * row.frequency_penalty + row.presence_penalty
-    if len(row.biased_ids):
-        logits[row.biased_ids] += row.biases
-
-
-def _restrict(logits: Tensor, draw: Draw) -> None:
-    if draw.position < draw.row.banned_until:
-        logits[draw.row.banned_ids] = -torch.inf
-    if draw.mask is not None:
-        bits = np.frombuffer(draw.mask, np.uint8)
-        allowed = torch.from_numpy(np.unpackbits(bits, count=len(logits), bitorder="little"))
-        logits.masked_fill_(allowed.to(logits.device) == 0, -torch.inf)

@@ -7,14 +7,13 @@ import signal
 import socket
 import time
 
-from shardline_protos import BEAT_SECONDS, PROTOCOL_VERSION
+from shardline_protos import BEAT_SECONDS, PROTOCOL_VERSION, phase_name
 from shardline_protos import wire_pb2 as wire
 from shardline_shard import host
 from shardline_shard.collectives.epoch import Epoch
 from shardline_shard.errors import Crash, StartError
 from shardline_shard.health import HealthServer
 from shardline_shard.link import Link
-from shardline_shard.loading import choose_device
 from shardline_shard.settings import ShardSettings
 from shardline_shard.watchdog import Watchdog
 from shardline_shard.worker import Worker
@@ -47,7 +46,6 @@ class Shard:
             tp=settings.tp,
             pid=os.getpid(),
             host=socket.gethostname(),
-            device=choose_device(settings),
             cpu_pool=self._cpus.name,
         )
         port = settings.health_port
@@ -127,7 +125,7 @@ class Shard:
         self._changed = True
         self._silence += BEAT_SECONDS
         vitals = self._worker.vitals
-        phase = wire.Phase.Name(vitals.phase).removeprefix("PHASE_").lower()
+        phase = phase_name(vitals.phase)
         if self._watchdog.is_stuck(self._worker.pulse(), vitals.phase, self._timeout):
             log.debug("the compute thread is at:\n%s", self._worker.stack())
             raise Crash(f"stuck for {self._watchdog.stalled_for:.0f} s while {phase}")
@@ -168,6 +166,8 @@ class Shard:
         report.number += 1
         report.phase, report.progress = vitals.phase, vitals.progress
         report.all_reduce, report.broken = (epoch.all_reduce, epoch.broken) if epoch else ("", "")
+        if self._worker.device:
+            report.device = str(self._worker.device.place)
         if self._worker.capacity:
             report.capacity.CopyFrom(self._worker.capacity)
         self._link.send(wire.ToRouter(epoch=epoch.key if epoch else None, report=report))

@@ -16,7 +16,9 @@ class ComputeSettings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=Fals
     )
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="What to compute on.")
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field(
-        "auto", description="How weights are stored. `auto` keeps the checkpoint's type."
+        "auto",
+        description="The type of weights and, on a GPU, of activations. `auto` keeps the "
+        "checkpoint's, except that a GPU narrows float32 to bfloat16.",
     )
     load_format: Literal["auto", "dummy"] = Field(
         "auto", description="`dummy` makes up random weights, for measuring speed."
@@ -24,26 +26,31 @@ class ComputeSettings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=Fals
     kv_cache_tokens: int | None = Field(
         None,
         ge=16,
-        description="The size of a group's KV cache. Default: 65,536 or one whole context, "
-        "whichever is more, within half of the free memory.",
+        description="The size of a group's KV cache. Default on a GPU: all that fits. On CPU: "
+        "65,536 or one whole context, whichever is more, within half of the free memory.",
     )
-    max_num_seqs: int = Field(
-        128, ge=1, le=4096, description="The most sequences that a group runs at once."
+    max_num_seqs: int | None = Field(
+        None,
+        ge=1,
+        le=4096,
+        description="The most sequences that a group runs at once. Default: 256 on a GPU, "
+        "128 on CPU.",
     )
-    max_num_batched_tokens: int = Field(
-        256,
+    max_num_batched_tokens: int | None = Field(
+        None,
         ge=1,
         le=65_536,
-        description="The token budget of one step. Longer prompts go in chunks.",
+        description="The token budget of one step; longer prompts go in chunks. Default: 8,192 on "
+        "a GPU, 256 on CPU.",
     )
     gpu_memory_utilization: float = Field(
         0.9, gt=0, le=1, description="The share of a GPU's memory to use. No effect on CPU."
     )
     enforce_eager: bool = Field(
-        False, description="Run every op from Python, rather than replaying recorded steps."
+        False, description="Run every op from Python: no CUDA graphs, and no recorded CPU steps."
     )
     disable_custom_all_reduce: bool = Field(
-        False, description="Use gloo even where ranks could share memory."
+        False, description="Use NCCL or gloo even where ranks could share memory."
     )
     threads: int | None = Field(
         None,
@@ -52,8 +59,10 @@ class ComputeSettings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=Fals
         description="Compute threads for each rank. Default: the usable CPUs, divided among the "
         "shards that share them.",
     )
-    instruction_set: Literal["auto", "avx512", "avx2", "portable"] = Field(
-        "auto", description="Which CPU kernels to run. `auto` takes the best that can."
+    kernels: Literal["auto", "avx512", "avx2", "portable", "triton"] = Field(
+        "auto",
+        description="Which kernels to run. On CPU, `triton` runs the GPU's in an interpreter, "
+        "very slowly, for debugging.",
     )
 
 
@@ -63,6 +72,11 @@ class ShardSettings(ComputeSettings, frozen=True):
         "default", pattern=r"^[\w.-]+$", description="The name that a group's ranks share."
     )
     rank: int = Field(0, ge=0, description="This shard's rank, from 0.")
+    gpu: int | None = Field(
+        None,
+        ge=0,
+        description="Which of the visible GPUs to use, counting round. Default: the rank.",
+    )
     advertise_host: str | None = Field(
         None, description="Where peers reach this shard. Default: its address towards the router."
     )

@@ -4,7 +4,13 @@ from shardline_protos import BEAT_SECONDS
 from shardline_protos import wire_pb2 as wire
 
 # Seconds without a pulse. A rank has none while another on its host downloads a file for both.
-_START_DEADLINES = {wire.PHASE_STARTING: 60, wire.PHASE_DOWNLOADING: 3600, wire.PHASE_LOADING: 120}
+_START_DEADLINES = {
+    wire.PHASE_STARTING: 60,
+    wire.PHASE_PROBING: 180,
+    wire.PHASE_DOWNLOADING: 3600,
+    wire.PHASE_LOADING: 120,
+    wire.PHASE_WARMING_UP: 600,
+}
 
 
 class Watchdog:
@@ -16,4 +22,5 @@ class Watchdog:
         """Call it once a beat."""
         stalled = pulse is not None and pulse == self._pulse
         self._pulse, self.stalled_for = pulse, self.stalled_for + BEAT_SECONDS if stalled else 0
-        return self.stalled_for > _START_DEADLINES.get(phase, timeout)
+        # A GPU's queue backs up behind a frozen peer, so the router's word on that must come first.
+        return self.stalled_for > _START_DEADLINES.get(phase, timeout + 2 * BEAT_SECONDS)

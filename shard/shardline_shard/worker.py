@@ -1,42 +1,49 @@
-"""The compute thread. It does one job at a time, in order: load, form a group, run a step."""
+"""The compute thread. It does one job at a time, in order: load, form a group, launch a step."""
 
 import sys
 import threading
+import time
 import traceback
+from collections import deque
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import partial
 from queue import SimpleQueue
 
 from opentelemetry import trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from shardline_kernels import cpu
 from shardline_protos import wire_pb2 as wire
 from shardline_shard.collectives.epoch import Epoch
-from shardline_shard.collectives.forming import form_collective
 from shardline_shard.collectives.interface import Alone
+from shardline_shard.devices import open_device
+from shardline_shard.devices.interface import Device
 from shardline_shard.loading import load
-from shardline_shard.runner import Runner
+from shardline_shard.runner import Launched, Runner
 from shardline_shard.settings import ShardSettings
 from shardline_shard.vitals import Vitals
 
 tracer = trace.get_tracer("shardline.shard")
 
+_POLL_SECONDS = 1e-4
+
 
 class Worker:
     def __init__(self, settings: ShardSettings, on_change: Callable[[], None]) -> None:
         self.vitals = Vitals()
+        self.device: Device | None = None  # set once opened
         self.capacity: wire.Capacity | None = None  # set once loaded
         self.error: Exception | None = None  # set if the thread has died of it
         self.threads = 1
         self._settings = settings
         self._on_change = on_change
+        self._device: Device
         self._runner: Runner
+        self._in_flight: deque[tuple[Launched, trace.Span]] = deque()
         self._jobs: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._posted = self._done = 0
         self._thread = threading.Thread(target=self._work, name="compute", daemon=True)
         self._thread.start()
+        self._post(self._open)  # here, because a driver can hang and this thread is watched
 
     def load(self, spec: wire.Model) -> None:
         self._post(partial(self._load, spec))
@@ -55,7 +62,7 @@ class Worker:
         """Grows while the thread is making progress. None if it has nothing to do."""
         if self._done == self._posted:
             return None
-        return self._done + self.vitals.pulse + cpu.pulse()
+        return self._done + self.vitals.pulse + (self.device.pulse() if self.device else 0)
 
     def stack(self) -> str:
         return "".join(traceback.format_stack(sys._current_frames()[self._thread.ident or 0]))
@@ -83,30 +90,61 @@ class Worker:
             epoch.broken = str(error)
             self._on_change()
 
+    def _open(self) -> None:
+        self.device = self._device = open_device(self._settings)
+
     def _load(self, spec: wire.Model) -> None:
-        self._runner = load(spec, self._settings, self.vitals)
+        self._runner = load(spec, self._settings, self._device, self.vitals)
         self.capacity = self._runner.capacity
         self._enter(wire.PHASE_WAITING)
 
     def _form(self, epoch: Epoch) -> None:
         self.vitals.enter(wire.PHASE_FORMING)
-        collective = form_collective(epoch, self._settings)
-        self._runner.join(collective)
-        epoch.all_reduce = collective.name
+        self._runner.join(self._device.form(epoch))
+        self._runner.record_ahead(self.vitals.advance)
+        self._wait(epoch, self._device.fence())
+        epoch.all_reduce = self._runner.collective.name
         self._enter(wire.PHASE_SERVING)
 
     def _run(self, epoch: Epoch, step: wire.Step) -> None:
-        cpu.set_threads(self.threads)
-        with self._span(step.traceparent) if step.traceparent else nullcontext():
-            result = self._runner.run(step)
-        if self._settings.rank == 0:
-            epoch.send(wire.ToRouter(result=result))
+        """Launches a step, then sees steps out for as long as there is no other to launch."""
+        self._device.use_threads(self.threads)
+        span = self._span(step.traceparent)
+        self._in_flight.append((self._runner.launch(step), span))
+        while self._in_flight:
+            launched, span = self._in_flight[0]
+            self._wait(epoch, lambda: launched.done() or not self._jobs.empty())  # noqa: B023
+            if not launched.done():
+                return
+            self._runner.collective.check()  # Its tokens are garbage if a peer failed it.
+            self._in_flight.popleft()
+            span.end()
+            if self._settings.rank == 0 and not epoch.ended:
+                epoch.send(wire.ToRouter(result=launched.result()))
+
+    def _wait(self, epoch: Epoch, ready: Callable[[], bool]) -> None:
+        def ready_within(seconds: float) -> bool:
+            for _ in range(round(seconds / _POLL_SECONDS)):
+                if ready():
+                    return True
+                time.sleep(_POLL_SECONDS)
+            self._runner.collective.check()
+            return False
+
+        epoch.wait(ready_within, "the device")
 
     def _leave(self) -> None:
+        self._in_flight.clear()
         self._runner.join(Alone())
+        # With no peer to wait for, a device that does not drain is wedged. The watchdog sees that.
+        drained = self._device.fence()
+        while not drained():
+            time.sleep(_POLL_SECONDS)
         self._enter(wire.PHASE_WAITING)
 
     def _span(self, traceparent: str) -> trace.Span:
+        if not traceparent:
+            return trace.INVALID_SPAN
         parent = TraceContextTextMapPropagator().extract({"traceparent": traceparent})
         attributes = {"shardline.rank": self._settings.rank}
         return tracer.start_span("shardline.shard.step", parent, attributes=attributes)

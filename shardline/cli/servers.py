@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 _FROM_LAUNCHERS = {
     "rank": ["RANK", "SLURM_PROCID", "LWS_WORKER_INDEX"],
     "tp": ["WORLD_SIZE", "SLURM_NTASKS", "LWS_GROUP_SIZE"],
+    "gpu": ["LOCAL_RANK", "SLURM_LOCALID"],
     "group": ["SLURM_JOB_ID", "LWS_LEADER_ADDRESS"],
 }
 

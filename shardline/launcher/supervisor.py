@@ -223,6 +223,7 @@ class Supervisor:
             router=self._settings.shard_endpoint,
             group=child.group,
             rank=child.rank,
+            gpu=self._shards.index(child),
         )
         become_shard(
             settings,

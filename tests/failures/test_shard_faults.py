@@ -70,7 +70,7 @@ def test_stream_survives_the_death_of_any_rank_at_any_moment(faulty, rank, momen
         ("kill", "was killed by signal 9"),
         ("raise", "ZeroDivisionError"),
         ("freeze", "stopped responding"),
-        ("wedge", "stuck for 2 s while serving"),
+        ("wedge", "stuck for 4 s while serving"),
     ],
 )
 def test_each_kind_of_fault_is_survived_and_reported_once(faulty, action, cause):
@@ -155,7 +155,7 @@ def test_a_pause_of_the_whole_tree_restarts_nothing(faulty):
 
 @pytest.mark.parametrize("length", [200, pytest.param(2000, marks=pytest.mark.full)])
 def test_one_long_step_on_a_crowded_machine_is_not_taken_for_a_death(length):
-    slow = ("--instruction-set", "portable", "--max-num-batched-tokens", 2048, "--threads", 1)
+    slow = ("--kernels", "portable", "--max-num-batched-tokens", 2048, "--threads", 1)
     hog = ("-c", "end=$((SECONDS + 280)); while ((SECONDS < end)); do :; done")
     with (
         Server(SMOLLM, "--shard-timeout", TIMEOUT, *slow) as server,

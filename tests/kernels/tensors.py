@@ -2,6 +2,8 @@
 
 import torch
 
+from shardline_kernels import Placement
+
 
 def fenced(values):
     """A copy of `values` as a misaligned view, with NaN on every side."""
@@ -30,3 +32,9 @@ def assert_matches(view, expected, tolerance=1e-5):
 
 def assert_same_bits(a, b):
     assert torch.equal(a.contiguous().view(torch.int32), b.contiguous().view(torch.int32))
+
+
+def placement(positions, rows, page_table):
+    starts = [n for n, row in enumerate(rows) if n == 0 or row != rows[n - 1]] + [len(rows)]
+    decodes = sum(start == n for n, start in enumerate(starts)) - 1
+    return Placement(int32(positions), int32(rows), page_table, int32(starts), decodes)

@@ -3,8 +3,8 @@ from itertools import pairwise
 import pytest
 import torch
 
-from shardline_kernels import Placement, cpu, reference
-from tests.kernels.tensors import assert_matches, assert_same_bits, blank, fenced, int32
+from shardline_kernels import cpu, reference
+from tests.kernels.tensors import assert_matches, assert_same_bits, blank, fenced, placement
 
 pytestmark = pytest.mark.usefixtures("instruction_set")
 SEQUENCES, PAGES_EACH = 4, 40
@@ -20,7 +20,7 @@ class Layer:
         self.cache = kernels.new_cache(self.table.numel(), 16, kv_heads, head_size).fill_(stale)
 
     def step(self, qkv, rows, positions):
-        at = Placement(int32(positions), int32(rows), self.table)
+        at = placement(positions, rows, self.table)
         qkv, out = fenced(qkv), blank(len(qkv), self.widths[0])
         if self.kernels is reference:
             qkv, out = qkv.double(), out.double()

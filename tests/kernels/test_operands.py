@@ -2,8 +2,8 @@ import psutil
 import pytest
 import torch
 
-from shardline_kernels import Matrix, Placement, cpu
-from tests.kernels.tensors import int32
+from shardline_kernels import Matrix, cpu
+from tests.kernels.tensors import int32, placement
 
 
 @pytest.mark.parametrize(
@@ -29,7 +29,7 @@ def test_a_wrong_operand_is_refused_by_name(name, wrong):
 
 def test_attention_refuses_operands_that_do_not_fit_its_cache():
     cache, x = cpu.new_cache(1, 16, 2, 4), torch.zeros(1, 8)
-    at = Placement(int32([3]), int32([0]), int32([[0]]))
+    at = placement([3], [0], int32([[0]]))
     with pytest.raises(ValueError, match="cannot share"):
         cpu.attend(torch.zeros(1, 12), cache, at, 1, torch.zeros(1, 12))
     with pytest.raises(IndexError, match="rope table"):

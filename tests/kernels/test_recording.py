@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from shardline_kernels import Draws, Placement, cpu
-from tests.kernels.tensors import assert_same_bits, int32
+from shardline_kernels import Draws, cpu
+from tests.kernels.tensors import assert_same_bits, int32, placement
 
 
 class Model:
@@ -14,7 +14,7 @@ class Model:
         self.cache, self.rope = cpu.new_cache(6, 16, 1, 16), torch.randn(48, 16)
         self.gain, self.bias = torch.randn(2, 32)
         self.ids, self.scores = int32([5, 7]), torch.zeros(2)
-        self.at = Placement(int32([0, 0]), int32([0, 1]), int32([[0, 0, 0], [1, 0, 0]]))
+        self.at = placement([0, 0], [0, 1], int32([[0, 0, 0], [1, 0, 0]]))
         warm, zero = torch.full((2,), 9.0), torch.zeros(2)
         self.draws = Draws(warm, zero.int(), zero + 0.9, zero, torch.arange(2), self.at.positions)
         self.x, self.y, self.qkv, self.logits = (torch.zeros(2, n) for n in (32, 32, 64, 90))

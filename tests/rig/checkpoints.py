@@ -37,7 +37,7 @@ def byte_level_tokenizer():
     )
 
 
-def save_llama(folder, dtype=torch.float32, max_shard_size="1GB", **overrides):
+def save_llama(folder, dtype=torch.float32, max_shard_size="1GB", spread=0.2, **overrides):
     shape = {
         "hidden_size": 72,
         "intermediate_size": 101,
@@ -48,7 +48,7 @@ def save_llama(folder, dtype=torch.float32, max_shard_size="1GB", **overrides):
         "tie_word_embeddings": False,
     }
     config = transformers.LlamaConfig(**_TOKENS | shape | overrides)
-    return _save(transformers.LlamaForCausalLM, config, folder, dtype, max_shard_size)
+    return _save(transformers.LlamaForCausalLM, config, folder, dtype, max_shard_size, spread)
 
 
 def save_gpt2(folder, **overrides):
@@ -60,13 +60,13 @@ def save_gpt2(folder, **overrides):
 _TOKENS = {"vocab_size": VOCABULARY, "bos_token_id": END, "eos_token_id": END}
 
 
-def _save(architecture, config, folder, dtype, max_shard_size):
+def _save(architecture, config, folder, dtype, max_shard_size, spread=0.2):
     torch.manual_seed(0)
     model = architecture(config)
     # Transformers starts norms at one and biases at zero, which would hide their being ignored.
     for name, parameter in model.named_parameters():
         is_gain = parameter.ndim == 1 and name.endswith("weight")
-        parameter.data.normal_(mean=float(is_gain), std=0.2)
+        parameter.data.normal_(mean=float(is_gain), std=spread)
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
     byte_level_tokenizer().save_pretrained(folder)
     return folder

@@ -47,6 +47,6 @@ if __name__ == "__main__":
     from shardline_shard import worker
 
     wrap(worker, "load", lambda _, settings, *__: trip({"load"}, settings.rank))
-    wrap(worker, "form_collective", lambda _, settings, *__: trip({"form"}, settings.rank))
+    wrap(worker.Worker, "_form", lambda self, _: trip({"form"}, self._settings.rank))
     wrap(worker.Worker, "_run", lambda self, _, step: trip(positions(step), self._settings.rank))
     main()

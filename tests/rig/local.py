@@ -12,6 +12,7 @@ from shardline_router.model import resolve_model
 from shardline_router.scheduling.scheduler import Scheduler
 from shardline_router.scheduling.sequence import Sequence
 from shardline_router.settings import RouterSettings
+from shardline_shard.devices.cpu import CpuDevice
 from shardline_shard.loading import load
 from shardline_shard.settings import ShardSettings
 from shardline_shard.vitals import Vitals
@@ -23,9 +24,12 @@ def served_model(folder):
 
 
 class LocalEngine:
-    def __init__(self, folder, **settings):
+    def __init__(self, folder, device=CpuDevice, **settings):
         self.model = served_model(folder)
-        self.runner = load(self.model.spec, ShardSettings(**settings), Vitals())
+        settings = ShardSettings(**settings)
+        self.device = device(settings)
+        self.runner = load(self.model.spec, settings, self.device, Vitals())
+        self.runner.record_ahead(lambda _: None)
         self.scheduler = Scheduler(self.runner.capacity)
 
     def request(self, prompt, grammar=None, **options):
@@ -43,7 +47,7 @@ class LocalEngine:
             while self.scheduler.plan():
                 pass
             for output in self.scheduler.apply(
-                self.runner.run(self.scheduler.in_flight[0].encode())
+                self.runner.launch(self.scheduler.in_flight[0].encode()).result()
             ):
                 whole = wholes[output.sequence]
                 whole.token_ids.append(output.token_id)

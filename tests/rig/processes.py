@@ -17,7 +17,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from shardline import Client
 from shardline_protos import inference_pb2 as api
 
-SHARDLINE = [str(Path(sys.executable).with_name("shardline"))]
+SHARDLINE = [sys.executable, "-m", "shardline"]
 PATIENCE = 120  # seconds; only a failing test ever waits this long
 
 

@@ -147,5 +147,7 @@ def test_a_checkpoint_that_does_not_fit_is_refused_by_name(llama, tmp_path, dama
 
 
 def test_a_cache_larger_than_memory_is_refused_at_the_start(llama):
-    with pytest.raises(StartError, match=r"--kv-cache-tokens\) needs [\d.]+ GiB"):
+    with pytest.raises(
+        StartError, match=r"needs [\d,.]+ GiB for a KV cache .* \(--kv-cache-tokens\)"
+    ):
         LocalEngine(llama, kv_cache_tokens=10**11)

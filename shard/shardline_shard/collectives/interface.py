@@ -1,27 +1,51 @@
 """What ranks do together."""
 
-from typing import Protocol
+from abc import ABC, abstractmethod
 
 from torch import Tensor
 
+from shardline_kernels import Kernels
 
-class Collective(Protocol):
-    """Lasts for one epoch. Every wait is bounded, and ends in ConnectionError if the epoch does."""
+
+class Collective(ABC):
+    """Lasts for one epoch. Every wait on a peer is bounded, and ends when the epoch does.
+
+    On CPU a failed call raises ConnectionError. On a GPU calls only queue work, so a failed one
+    leaves garbage, and `check` raises instead.
+    """
 
     name: str
-    recordable: bool  # whether its calls are kernels, which a recorded step can hold
+    recordable: bool  # whether a recorded step can hold its calls
 
+    @abstractmethod
     def all_reduce(self, x: Tensor) -> None:
-        """Sums in place and in rank order, so that a token's bits do not depend on its batch."""
+        """Sums a dense `[tokens, width]` in place. Every rank gets the same bits."""
 
+    @abstractmethod
     def all_gather(self, x: Tensor, out: Tensor) -> None:
-        """Lays each rank's `[rows, width]` side by side in `[rows, ranks * width]`."""
+        """Lays each rank's dense float32 `[rows, width]` side by side in `[rows, ranks * width]`."""
 
-    def close(self) -> None:
-        """Lets go of its peers, without waiting for them."""
+    def reduce_and_norm(
+        self,
+        kernels: Kernels,
+        residual: Tensor,
+        partial: Tensor,
+        weight: Tensor,
+        eps: float,
+        out: Tensor,
+    ) -> None:
+        """`residual += all_reduce(partial)`, then `out = rms_norm(residual)`: a chance to fuse."""
+        self.all_reduce(partial)
+        kernels.rms_norm(residual, partial, weight, eps, out)
+
+    def check(self) -> None:  # noqa: B027
+        """Raises ConnectionError if any call that the device has finished had failed."""
+
+    def close(self) -> None:  # noqa: B027
+        """Lets go of its peers. Steps that were recorded with it have been dropped."""
 
 
-class Alone:
+class Alone(Collective):
     name = "none"
     recordable = True
 
@@ -29,7 +53,4 @@ class Alone:
         """One rank's part is already the sum."""
 
     def all_gather(self, x: Tensor, out: Tensor) -> None:
-        out.copy_(x)
-
-    def close(self) -> None:
-        """There are no peers."""
+        out[:, : x.shape[1]] = x  # A rank of a larger group is alone too, while it warms up.

@@ -1,4 +1,7 @@
-"""The two halves of a tensor-parallel product: split the outputs, then split the inputs and sum."""
+"""The two halves of a tensor-parallel product: split the outputs, then split the inputs.
+
+The sum over ranks is left to the norm that follows, which a GPU fuses with it.
+"""
 
 from torch import Tensor
 
@@ -33,7 +36,7 @@ class ColumnLinear:
 
 
 class RowLinear:
-    """A projection of inputs that are split over the ranks. Every rank gets the whole result."""
+    """A projection of inputs that are split over the ranks. It gives this rank's term of a sum."""
 
     def __init__(
         self,
@@ -44,17 +47,16 @@ class RowLinear:
         bias: bool,
         transposed: bool = False,
     ) -> None:
-        self._rank = rank
+        self._kernels = rank.kernels
         self._weight = rank.matrix(_read(rank, name, whole(outputs), inputs, transposed))
         self._bias = rank.vector((f"{name}.bias", whole(outputs))) if bias else None
         if rank.index != 0:
             self._bias = None  # or the sum would hold it once for each rank
-        self._out = rank.buffer("update", outputs)
+        self._out = rank.buffer("partial", outputs)
 
     def __call__(self, x: Tensor) -> Tensor:
         out = self._out[: len(x)]
-        self._rank.kernels.linear(x, self._weight, self._bias, out)
-        self._rank.collective.all_reduce(out)
+        self._kernels.linear(x, self._weight, self._bias, out)
         return out
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from shardline_kernels import Kernels, Matrix
 from shardline_shard.collectives.interface import Alone, Collective
 from shardline_shard.weights.checkpoint import Checkpoint
-from shardline_shard.weights.shares import Share
+from shardline_shard.weights.shares import Heads, Share
 
 
 @dataclass(kw_only=True)
@@ -18,24 +18,39 @@ class Rank:
     kernels: Kernels
     checkpoint: Checkpoint
     step_tokens: int
+    logit_rows: int  # the most tokens whose logits are wanted at once
     sequence_tokens: int
-    weight_dtype: torch.dtype | None = None  # None keeps the checkpoint's
-    dtype: torch.dtype = torch.float32  # of activations
-    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    weight_dtype: torch.dtype | None  # None keeps each tensor's own
+    dtype: torch.dtype  # of activations and the cache
+    place: torch.device
     collective: Collective = field(default_factory=Alone)  # replaced in each epoch
-    _buffers: dict[tuple[str, int], Tensor] = field(default_factory=dict)
+    _buffers: dict[tuple[str, int], Tensor] = field(default_factory=dict, init=False)
 
     def buffer(self, role: str, width: int) -> Tensor:
         """Room for one step's activations. Layers take turns, so those with one role share it."""
         if (role, width) not in self._buffers:
             shape = self.step_tokens, width
-            self._buffers[role, width] = torch.empty(shape, dtype=self.dtype, device=self.device)
+            self._buffers[role, width] = torch.empty(shape, dtype=self.dtype, device=self.place)
         return self._buffers[role, width]
 
+    def logit_buffer(self, width: int) -> Tensor:
+        return torch.empty(self.logit_rows, width, dtype=torch.float32, device=self.place)
+
+    def cache(self, pages: int, page_tokens: int, heads: Heads) -> Tensor:
+        before = torch.get_default_dtype()
+        torch.set_default_dtype(self.dtype)
+        try:
+            with self.place:
+                return self.kernels.new_cache(
+                    pages, page_tokens, len(heads.kv) // heads.size, heads.size
+                )
+        finally:
+            torch.set_default_dtype(before)
+
     def matrix(self, *parts: Tensor) -> Matrix:
-        weight = torch.cat(parts) if len(parts) > 1 else parts[0]
-        return self.kernels.pack(weight.to(self.device, self.weight_dtype))
+        placed = [part.to(self.place, self.weight_dtype) for part in parts]
+        return self.kernels.pack(torch.cat(placed) if len(placed) > 1 else placed[0])
 
     def vector(self, *parts: tuple[str, Share]) -> Tensor:
         joined = torch.cat([self.checkpoint.read(name, share) for name, share in parts])
-        return joined.to(self.device, self.dtype)
+        return joined.to(self.place, self.dtype)

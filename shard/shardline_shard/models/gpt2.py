@@ -33,10 +33,10 @@ class Layer:
         self.activation = Activation(rank, config.activation_function, len(inner))
         self.down = RowLinear(rank, f"{name}.mlp.c_proj", inner, hidden, **stored)
 
-    def __call__(self, residual: Tensor, update: Tensor, at: Placement, cache: Tensor) -> Tensor:
-        x = self.attention_norm(residual, update)
-        update = self.out(self.attention(self.qkv(x), at, cache))
-        x = self.mlp_norm(residual, update)
+    def __call__(self, residual: Tensor, partial: Tensor, at: Placement, cache: Tensor) -> Tensor:
+        x = self.attention_norm(residual, partial)
+        partial = self.out(self.attention(self.qkv(x), at, cache))
+        x = self.mlp_norm(residual, partial)
         return self.down(self.activation(*self.up(x)))
 
 
@@ -56,7 +56,7 @@ class GPT2:
         self.norm = LayerNorm(rank, "ln_f", hidden, config.layer_norm_epsilon)
 
     def __call__(self, ids: Tensor, at: Placement, caches: list[Tensor]) -> Tensor:
-        residual, update = self.tokens(ids), self.positions(at.positions)
+        residual, partial = self.tokens(ids), self.positions.partial(at.positions)
         for layer, cache in zip(self.layers, caches, strict=True):
-            update = layer(residual, update, at, cache)
-        return self.norm(residual, update)
+            partial = layer(residual, partial, at, cache)
+        return self.norm(residual, partial)

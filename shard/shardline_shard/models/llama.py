@@ -38,11 +38,11 @@ class Layer:
         self.down = RowLinear(rank, f"{name}.mlp.down_proj", inner, hidden, bias)
 
     def __call__(
-        self, residual: Tensor, update: Tensor | None, at: Placement, cache: Tensor
+        self, residual: Tensor, partial: Tensor | None, at: Placement, cache: Tensor
     ) -> Tensor:
-        x = self.attention_norm(residual, update)
-        update = self.out(self.attention(self.qkv(x), at, cache))
-        x = self.mlp_norm(residual, update)
+        x = self.attention_norm(residual, partial)
+        partial = self.out(self.attention(self.qkv(x), at, cache))
+        x = self.mlp_norm(residual, partial)
         return self.down(self.activation(*self.gate_up(x)))
 
 
@@ -57,7 +57,7 @@ class Llama:
         )
         rope = rope_table(
             config.rope_parameters, head_size, rank.sequence_tokens, config.max_position_embeddings
-        ).to(rank.device)
+        ).to(rank.place)
 
         self.tokens = self.output = Embedding(rank, "embed_tokens", vocabulary, hidden)
         if not config.tie_word_embeddings:
@@ -69,7 +69,7 @@ class Llama:
         self.norm = RMSNorm(rank, "norm", hidden, config.rms_norm_eps)
 
     def __call__(self, ids: Tensor, at: Placement, caches: list[Tensor]) -> Tensor:
-        residual, update = self.tokens(ids), None
+        residual, partial = self.tokens(ids), None
         for layer, cache in zip(self.layers, caches, strict=True):
-            update = layer(residual, update, at, cache)
-        return self.norm(residual, update)
+            partial = layer(residual, partial, at, cache)
+        return self.norm(residual, partial)

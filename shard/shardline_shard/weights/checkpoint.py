@@ -64,15 +64,34 @@ class Safetensors:
 class RandomWeights:
     """The same numbers at every start, so that a restarted shard carries on as it was."""
 
-    def __init__(self, dtype: torch.dtype, on_progress: Callable[[float], None]) -> None:
-        self._dtype = dtype
+    def __init__(
+        self, dtype: torch.dtype, place: torch.device, on_progress: Callable[[float], None]
+    ) -> None:
+        self._dtype, self._place = dtype, place
         self._on_progress = on_progress
 
     def read(self, name: str, *shares: Share) -> Tensor:
         self._on_progress(0)
-        generator = torch.Generator().manual_seed(zlib.crc32(f"{name}{shares}".encode()))
-        tensor = torch.empty([len(share) for share in shares], dtype=self._dtype)
+        generator = torch.Generator(self._place).manual_seed(zlib.crc32(f"{name}{shares}".encode()))
+        tensor = torch.empty(
+            [len(share) for share in shares], dtype=self._dtype, device=self._place
+        )
         return tensor.uniform_(-0.05, 0.05, generator=generator)
+
+    def check_all_read(self, ignorable: str) -> None:
+        """There is nothing but what was asked for."""
+
+
+class Tally:
+    """Counts what a model asks for, and gives it shapes with no data."""
+
+    def __init__(self) -> None:
+        self.elements = 0
+
+    def read(self, name: str, *shares: Share) -> Tensor:
+        tensor = torch.empty([len(share) for share in shares], device="meta")
+        self.elements += tensor.numel()
+        return tensor
 
     def check_all_read(self, ignorable: str) -> None:
         """There is nothing but what was asked for."""

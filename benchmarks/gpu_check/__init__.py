@@ -1,0 +1,1 @@
+"""Every check and benchmark that needs a GPU: `make gpu-check`."""

@@ -1,0 +1,70 @@
+"""What a shard needs of the thing that it computes on."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from shardline_kernels import Kernels
+from shardline_shard.collectives.epoch import Epoch
+from shardline_shard.collectives.interface import Collective
+
+
+class Device(ABC):
+    """Used from the compute thread alone, but for `pulse`. Nothing in a step waits for it."""
+
+    place: torch.device
+    kernels: Kernels
+    can_record: bool
+    # Defaults, for settings that are not given.
+    step_tokens: int
+    rows: int
+    cache_tokens: int | None  # None takes all the room there is
+
+    @abstractmethod
+    def dtypes(self, stored: torch.dtype) -> tuple[torch.dtype | None, torch.dtype]:
+        """The types of weights and of activations. None keeps each tensor as it is stored."""
+
+    @abstractmethod
+    def prepare(self, weight_bytes: int, dtype: torch.dtype, width: int) -> None:
+        """Checks, before any weights are fetched, all that can be checked."""
+
+    @abstractmethod
+    def cache_room(self, warm_up: Callable[[], None]) -> int:
+        """Bytes that the KV cache may take. `warm_up` runs the largest steps, for measuring."""
+
+    @abstractmethod
+    def lacks_room(self, what: str, needed: int, available: int) -> Exception:
+        """An error that says which flags to change."""
+
+    @abstractmethod
+    def form(self, epoch: Epoch) -> Collective: ...
+
+    @abstractmethod
+    def record(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """Captures the kernels that `forward` calls, and returns a function that replays them."""
+
+    def decode_sizes(self, most: int) -> list[int]:
+        """Batch sizes to record ahead, which others are padded to. With none, each is its own."""
+        return []
+
+    def upload(self, array: NDArray[Any]) -> Tensor:
+        return torch.from_numpy(array)
+
+    def download(self, x: Tensor) -> Tensor:
+        """A copy on the host, which may be read once a later `fence` has been passed."""
+        return x
+
+    def fence(self) -> Callable[[], bool]:
+        """Returns a function that says whether all the work queued so far is done."""
+        return lambda: True
+
+    def use_threads(self, count: int) -> None:  # noqa: B027
+        """This shard's share of the CPUs."""
+
+    def pulse(self) -> int:
+        """Grows as kernels work, on a device where they keep the compute thread busy."""
+        return 0

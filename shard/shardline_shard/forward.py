@@ -1,0 +1,79 @@
+"""Runs the model over a step's tokens. A step of single tokens replays a recording of itself."""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import takewhile
+
+import numpy as np
+from torch import Tensor
+
+from shardline_kernels import Placement
+from shardline_protos import PAGE_TOKENS
+from shardline_protos import wire_pb2 as wire
+from shardline_shard.devices.interface import Device
+from shardline_shard.layers.rank import Rank
+from shardline_shard.models.interface import Model
+from shardline_shard.rows import RowTable
+
+
+class Forward:
+    def __init__(
+        self, model: Model, rank: Rank, device: Device, rows: RowTable, capacity: wire.Capacity
+    ) -> None:
+        self._model, self._rank, self._device, self._rows = model, rank, device, rows
+        self._caches = [
+            rank.cache(capacity.pages + 1, PAGE_TOKENS, model.heads) for _ in model.layers
+        ]
+        # Each token's row, position and id, and each sequence's start, at addresses that stay put.
+        self._inputs = rows.tokens.new_empty(4, capacity.step_tokens + 1)
+        self._sizes = device.decode_sizes(min(capacity.rows, capacity.step_tokens))
+        self._recordings: dict[int, Callable[[], Tensor]] = {}
+
+    def __call__(self, rows: list[int], starts: list[int], counts: list[int]) -> Tensor:
+        """The last hidden state of each token of these chunks."""
+        tokens = sum(counts)
+        if tokens == len(rows) and self._can_record:
+            size = next((size for size in self._sizes if size >= tokens), tokens)
+            padding = size - tokens
+            self._lay_out(rows + [self._rows.spare] * padding, starts + [0] * padding, [1] * size)
+            return self._recording(size)()[:tokens]
+        self._lay_out(rows, starts, counts)
+        decodes = len(list(takewhile(lambda count: count == 1, counts)))
+        return self._run(tokens, len(rows), decodes)
+
+    def record_ahead(self, on_progress: Callable[[float], None]) -> None:
+        """The largest first, so that the rest fit in the memory that it took."""
+        for done, size in enumerate(reversed(self._sizes if self._can_record else [])):
+            if size not in self._recordings:
+                self._lay_out([self._rows.spare] * size, [0] * size, [1] * size)
+                self._recording(size)
+                on_progress(done / len(self._sizes))
+
+    def forget_recordings(self) -> None:
+        self._recordings.clear()
+
+    @property
+    def _can_record(self) -> bool:
+        return self._device.can_record and self._rank.collective.recordable
+
+    def _recording(self, size: int) -> Callable[[], Tensor]:
+        if size not in self._recordings:
+            self._recordings[size] = self._device.record(partial(self._run, size, size, size))
+        return self._recordings[size]
+
+    def _lay_out(self, rows: list[int], starts: list[int], counts: list[int]) -> None:
+        bounds = np.cumsum([0, *counts])
+        tokens = int(bounds[-1])
+        layout = np.zeros((4, tokens + 1), np.int32)
+        layout[:2, :tokens] = np.repeat([rows, starts - bounds[:-1]], counts, axis=1)
+        layout[1] += np.arange(tokens + 1, dtype=np.int32)
+        layout[3, : len(bounds)] = bounds
+        self._inputs[:, : tokens + 1] = self._device.upload(layout)
+        # The ids come from the device: the last step may still be sampling some of them.
+        token_rows, positions, ids, _ = self._inputs[:, :tokens]
+        ids.copy_(self._rows.tokens[token_rows, positions])
+
+    def _run(self, tokens: int, sequences: int, decodes: int) -> Tensor:
+        rows, positions, ids, _ = self._inputs[:, :tokens]
+        at = Placement(positions, rows, self._rows.pages, self._inputs[3, : sequences + 1], decodes)
+        return self._model(ids, at, self._caches)

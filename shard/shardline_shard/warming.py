@@ -1,0 +1,44 @@
+"""Made-up steps that between them call every kernel, and take the most memory that any step can."""
+
+from collections.abc import Iterator
+
+from shardline_protos import wire_pb2 as wire
+from shardline_protos.inference_pb2 import Sampling
+from shardline_shard.runner import SCORE_AT_ONCE
+
+
+def warm_up_steps(capacity: wire.Capacity) -> Iterator[wire.Step]:
+    """All of their sequences write to page 0, so they need no real cache."""
+    longest = capacity.sequence_tokens - 1
+    rows = min(capacity.rows, capacity.step_tokens)
+    costly = Sampling(temperature=1, top_k=2, top_p=0.5, repetition_penalty=2, logit_bias={0: 1})
+    plain = Sampling(top_p=1, repetition_penalty=1)
+
+    # Every row samples, one from the longest history, and prompts take the rest of the budget.
+    step, spare = wire.Step(), capacity.step_tokens - rows
+    counts = []
+    for _ in range(rows):
+        counts.append(min(1 + spare, longest))
+        spare -= counts[-1] - 1
+    for row, count in enumerate(sorted(counts)):
+        start = longest - count if row == 0 else 0
+        admission = _add(step, row, start, count, costly)
+        admission.logprobs = admission.prompt_logprobs = 1
+        admission.prompt_tokens = min(admission.prompt_tokens, SCORE_AT_ONCE + 1)
+        step.masks[row] = b"\xff"
+    yield step
+
+    for count in (min(2, longest, capacity.step_tokens), 1):
+        step = wire.Step()
+        _add(step, 0, 0, count, plain)
+        yield step
+
+
+def _add(step: wire.Step, row: int, start: int, count: int, sampling: Sampling) -> wire.Admission:
+    step.rows.append(row)
+    step.starts.append(start)
+    step.counts.append(count)
+    length = start + count
+    return step.admissions.add(
+        row=row, token_ids=[0] * length, prompt_tokens=length, sampling=sampling
+    )
