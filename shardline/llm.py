@@ -1,11 +1,14 @@
 """Offline batches, on a private server that lives no longer than the object or its process."""
 
 import os
+import random
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from numbers import Integral
+from queue import Empty, SimpleQueue
 from typing import Any, Literal, Self
 
 from pydantic import ValidationError
@@ -22,11 +25,14 @@ from shardline.settings import ServeSettings, describe
 PromptLike = Prompt | Mapping[str, Any]  # the latter has "prompt" or "prompt_token_ids"
 Params = SamplingParams | Sequence[SamplingParams] | None
 TextAndTokens = tuple[str | None, list[int]]
+Pending = Future[RequestOutput]
 Reader = Callable[[Client, Any], TextAndTokens]
 
 
 class LLM:
     """Other keyword arguments are the settings of `shardline serve`, such as `max_model_len`.
+
+    `seed` makes a whole script repeatable, by giving a seed to each request that has none.
 
     Three of vLLM's arguments are accepted and have nothing to change: no code from a model's
     repository is ever run, the tokenizer is always the fast one, and there are no adapters.
@@ -37,6 +43,7 @@ class LLM:
         model: str | os.PathLike[str],
         *,
         tensor_parallel_size: int = 1,
+        seed: int | None = None,
         trust_remote_code: bool = False,
         tokenizer_mode: Literal["auto"] = "auto",
         fully_sharded_loras: bool = False,
@@ -62,9 +69,11 @@ class LLM:
         self._window = min(
             2 * (checked.max_num_seqs or 192) * checked.replicas, checked.max_waiting
         )
-        server = PrivateServer(checked)
-        self._stop = weakref.finalize(self, server.stop)  # also runs at exit
-        self.address = server.address
+        self._settings = checked
+        self._seeds = random.Random(seed)
+        self._server = PrivateServer(checked)
+        self._stop = weakref.finalize(self, self._server.stop)  # also runs at exit
+        self.address = self._server.address
 
     def generate(
         self,
@@ -94,6 +103,16 @@ class LLM:
             chat_messages(conversation)  # A string would otherwise be tokenized as plain text.
         return self._run(list(batch), _read_conversation, sampling_params, use_tqdm)
 
+    def get_tokenizer(self) -> Any:
+        """The model's tokenizer, from transformers."""
+        from transformers import AutoTokenizer
+
+        return AutoTokenizer.from_pretrained(self._settings.model, revision=self._settings.revision)
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """Its unset fields take the model's own defaults."""
+        return SamplingParams()
+
     def close(self) -> None:
         self._stop()
 
@@ -117,6 +136,8 @@ class LLM:
         if len(each) != len(prompts):
             raise ValueError(f"there are {len(prompts)} prompts but {len(each)} SamplingParams")
 
+        each = [replace(p, seed=self._seeds.getrandbits(53)) if p.seed is None else p for p in each]
+
         pool = ThreadPoolExecutor(self._window, "shardline")
         client = Client(self.address, connect_timeout=60)
         try:
@@ -125,13 +146,26 @@ class LLM:
                 for index, (prompt, own) in enumerate(zip(prompts, each, strict=True))
             ]
             bar: dict[str, Any] = {"console": Console(stderr=True), "disable": not show_progress}
-            for future in track(as_completed(futures), "Generating", len(futures), **bar):
+            for future in track(self._as_completed(futures), "Generating", len(futures), **bar):
                 future.result()  # The first failure ends the batch.
             return [future.result() for future in futures]
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
             client.close()  # cancels whatever still runs
             pool.shutdown()
+
+    def _as_completed(self, futures: list[Pending]) -> Iterator[Pending]:
+        """Also watches the server: if that is gone for good, the clients would wait in vain."""
+        done: SimpleQueue[Pending] = SimpleQueue()
+        for future in futures:
+            future.add_done_callback(done.put)
+        left = len(futures)
+        while left:
+            try:
+                yield done.get(timeout=0.2)
+                left -= 1
+            except Empty:
+                self._server.check()
 
 
 def _read_prompt(client: Client, prompt: Any) -> TextAndTokens:
@@ -158,7 +192,7 @@ def _complete(
         raise ValueError(f"n is {params.n}; it must be at least 1")
     try:
         text, tokens = read()
-        seeds = [None if params.seed is None else params.seed + n for n in range(params.n)]
+        seeds = [(params.seed or 0) + n for n in range(params.n)]
         wholes = [join(client.generate(tokens, params, n=1, seed=seed)) for seed in seeds]
     except RequestError as error:
         raise RequestError(error.code(), f"prompt {index}: {error.details()}") from None
@@ -169,6 +203,9 @@ def _complete(
         prompt=text,
         prompt_token_ids=tokens,
         prompt_logprobs=[None, *map(by_token, wholes[0].prompt_logprobs)] if scored else None,
-        outputs=[completion_output(n, whole) for n, whole in enumerate(wholes)],
+        outputs=[
+            completion_output(n, whole, params.stop_token_ids or ())
+            for n, whole in enumerate(wholes)
+        ],
         num_cached_tokens=wholes[0].usage.cached_tokens,
     )

@@ -1,6 +1,6 @@
 """What LLM returns, in the shapes that vLLM's users know."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 
 from shardline_protos import inference_pb2 as api
@@ -18,6 +18,7 @@ class CompletionOutput:
     text: str
     token_ids: list[int]
     finish_reason: str  # "stop" or "length"
+    stop_reason: str | int | None  # which of the request's stop strings or stop tokens ended it
     logprobs: list[dict[int, Logprob]] | None
     cumulative_logprob: float | None
 
@@ -43,13 +44,17 @@ def join(responses: Iterable[api.GenerateResponse]) -> api.GenerateResponse:
     return whole
 
 
-def completion_output(index: int, whole: api.GenerateResponse) -> CompletionOutput:
+def completion_output(
+    index: int, whole: api.GenerateResponse, stop_token_ids: Container[int]
+) -> CompletionOutput:
+    last = whole.token_ids[-1]
     scored = whole.logprobs
     return CompletionOutput(
         index=index,
         text=whole.text,
         token_ids=list(whole.token_ids),
         finish_reason="stop" if whole.finish_reason == api.FINISH_REASON_STOP else "length",
+        stop_reason=whole.matched_stop or (last if last in stop_token_ids else None),
         logprobs=[by_token(entry) for entry in scored] or None,
         cumulative_logprob=sum(entry.logprob for entry in scored) if scored else None,
     )

@@ -31,12 +31,15 @@ class SamplingParams:
     logit_bias: Mapping[int, float] | None = None
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    skip_special_tokens: bool = True
 
     def request(
         self, prompt: Prompt | None = None, messages: Conversation = ()
     ) -> api.GenerateRequest:
         if self.n != 1:
             raise ValueError(f"n is {self.n}, but a stream is one completion; LLM can make several")
+        if not self.skip_special_tokens:
+            raise ValueError("skip_special_tokens=False is not supported; detokenize the token ids")
         return api.GenerateRequest(
             prompt=prompt if isinstance(prompt, str) else None,
             prompt_token_ids=None

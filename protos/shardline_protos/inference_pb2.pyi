@@ -31,6 +31,8 @@ class _FinishReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._E
     """An end token, a stop token or a stop string."""
     FINISH_REASON_LENGTH: _FinishReason.ValueType  # 2
     """max_tokens, or the end of the context."""
+    FINISH_REASON_TOOL_CALLS: _FinishReason.ValueType  # 3
+    """As FINISH_REASON_STOP, after calling tools."""
 
 class FinishReason(_FinishReason, metaclass=_FinishReasonEnumTypeWrapper):
     """Why a stream ended."""
@@ -41,6 +43,8 @@ FINISH_REASON_STOP: FinishReason.ValueType  # 1
 """An end token, a stop token or a stop string."""
 FINISH_REASON_LENGTH: FinishReason.ValueType  # 2
 """max_tokens, or the end of the context."""
+FINISH_REASON_TOOL_CALLS: FinishReason.ValueType  # 3
+"""As FINISH_REASON_STOP, after calling tools."""
 global___FinishReason = FinishReason
 
 class _GroupState:
@@ -92,6 +96,13 @@ class GenerateRequest(google.protobuf.message.Message):
     JSON_SCHEMA_FIELD_NUMBER: builtins.int
     REGEX_FIELD_NUMBER: builtins.int
     RESUME_TOKEN_IDS_FIELD_NUMBER: builtins.int
+    JSON_OBJECT_FIELD_NUMBER: builtins.int
+    TOOLS_FIELD_NUMBER: builtins.int
+    TOOL_CHOICE_FIELD_NUMBER: builtins.int
+    TOOL_NAME_FIELD_NUMBER: builtins.int
+    PARALLEL_TOOL_CALLS_FIELD_NUMBER: builtins.int
+    CHAT_TEMPLATE_KWARGS_FIELD_NUMBER: builtins.int
+    ADD_SPECIAL_TOKENS_FIELD_NUMBER: builtins.int
     prompt: builtins.str
     """Text to continue as it is."""
     model: builtins.str
@@ -107,9 +118,23 @@ class GenerateRequest(google.protobuf.message.Message):
     prompt_logprobs: builtins.int
     """If set, report each prompt token's log-probability, with this many alternatives."""
     json_schema: builtins.str
-    """A JSON schema that the output must match. A server without grammars refuses it."""
+    """A JSON schema that the output must match."""
     regex: builtins.str
-    """A regular expression that the output must match. A server without grammars refuses it."""
+    """A regular expression that the output must match."""
+    json_object: builtins.bool
+    """The output must be a JSON object."""
+    tool_choice: builtins.str
+    """"auto" (the default, with tools), "none", or "required", which a grammar enforces."""
+    tool_name: builtins.str
+    """The one tool that must be called, in place of tool_choice. A grammar enforces it."""
+    parallel_tool_calls: builtins.bool
+    """If false, there is at most one call."""
+    chat_template_kwargs: builtins.str
+    """A JSON object of further variables for the chat template. It may also set
+    add_generation_prompt and continue_final_message.
+    """
+    add_special_tokens: builtins.bool
+    """Whether the tokenizer adds its own special tokens. Default: to prompt, and not to messages."""
     @property
     def messages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ChatMessage]:
         """A conversation, rendered by the model's chat template."""
@@ -133,8 +158,13 @@ class GenerateRequest(google.protobuf.message.Message):
     @property
     def resume_token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Output that the client already has. The stream continues after it, repeating and dropping no
-        text, and it counts as output for limits, penalties and usage. Send the first stream's seed too.
+        text, and it counts as output for limits, penalties, grammar and usage. Send the first stream's
+        seed too.
         """
+
+    @property
+    def tools(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Tool]:
+        """Functions that the model may call. They need messages."""
 
     def __init__(
         self,
@@ -154,15 +184,26 @@ class GenerateRequest(google.protobuf.message.Message):
         json_schema: builtins.str | None = ...,
         regex: builtins.str | None = ...,
         resume_token_ids: collections.abc.Iterable[builtins.int] | None = ...,
+        json_object: builtins.bool = ...,
+        tools: collections.abc.Iterable[global___Tool] | None = ...,
+        tool_choice: builtins.str = ...,
+        tool_name: builtins.str = ...,
+        parallel_tool_calls: builtins.bool | None = ...,
+        chat_template_kwargs: builtins.str = ...,
+        add_special_tokens: builtins.bool | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_json_schema", b"_json_schema", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_prompt", b"_prompt", "_prompt_logprobs", b"_prompt_logprobs", "_regex", b"_regex", "json_schema", b"json_schema", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "regex", b"regex", "sampling", b"sampling"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_json_schema", b"_json_schema", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_prompt", b"_prompt", "_prompt_logprobs", b"_prompt_logprobs", "_regex", b"_regex", "ignore_eos", b"ignore_eos", "json_schema", b"json_schema", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "messages", b"messages", "min_tokens", b"min_tokens", "model", b"model", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "regex", b"regex", "resume_token_ids", b"resume_token_ids", "sampling", b"sampling", "stop", b"stop", "stop_token_ids", b"stop_token_ids"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_add_special_tokens", b"_add_special_tokens", "_json_schema", b"_json_schema", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_parallel_tool_calls", b"_parallel_tool_calls", "_prompt", b"_prompt", "_prompt_logprobs", b"_prompt_logprobs", "_regex", b"_regex", "add_special_tokens", b"add_special_tokens", "json_schema", b"json_schema", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "parallel_tool_calls", b"parallel_tool_calls", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "regex", b"regex", "sampling", b"sampling"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_add_special_tokens", b"_add_special_tokens", "_json_schema", b"_json_schema", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_parallel_tool_calls", b"_parallel_tool_calls", "_prompt", b"_prompt", "_prompt_logprobs", b"_prompt_logprobs", "_regex", b"_regex", "add_special_tokens", b"add_special_tokens", "chat_template_kwargs", b"chat_template_kwargs", "ignore_eos", b"ignore_eos", "json_object", b"json_object", "json_schema", b"json_schema", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "messages", b"messages", "min_tokens", b"min_tokens", "model", b"model", "parallel_tool_calls", b"parallel_tool_calls", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "regex", b"regex", "resume_token_ids", b"resume_token_ids", "sampling", b"sampling", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "tool_choice", b"tool_choice", "tool_name", b"tool_name", "tools", b"tools"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_add_special_tokens", b"_add_special_tokens"]) -> typing.Literal["add_special_tokens"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_json_schema", b"_json_schema"]) -> typing.Literal["json_schema"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_logprobs", b"_logprobs"]) -> typing.Literal["logprobs"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_max_tokens", b"_max_tokens"]) -> typing.Literal["max_tokens"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls"]) -> typing.Literal["parallel_tool_calls"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_prompt", b"_prompt"]) -> typing.Literal["prompt"] | None: ...
     @typing.overload
@@ -180,19 +221,89 @@ class ChatMessage(google.protobuf.message.Message):
 
     ROLE_FIELD_NUMBER: builtins.int
     CONTENT_FIELD_NUMBER: builtins.int
+    TOOL_CALLS_FIELD_NUMBER: builtins.int
+    TOOL_CALL_ID_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
     role: builtins.str
     """Who speaks: "system", "user", "assistant", or any other role that the template knows."""
     content: builtins.str
     """What they say."""
+    tool_call_id: builtins.str
+    """For the role "tool", the call that this is the result of."""
+    name: builtins.str
+    """The speaker's name, for templates that use one."""
+    @property
+    def tool_calls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ToolCall]:
+        """For an assistant's turn, the calls that it made."""
+
     def __init__(
         self,
         *,
         role: builtins.str = ...,
         content: builtins.str = ...,
+        tool_calls: collections.abc.Iterable[global___ToolCall] | None = ...,
+        tool_call_id: builtins.str = ...,
+        name: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["content", b"content", "role", b"role"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["content", b"content", "name", b"name", "role", b"role", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]) -> None: ...
 
 global___ChatMessage = ChatMessage
+
+@typing.final
+class Tool(google.protobuf.message.Message):
+    """A function that the model may call."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    DESCRIPTION_FIELD_NUMBER: builtins.int
+    PARAMETERS_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """Up to 64 letters, digits, dots, dashes and underscores."""
+    description: builtins.str
+    """What it does, for the model to read."""
+    parameters: builtins.str
+    """The JSON schema of its arguments. Empty means that it takes none."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        description: builtins.str = ...,
+        parameters: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["description", b"description", "name", b"name", "parameters", b"parameters"]) -> None: ...
+
+global___Tool = Tool
+
+@typing.final
+class ToolCall(google.protobuf.message.Message):
+    """A call of a tool or, in a stream, the next piece of one."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    INDEX_FIELD_NUMBER: builtins.int
+    ID_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    ARGUMENTS_FIELD_NUMBER: builtins.int
+    index: builtins.int
+    """Which of the response's calls this is, from 0."""
+    id: builtins.str
+    """In a call's first piece only."""
+    name: builtins.str
+    """In a call's first piece only."""
+    arguments: builtins.str
+    """A JSON object, once a call's pieces are joined."""
+    def __init__(
+        self,
+        *,
+        index: builtins.int = ...,
+        id: builtins.str = ...,
+        name: builtins.str = ...,
+        arguments: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["arguments", b"arguments", "id", b"id", "index", b"index", "name", b"name"]) -> None: ...
+
+global___ToolCall = ToolCall
 
 @typing.final
 class Sampling(google.protobuf.message.Message):
@@ -294,6 +405,8 @@ class GenerateResponse(google.protobuf.message.Message):
     SEED_FIELD_NUMBER: builtins.int
     FINISH_REASON_FIELD_NUMBER: builtins.int
     USAGE_FIELD_NUMBER: builtins.int
+    MATCHED_STOP_FIELD_NUMBER: builtins.int
+    TOOL_CALLS_FIELD_NUMBER: builtins.int
     text: builtins.str
     """Whole characters, without special tokens. Bytes left incomplete at the end become U+FFFD.
     Text that may be the start of a stop string waits for a later message.
@@ -302,6 +415,8 @@ class GenerateResponse(google.protobuf.message.Message):
     """First message only: the seed in use."""
     finish_reason: global___FinishReason.ValueType
     """Last message only."""
+    matched_stop: builtins.str
+    """Last message only: the stop string that ended the stream, if one did."""
     @property
     def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The new tokens, including one that ends the stream."""
@@ -320,6 +435,10 @@ class GenerateResponse(google.protobuf.message.Message):
     def usage(self) -> global___Usage:
         """Last message only."""
 
+    @property
+    def tool_calls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ToolCall]:
+        """Pieces of tool calls, at most one for each call. Their text is left out of text."""
+
     def __init__(
         self,
         *,
@@ -330,9 +449,11 @@ class GenerateResponse(google.protobuf.message.Message):
         seed: builtins.int | None = ...,
         finish_reason: global___FinishReason.ValueType = ...,
         usage: global___Usage | None = ...,
+        matched_stop: builtins.str = ...,
+        tool_calls: collections.abc.Iterable[global___ToolCall] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_seed", b"_seed", "seed", b"seed", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_seed", b"_seed", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "seed", b"seed", "text", b"text", "token_ids", b"token_ids", "usage", b"usage"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_seed", b"_seed", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "matched_stop", b"matched_stop", "prompt_logprobs", b"prompt_logprobs", "seed", b"seed", "text", b"text", "token_ids", b"token_ids", "tool_calls", b"tool_calls", "usage", b"usage"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_seed", b"_seed"]) -> typing.Literal["seed"] | None: ...
 
 global___GenerateResponse = GenerateResponse
@@ -575,20 +696,37 @@ class TokenizeRequest(google.protobuf.message.Message):
 
     PROMPT_FIELD_NUMBER: builtins.int
     MESSAGES_FIELD_NUMBER: builtins.int
+    TOOLS_FIELD_NUMBER: builtins.int
+    CHAT_TEMPLATE_KWARGS_FIELD_NUMBER: builtins.int
+    ADD_SPECIAL_TOKENS_FIELD_NUMBER: builtins.int
     prompt: builtins.str
     """Plain text."""
+    chat_template_kwargs: builtins.str
+    """As in GenerateRequest."""
+    add_special_tokens: builtins.bool
+    """As in GenerateRequest."""
     @property
     def messages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ChatMessage]:
         """A conversation, rendered by the model's chat template."""
+
+    @property
+    def tools(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Tool]:
+        """As in GenerateRequest."""
 
     def __init__(
         self,
         *,
         prompt: builtins.str | None = ...,
         messages: collections.abc.Iterable[global___ChatMessage] | None = ...,
+        tools: collections.abc.Iterable[global___Tool] | None = ...,
+        chat_template_kwargs: builtins.str = ...,
+        add_special_tokens: builtins.bool | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_prompt", b"_prompt", "prompt", b"prompt"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_prompt", b"_prompt", "messages", b"messages", "prompt", b"prompt"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_add_special_tokens", b"_add_special_tokens", "_prompt", b"_prompt", "add_special_tokens", b"add_special_tokens", "prompt", b"prompt"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_add_special_tokens", b"_add_special_tokens", "_prompt", b"_prompt", "add_special_tokens", b"add_special_tokens", "chat_template_kwargs", b"chat_template_kwargs", "messages", b"messages", "prompt", b"prompt", "tools", b"tools"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_add_special_tokens", b"_add_special_tokens"]) -> typing.Literal["add_special_tokens"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_prompt", b"_prompt"]) -> typing.Literal["prompt"] | None: ...
 
 global___TokenizeRequest = TokenizeRequest

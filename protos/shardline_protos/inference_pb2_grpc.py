@@ -30,7 +30,7 @@ class InferenceServiceStub(object):
 
     Errors are status codes whose message names the field, the value and the limit:
     INVALID_ARGUMENT, NOT_FOUND (model), RESOURCE_EXHAUSTED (queue full), UNAVAILABLE (draining, or
-    no group came back in time) and INTERNAL.
+    no group came back in time), UNAUTHENTICATED and INTERNAL.
     """
 
     def __init__(self, channel):
@@ -66,7 +66,7 @@ class InferenceServiceServicer(object):
 
     Errors are status codes whose message names the field, the value and the limit:
     INVALID_ARGUMENT, NOT_FOUND (model), RESOURCE_EXHAUSTED (queue full), UNAVAILABLE (draining, or
-    no group came back in time) and INTERNAL.
+    no group came back in time), UNAUTHENTICATED and INTERNAL.
     """
 
     def Generate(self, request, context):
@@ -133,7 +133,7 @@ class InferenceService(object):
 
     Errors are status codes whose message names the field, the value and the limit:
     INVALID_ARGUMENT, NOT_FOUND (model), RESOURCE_EXHAUSTED (queue full), UNAVAILABLE (draining, or
-    no group came back in time) and INTERNAL.
+    no group came back in time), UNAUTHENTICATED and INTERNAL.
     """
 
     @staticmethod

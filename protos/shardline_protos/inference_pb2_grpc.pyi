@@ -22,7 +22,7 @@ class InferenceServiceStub:
 
     Errors are status codes whose message names the field, the value and the limit:
     INVALID_ARGUMENT, NOT_FOUND (model), RESOURCE_EXHAUSTED (queue full), UNAVAILABLE (draining, or
-    no group came back in time) and INTERNAL.
+    no group came back in time), UNAUTHENTICATED and INTERNAL.
     """
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
@@ -55,7 +55,7 @@ class InferenceServiceAsyncStub:
 
     Errors are status codes whose message names the field, the value and the limit:
     INVALID_ARGUMENT, NOT_FOUND (model), RESOURCE_EXHAUSTED (queue full), UNAVAILABLE (draining, or
-    no group came back in time) and INTERNAL.
+    no group came back in time), UNAUTHENTICATED and INTERNAL.
     """
 
     Generate: grpc.aio.UnaryStreamMultiCallable[
@@ -87,7 +87,7 @@ class InferenceServiceServicer(metaclass=abc.ABCMeta):
 
     Errors are status codes whose message names the field, the value and the limit:
     INVALID_ARGUMENT, NOT_FOUND (model), RESOURCE_EXHAUSTED (queue full), UNAVAILABLE (draining, or
-    no group came back in time) and INTERNAL.
+    no group came back in time), UNAUTHENTICATED and INTERNAL.
     """
 
     @abc.abstractmethod

@@ -212,6 +212,7 @@ class Report(google.protobuf.message.Message):
     LEAVING_FIELD_NUMBER: builtins.int
     LAST_WORDS_FIELD_NUMBER: builtins.int
     NUMBER_FIELD_NUMBER: builtins.int
+    WEIGHTS_FIELD_NUMBER: builtins.int
     protocol: builtins.int
     """The version of this protocol that it speaks. This field and Dismissal never change."""
     instance: builtins.int
@@ -244,6 +245,8 @@ class Report(google.protobuf.message.Message):
     """Why it is exiting this instant, if it is."""
     number: builtins.int
     """Counts its reports, so that those still queued on an old connection are known to be old."""
+    weights: builtins.str
+    """Set once it has loaded: a digest of its weight files and their type, the same on every rank."""
     @property
     def model(self) -> global___Model:
         """The model that it holds or is loading, without the config. Unset before any Welcome."""
@@ -273,9 +276,10 @@ class Report(google.protobuf.message.Message):
         leaving: builtins.bool = ...,
         last_words: builtins.str = ...,
         number: builtins.int = ...,
+        weights: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["capacity", b"capacity", "model", b"model"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["all_reduce", b"all_reduce", "broken", b"broken", "capacity", b"capacity", "cpu_pool", b"cpu_pool", "device", b"device", "group", b"group", "host", b"host", "instance", b"instance", "last_words", b"last_words", "leaving", b"leaving", "model", b"model", "number", b"number", "phase", b"phase", "pid", b"pid", "progress", b"progress", "protocol", b"protocol", "rank", b"rank", "tp", b"tp"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["all_reduce", b"all_reduce", "broken", b"broken", "capacity", b"capacity", "cpu_pool", b"cpu_pool", "device", b"device", "group", b"group", "host", b"host", "instance", b"instance", "last_words", b"last_words", "leaving", b"leaving", "model", b"model", "number", b"number", "phase", b"phase", "pid", b"pid", "progress", b"progress", "protocol", b"protocol", "rank", b"rank", "tp", b"tp", "weights", b"weights"]) -> None: ...
 
 global___Report = Report
 

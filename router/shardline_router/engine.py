@@ -108,8 +108,9 @@ class Engine:
             self.membership.lose(member.connection, "sent a result that fits no step")
             return []
         member.group.steps += 1
+        member.group.failed_epochs = 0
         self._spans.end(member.group.name, result.number)
-        return scheduler.apply(result)
+        return self.dispatcher.apply(member.group.name, result)
 
     def _act(self) -> None:
         """Carries out decisions and plans steps, until neither leads to more."""

@@ -5,6 +5,7 @@ from shardline_router.errors import RequestError
 
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
+MAX_MESSAGE_BYTES = 16 << 20
 UNBOUNDED = 2**31 - 1
 
 _ABOVE_ZERO = 1e-30  # still so in float32

@@ -1,5 +1,7 @@
 """The router's settings. Each is also a flag, an environment variable and a row of the docs."""
 
+from typing import Literal
+
 from pydantic import BaseModel, Field
 
 
@@ -12,6 +14,12 @@ class RouterSettings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False
     max_model_len: int | None = Field(
         None, ge=2, description="The most tokens in a prompt and its output. Default: the model's."
     )
+    chat_template: str | None = Field(
+        None, description="A Jinja file, or its text, to use in place of the model's chat template."
+    )
+    tool_call_parser: Literal["auto", "hermes", "llama3", "mistral"] = Field(
+        "auto", description="How the model writes tool calls. `auto` goes by the chat template."
+    )
     host: str = Field("127.0.0.1", description="The address to serve clients on.")
     port: int = Field(50051, ge=0, le=65535, description="The gRPC port. 0 picks a free one.")
     http_port: int = Field(8000, ge=0, le=65535, description="The HTTP port. 0 picks a free one.")
@@ -20,6 +28,9 @@ class RouterSettings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False
     )
     max_waiting: int = Field(
         4096, ge=1, description="The most requests that may wait; more are refused."
+    )
+    max_unread_bytes: int = Field(
+        4 << 20, ge=1024, description="The most output that may wait for a client to read it."
     )
     recovery_timeout: float = Field(
         120, gt=0, description="Seconds that requests wait for a group before they fail."

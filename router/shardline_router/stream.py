@@ -65,14 +65,15 @@ class Stream:
         if sequence.request.resumed:
             self._detokenizer.skip(sequence.request.resumed)
             # A last token comes with all the text that was held back, so none is owed for it.
-            self._finish_if(sequence.finish_reason(sequence.max_length))
+            self._finish_if(sequence.finish_reason())
         if self.finished:
             self._readable.set()
 
     def _finish_if(self, reason: api.FinishReason.ValueType) -> None:
-        if reason := api.FINISH_REASON_STOP if self._detokenizer.stopped else reason:
+        if reason := api.FINISH_REASON_STOP if self._detokenizer.matched_stop else reason:
             self.finished = True
             self._unsent.finish_reason = reason
+            self._unsent.matched_stop = self._detokenizer.matched_stop
             self._unsent.usage.prompt_tokens = len(self.sequence.request.prompt)
             self._unsent.usage.completion_tokens = self._detokenizer.tokens
             self._unsent.usage.cached_tokens = self.sequence.cached_tokens

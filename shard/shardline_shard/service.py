@@ -170,6 +170,7 @@ class Shard:
             report.device = str(self._worker.device.place)
         if self._worker.capacity:
             report.capacity.CopyFrom(self._worker.capacity)
+            report.weights = self._worker.weights
         self._link.send(wire.ToRouter(epoch=epoch.key if epoch else None, report=report))
         if self._health:
             self._health.set_serving(

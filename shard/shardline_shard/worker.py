@@ -32,6 +32,7 @@ class Worker:
         self.vitals = Vitals()
         self.device: Device | None = None  # set once opened
         self.capacity: wire.Capacity | None = None  # set once loaded
+        self.weights = ""
         self.error: Exception | None = None  # set if the thread has died of it
         self.threads = 1
         self._settings = settings
@@ -95,7 +96,7 @@ class Worker:
 
     def _load(self, spec: wire.Model) -> None:
         self._runner = load(spec, self._settings, self._device, self.vitals)
-        self.capacity = self._runner.capacity
+        self.weights, self.capacity = self._runner.weights, self._runner.capacity
         self._enter(wire.PHASE_WAITING)
 
     def _form(self, epoch: Epoch) -> None:

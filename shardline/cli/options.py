@@ -14,11 +14,19 @@ F = TypeVar("F", bound=Callable[..., Any])
 S = TypeVar("S", bound=BaseModel)
 
 
+class _Option(click.Option):
+    def resolve_envvar_value(self, ctx: click.Context) -> str | None:
+        value = super().resolve_envvar_value(ctx)
+        # For a Service named shardline, Kubernetes sets SHARDLINE_PORT=tcp://10.0.0.1:50051.
+        is_service_link = str(self.name).endswith("port") and str(value).startswith("tcp://")
+        return None if is_service_link else value
+
+
 def option(*flags: str, fallbacks: Sequence[str] = (), **details: Any) -> Callable[[F], F]:
     """A click option that can also be set by SHARDLINE_<FLAG>, or failing that by `fallbacks`."""
     names = [flag[2:].replace("-", "_").upper() for flag in flags if flag.startswith("--")]
     variables = [*(f"SHARDLINE_{name}" for name in names), *fallbacks]
-    return click.option(*flags, envvar=variables, show_default=True, **details)
+    return click.option(*flags, cls=_Option, envvar=variables, show_default=True, **details)
 
 
 def settings_options(

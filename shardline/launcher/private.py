@@ -17,28 +17,31 @@ class PrivateServer:
     def __init__(self, settings: ServeSettings) -> None:
         self._owner = os.getpid()
         self._drain_timeout = settings.drain_timeout
-        inbox, to_owner = notices.channel()
-        with inbox:
-            with to_owner:
-                self._process = subprocess.Popen(
-                    children.command("supervisor", to_owner, self._owner),
-                    env=children.environment(settings),
-                    stdin=subprocess.DEVNULL,
-                    pass_fds=[to_owner.fileno()],
-                    start_new_session=True,  # A notebook's interrupt is for the cell, not for it.
-                )
-            try:
-                notice = notices.receive(inbox)
-                if notice is None:
-                    raise LaunchError(
-                        f"the launcher {children.describe_exit(self._process.wait())}"
-                    )
-                if notice.view is None:
-                    raise LaunchError(notice.error)
-            except BaseException:
-                self._kill()
-                raise
+        self._inbox, to_owner = notices.channel()
+        with to_owner:
+            self._process = subprocess.Popen(
+                children.command("supervisor", to_owner, self._owner),
+                env=children.environment(settings),
+                stdin=subprocess.DEVNULL,
+                pass_fds=[to_owner.fileno()],
+                start_new_session=True,  # A notebook's interrupt is for the cell, not for it.
+            )
+        self._failure = ""
+        try:
+            notice = notices.receive(self._inbox)
+            if not (notice and notice.view):
+                raise LaunchError(self._explain(notice))
+        except BaseException:
+            self._kill()
+            raise
         self.address = notice.view.address
+
+    def check(self) -> None:
+        """Raises if the server has ended by itself."""
+        if not self._failure and self._process.poll() is not None:
+            self._failure = self._explain(notices.receive(self._inbox))
+        if self._failure:
+            raise LaunchError(self._failure)
 
     def stop(self) -> None:
         if os.getpid() != self._owner:
@@ -51,6 +54,12 @@ class PrivateServer:
         finally:
             self._kill()
 
+    def _explain(self, last: notices.Notice | None) -> str:
+        return (
+            last.error if last else f"the launcher {children.describe_exit(self._process.wait())}"
+        )
+
     def _kill(self) -> None:
         self._process.kill()  # Its children die with it.
         self._process.wait()
+        self._inbox.close()

@@ -16,12 +16,14 @@ class RestartPolicy:
         """Without this, a shard that is merely unlucky would wait longer each time."""
         self._deaths = 0
 
-    def died(self) -> float | None:
-        """Seconds to wait before the next start, or None if it will clearly never work."""
+    @property
+    def hopeless(self) -> bool:
+        return self._false_starts > MAX_FALSE_STARTS
+
+    def died(self) -> float:
+        """Seconds to wait before the next start."""
         self._deaths += 1
         self._false_starts += 1
-        if self._false_starts > MAX_FALSE_STARTS:
-            return None
         if self._deaths == 1:
             return 0
         return float(min(_FIRST_DELAY * 2 ** min(self._deaths - 2, 10), _LONGEST_DELAY))

@@ -72,7 +72,7 @@ class Supervisor:
         self._children = [self._router, *self._shards]
         self._view: RouterView | None = None  # None while no router is serving
         self._was_ready = False
-        self._stop_requests = 0
+        self._stopping = self._impatient = False
         self._inbox, self._to_supervisor = notices.channel()
         self._wakeups, self._waker = socket.socketpair()
         self._next_beat = 0.0
@@ -89,7 +89,7 @@ class Supervisor:
             self._start(self._router)
             importlib.import_module("shardline_shard.service")  # while the router starts
             gc.freeze()  # so that collections in the forks leave the shared pages alone
-            while not self._stop_requests:
+            while not self._stopping:
                 self._turn(self._children)
             self._stop()
         finally:
@@ -99,22 +99,24 @@ class Supervisor:
                 if child.pid:
                     os.waitpid(child.pid, 0)
 
-    def _request_stop(self, *_: object) -> None:
-        self._stop_requests += 1
+    def _request_stop(self, number: int, _: object) -> None:
+        self._impatient |= self._stopping and number == signal.SIGINT
+        self._stopping = True
 
     def _stop(self) -> None:
         """The router drains first, and until it has, dead shards are still replaced."""
-        log.info("stopping; a second signal stops at once")
+        log.info("stopping; a second Ctrl-C stops at once")
         drain = self._settings.drain_timeout if self._view else 0
+        replaced = self._shards if self._view else []
         for leaving, kept, seconds in [
-            ([self._router], self._shards, drain),
+            ([self._router], replaced, drain),
             (self._shards, [], 0),
         ]:
             deadline = time.monotonic() + seconds + _STOP_GRACE
             for child in leaving:
                 child.signal(signal.SIGTERM)
             while any(child.pid for child in leaving):
-                if self._stop_requests > 1 or time.monotonic() > deadline:
+                if self._impatient or time.monotonic() > deadline:
                     return
                 self._turn(kept)
 
@@ -173,13 +175,14 @@ class Supervisor:
                     shard.policy.progressed()
                     self._router.policy.progressed()
                 shard.steps = steps[shard.group]
-        if not self._was_ready and all(shard.group in steps for shard in self._shards):
+        announced = self._was_ready or self._stopping
+        if not announced and all(shard.group in steps for shard in self._shards):
             self._was_ready = True
             self._on_ready(view)
 
     def _beat(self) -> None:
         if self._owner and os.getppid() != self._owner:
-            self._stop_requests = 2
+            self._stopping = self._impatient = True
         # Only a router that is itself being heard from can vouch that a shard is missing.
         heard = self._view and self._router.unseen_for <= BEAT_SECONDS
         for child in self._children if heard else [self._router]:
@@ -195,7 +198,8 @@ class Supervisor:
         if code == CANNOT_START and not self._was_ready:
             raise LaunchError(child.error)
         cause = f"failed: {child.error}" if child.error else children.describe_exit(code)
-        if (delay := child.policy.died()) is None:
+        delay, ready = child.policy.died(), self._view.steps_of_ready_groups if self._view else {}
+        if child.policy.hopeless and not (self._was_ready and ready.keys() - {child.group}):
             raise LaunchError(f"gave up restarting {child}, which {cause}")
         log.error("%s %s; restarting it %s", child, cause, f"in {delay:g} s" if delay else "now")
         child.start_at = time.monotonic() + delay

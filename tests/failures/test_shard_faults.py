@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,7 @@ import pytest
 
 from shardline import RequestError
 from tests.rig import faults
-from tests.rig.checkpoints import SMOLLM
+from tests.rig.checkpoints import SMOLLM, save_llama
 from tests.rig.faults import GLOO, FaultyServer, Load, frozen, outcome
 from tests.rig.oracle import random_prompt, reference_tokenizer
 from tests.rig.processes import Process, Server, wait_for
@@ -127,11 +128,19 @@ def test_a_death_during_a_shared_prefix_poisons_no_page(faulty):
 def test_a_request_that_kills_shards_fails_alone(faulty):
     with Load(faulty.client, streams=4) as load:
         tripwire = faulty.arm(400, 1, "always kill")
-        with pytest.raises(RequestError, match="died repeatedly") as raised:
+        with pytest.raises(RequestError, match="failed repeatedly") as raised:
             clean(faulty, random_prompt(390))
         tripwire.unlink()
         assert raised.value.code() == grpc.StatusCode.INTERNAL
         load.wait_for_progress()
+
+
+def test_a_group_that_forms_but_cannot_finish_a_step_hangs_no_stream(llama):
+    with FaultyServer(llama, "--tp", 2, armed=[(120, 1, "always cut")]) as server:
+        before = pids(server)
+        with pytest.raises(RequestError, match="failed repeatedly"):
+            clean(server)
+        assert pids(server) == before
 
 
 def test_a_survivor_leaks_nothing_over_many_epochs(faulty):
@@ -182,3 +191,13 @@ def test_a_shard_that_can_never_start_is_given_up_on(llama):
         *(f"in {delay} s" for delay in (0.25, 0.5, 1, 2, 4)),
     ]
     assert re.search("gave up restarting rank 0.*ZeroDivisionError", server.output.splitlines()[-1])
+
+
+def test_a_rank_with_other_weights_is_refused_and_the_other_replica_serves_on(llama, tmp_path):
+    folder = shutil.copytree(llama, tmp_path / "model")
+    with Server(folder, "--tp", 2, "--replicas", 2) as server:
+        expected = clean(server)
+        shutil.copy(save_llama(tmp_path / "tuned", spread=0.3) / "model.safetensors", folder)
+        os.kill(pids(server)[1], signal.SIGKILL)
+        server.expect("weight files or --dtype differ .* restarting it in 8 s")
+        assert clean(server) == expected

@@ -85,6 +85,7 @@ def test_sigterm_drains(llama, whom):
             for pid in [server.pid, *(server.descendants if whom == "every process" else [])]:
                 os.kill(pid, signal.SIGTERM)
             wait_for(lambda: not is_serving(server.address), "health to say so")
+            os.kill(server.pid, signal.SIGTERM)  # Only a second Ctrl-C cuts a drain short.
             assert stub.Generate(LONG).code() == grpc.StatusCode.UNAVAILABLE
         assert join([first, *stream]).usage.completion_tokens == 2000
         assert server.wait() == 0
@@ -118,7 +119,7 @@ def test_a_stop_during_the_start_is_quiet_too(llama):
         tree = wait_for(lambda: server.descendants)
         assert server.stop() == 0
         assert not any(map(is_alive, tree))
-        assert not {"WARNING", "ERROR", "Traceback"} & set(server.output.split())
+        assert not {"WARNING", "ERROR", "Traceback", "Ready:"} & set(server.output.split())
 
 
 SCRIPT = """

@@ -6,6 +6,7 @@ and each position in a sequence. A tripwire fires once, unless its action starts
 
 import os
 import signal
+import socket
 import time
 from pathlib import Path
 
@@ -17,6 +18,7 @@ ACTIONS = {
     "freeze": lambda: os.kill(os.getpid(), signal.SIGSTOP),
     "wedge": lambda: time.sleep(3600),  # the compute thread alone
     "raise": lambda: 1 / 0,
+    "cut": lambda: socket.socketpair()[0].send(b"the other end is closed"),  # a ConnectionError
 }
 
 

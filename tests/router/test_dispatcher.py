@@ -13,10 +13,11 @@ def dispatcher_of(**groups):
 
 
 def run(dispatcher, name, steps=1000):
-    scheduler, group = dispatcher.schedulers[name], SimulatedGroup()
+    scheduler, group, outputs = dispatcher.schedulers[name], SimulatedGroup(), []
     for _ in range(steps):
         if step := scheduler.plan():
-            scheduler.apply(group.run(step.encode()))
+            outputs += dispatcher.apply(name, group.run(step.encode()))
+    return outputs
 
 
 def queues(dispatcher):
@@ -73,12 +74,27 @@ def test_once_an_outage_has_outlasted_the_timeout_new_requests_do_not_wait_it_ou
     assert failed == [(early, grpc.StatusCode.UNAVAILABLE), (late, grpc.StatusCode.UNAVAILABLE)]
 
 
-def test_deaths_while_redoing_proven_work_are_no_evidence_against_a_request():
-    dispatcher, bystander = dispatcher_of(a=64), sequence([1] * 200, max_tokens=9)
-    dispatcher.add(bystander)
+def test_deaths_while_redoing_proven_work_are_weak_evidence_but_not_endless():
+    dispatcher, replayed, deaths = dispatcher_of(a=64), sequence([1] * 200, max_tokens=9), 0
+    dispatcher.add(replayed)
     run(dispatcher, "a", steps=1)
-    for _ in range(10):
+    while not dispatcher.failures and deaths < 100:
+        dispatcher.schedulers["a"].plan()
         dispatcher.close("a", crashed=True)
         dispatcher.open("a", capacity(step_tokens=32))
-        assert dispatcher.schedulers["a"].plan()
-    assert (dispatcher.failures, bystander.strikes) == ([], 0)
+        deaths += 1
+    assert deaths == 1 + 12
+
+
+def test_a_stream_that_outgrows_a_smaller_group_waits_for_a_larger_one():
+    dispatcher, stream = dispatcher_of(large=64, small=2), sequence([1], max_tokens=100)
+    dispatcher.add(stream)
+    outputs = run(dispatcher, "large", steps=5)
+    dispatcher.close("large", crashed=True)
+    outputs += run(dispatcher, "small")
+    dispatcher.add(sequence([2] * 50))  # too long for the small group, but the other may return
+    assert (len(stream.tokens), dispatcher.waiting, dispatcher.failures) == (32, 2, [])
+    dispatcher.open("large", capacity())
+    outputs += run(dispatcher, "large")
+    endings = [bool(output.finish_reason) for output in outputs if output.sequence is stream]
+    assert endings == [False] * 99 + [True]

@@ -75,7 +75,7 @@ def test_text_ends_before_the_first_stop_however_it_is_cut(pieces, stops):
         held = seen.removeprefix(sent)
         assert not held or any(stop.startswith(held) for stop in stops), "held back needlessly"
     expected = first_stop("".join(pieces), stops)
-    assert matcher.matched == (expected is not None)
+    assert bool(matcher.matched) == (expected is not None)
     assert sent + matcher.flush() == ("".join(pieces) if expected is None else expected)
 
 
@@ -84,18 +84,18 @@ def test_skipping_resumed_tokens_leaves_the_state_that_feeding_them_does(text, c
     fed, skipped = (Detokenizer(lambda byte: bytes([byte]), ("aüa",), min_tokens) for _ in range(2))
     head, tail = list(text.encode())[:cut], list(text.encode())[cut:]
     for byte in head:
-        if not fed.stopped:
+        if not fed.matched_stop:
             fed.feed(byte)
     skipped.skip(head)
-    assert skipped.stopped == fed.stopped
-    if not fed.stopped:
+    assert bool(skipped.matched_stop) == bool(fed.matched_stop)
+    if not fed.matched_stop:
         assert [*map(skipped.feed, tail)] == [*map(fed.feed, tail)]
 
 
 def test_a_stop_string_within_min_tokens_passes():
     detokenizer = Detokenizer(lambda token_id: bytes([token_id]), stops=("..",), min_tokens=3)
     assert "".join(detokenizer.feed(byte) for byte in b"a..b..") == "a..b"
-    assert detokenizer.stopped
+    assert detokenizer.matched_stop
 
 
 def test_a_long_prompt_holds_up_neither_the_loop_nor_a_short_prompt(tokenizers):

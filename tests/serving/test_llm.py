@@ -1,3 +1,4 @@
+import psutil
 import pytest
 import torch
 
@@ -99,6 +100,24 @@ def test_closing_ends_every_process_and_spares_another_llm(llm, gpt2):
     with pytest.raises(RuntimeError, match="closed"):
         other.generate("a")
     assert llm.generate("a", GREEDY)[0].outputs[0].token_ids
+
+
+def test_a_seed_repeats_a_script_and_a_dead_launcher_is_named_at_once(gpt2):
+    with LLM(gpt2, seed=0) as first, LLM(gpt2, seed=0) as second:
+        results = first.generate(["a", "a"], first.get_default_sampling_params())
+        assert results[0].outputs != results[1].outputs
+        assert results == second.generate(["a", "a"])
+        with Client(first.address) as client:
+            psutil.Process(client.status().router_pid).parent().kill()
+        with pytest.raises(LaunchError, match="the launcher was killed by signal 9"):
+            first.generate(["a"] * 100)
+
+
+def test_stop_reason_names_the_string_or_token(llm):
+    (seven,) = llm.get_tokenizer().encode("7")
+    stops = [{"stop": "777"}, {"stop_token_ids": [seven]}, {}]
+    results = llm.generate(["a"] * 3, [SamplingParams(logit_bias={seven: 100}, **s) for s in stops])
+    assert [result.outputs[0].stop_reason for result in results] == ["777", seven, None]
 
 
 def test_bad_arguments_are_named(llama, tmp_path):

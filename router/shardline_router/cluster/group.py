@@ -17,6 +17,11 @@ class Member:
     rivals: dict[int, int] = field(default_factory=dict)  # reports since each claimed its rank
     heir: tuple[bytes, wire.Report] | None = None  # the last such claim
 
+    def peer_unlike(self, weights: str) -> "Member | None":
+        """Ranks with different weights would form a group, and serve nonsense."""
+        peers = self.group.members.values()
+        return next((peer for peer in peers if peer.report.weights not in ("", weights)), None)
+
     def __str__(self) -> str:
         return f"rank {self.rank} (pid {self.report.pid} on {self.report.host!r})"
 
@@ -31,7 +36,7 @@ class Group:
     formed: bool = False  # whether its ranks have been told to start this epoch
     steps: int = 0
     broken_for: float = 0  # seconds for which a rank has been out of touch with its peers
-    failed_forms: int = 0  # epochs in a row that never became ready
+    failed_epochs: int = 0  # that its ranks have given up since its last step
     empty_for: float = 0
 
     @property

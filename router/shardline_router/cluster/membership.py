@@ -63,6 +63,11 @@ class Membership:
         member = self._members.get(connection) or self._claim(connection, report)
         if member is None:
             return
+        if report.weights != member.report.weights and (peer := member.peer_unlike(report.weights)):
+            reason = f"its weight files or --dtype differ from those that {peer} has loaded"
+            self._remove(member, f"is refused: {reason}")
+            self._dismiss(connection, reason)
+            return
         member.report, member.epoch, member.silence = report, epoch, 0
         for rival in member.rivals:
             member.rivals[rival] += 1
@@ -77,7 +82,7 @@ class Membership:
             self._ping(group)
             self.broadcast(group, wire.ToShard(form=wire.Form()))
         elif group.formed and not group.ready and self._all_connected(group):
-            group.state, group.failed_forms = api.GROUP_STATE_READY, 0
+            group.state = api.GROUP_STATE_READY
             log.info("group %s is ready, in epoch %d", group.name, group.epoch.number)
             if (room := group.capacity.pages * PAGE_TOKENS) < self._welcome.model.max_model_len:
                 log.info("its KV cache limits a sequence to %d tokens (--kv-cache-tokens)", room)
@@ -126,9 +131,9 @@ class Membership:
             epoch = wire.Epoch(router=self._router, number=self._last_forgotten_epoch + 1)
             group = self.groups[report.group] = Group(report.group, report.tp, epoch)
         group.tp = report.tp
-        member = Member(connection, group, report.rank, report)
+        member = Member(connection, group, report.rank, wire.Report())
         self._members[connection] = group.members[report.rank] = member
-        log.debug("group %s: %s joined", group.name, member)
+        log.debug("group %s: rank %d joined", group.name, member.rank)
         welcome = wire.ToShard(epoch=group.epoch, welcome=self._welcome)
         self.decisions.append(Send([connection], welcome))
         return member
@@ -164,11 +169,11 @@ class Membership:
         """Ends an epoch that a rank has given up, unless a death turns up first to explain it."""
         witness = next((member for member in group.current if member.report.broken), None)
         group.broken_for = group.broken_for + BEAT_SECONDS if witness else 0
-        if witness and group.broken_for > BEAT_SECONDS * 2 ** min(group.failed_forms, 5):
+        if witness and group.broken_for > BEAT_SECONDS * 2 ** min(group.failed_epochs, 4):
             cause = f"{witness.report.broken!r:.500}"
             log.warning("group %s: %s lost touch with its peers: %s", group.name, witness, cause)
-            group.failed_forms += not group.ready
-            self._end_epoch(group, crashed=False)
+            group.failed_epochs += 1
+            self._end_epoch(group, crashed=True)
 
     def _remove(self, member: Member, cause: str, crashed: bool = True) -> None:
         group = member.group

@@ -5,7 +5,7 @@ from grpc import StatusCode
 from shardline_protos import BEAT_SECONDS, PAGE_TOKENS
 from shardline_protos import wire_pb2 as wire
 from shardline_router.errors import RequestError
-from shardline_router.scheduling.scheduler import Scheduler
+from shardline_router.scheduling.scheduler import Output, Scheduler
 from shardline_router.scheduling.sequence import Sequence
 
 # How many cached tokens make up for one more sequence on a group. Without such a price, a shared
@@ -19,6 +19,7 @@ class Dispatcher:
         self.failures: list[tuple[Sequence, RequestError]] = []  # for the caller to drain
         self._recovery_timeout = recovery_timeout
         self._held: dict[Sequence, float] = {}  # that no group can take, and for how long
+        self._missing: dict[str, float] = {}  # groups that may come back, and for how long
         self._outage = 0.0  # for how long no group has been ready
 
     @property
@@ -41,7 +42,7 @@ class Dispatcher:
             reach = min(sequence.max_length, longest)
             able = (s for s in self.schedulers.values() if s.limit >= reach)
             min(able, key=lambda scheduler: _cost(scheduler, sequence)).add(sequence)
-        elif longest and not sequence.proven:
+        elif longest and not (sequence.proven or sequence.request.resumed or self._missing):
             message = (
                 f"prompt has {length:,} tokens; the KV cache holds {longest:,} "
                 "(--kv-cache-tokens), with at least one for output"
@@ -50,6 +51,13 @@ class Dispatcher:
         else:
             self._held[sequence] = self._outage
 
+    def apply(self, group: str, result: wire.StepResult) -> list[Output]:
+        scheduler = self.schedulers[group]
+        outputs = scheduler.apply(result)
+        while scheduler.outgrown:
+            self.add(scheduler.outgrown.pop())
+        return outputs
+
     def remove(self, sequence: Sequence) -> None:
         self._held.pop(sequence, None)
         for scheduler in self.schedulers.values():
@@ -57,6 +65,7 @@ class Dispatcher:
 
     def open(self, group: str, capacity: wire.Capacity) -> None:
         self.schedulers[group] = Scheduler(capacity)
+        self._missing.pop(group, None)
         self._outage = 0
         held, self._held = self._held, {}
         for sequence in held:
@@ -66,27 +75,32 @@ class Dispatcher:
     def close(self, group: str, crashed: bool) -> None:
         """Forgets a group's cache, and finds its sequences another place."""
         scheduler = self.schedulers.pop(group)
+        self._missing[group] = 0
         if crashed:
             for row in {row for step in scheduler.in_flight for row in step.rows}:
-                row.sequence.strikes += row.scheduled > row.sequence.proven
+                row.sequence.strike(row.scheduled)
         # Streams that have begun go ahead of those that have not, wherever they land.
         queued = self._take_unstarted()
         for sequence in [*scheduler.running, *scheduler.waiting, *queued]:
             if sequence.guilty:
-                message = "shards died repeatedly while running this request alone; see their logs"
+                message = (
+                    "shards failed repeatedly while running this request alone; see their logs"
+                )
                 self.failures.append((sequence, RequestError(message, StatusCode.INTERNAL)))
             else:
                 self.add(sequence)
 
     def beat(self) -> None:
+        timeout = self._recovery_timeout
+        self._missing = {name: t + BEAT_SECONDS for name, t in self._missing.items() if t < timeout}
         if not self.schedulers:
             self._outage += BEAT_SECONDS
         for sequence in list(self._held):
             self._held[sequence] += BEAT_SECONDS
-            if self._held[sequence] > self._recovery_timeout:
+            if self._held[sequence] > timeout:
                 del self._held[sequence]
                 message = (
-                    f"no group of shards was ready within {self._recovery_timeout:g} s "
+                    f"no group of shards could take this request within {timeout:g} s "
                     "(--recovery-timeout)"
                 )
                 self.failures.append((sequence, RequestError(message, StatusCode.UNAVAILABLE)))

@@ -34,6 +34,7 @@ class Scheduler:
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.running: dict[Sequence, Row] = {}  # oldest first
         self.in_flight: deque[Step] = deque()
+        self.outgrown: list[Sequence] = []  # that began on a larger group, and need one again
         self._budget = capacity.step_tokens
         self._free_rows = list(reversed(range(capacity.rows)))
         self._steps = 0
@@ -88,7 +89,7 @@ class Scheduler:
                 sequence.prompt_scores += scored.prompt
             for index, token_id in enumerate(new_ids):
                 sequence.tokens.append(token_id)
-                reason = sequence.finish_reason(row.limit)
+                reason = sequence.finish_reason()
                 entry = scored.output[index] if scored and scored.output else None
                 outputs.append(Output(sequence, token_id, entry, reason))
                 if reason or token_id == NO_TOKEN:
@@ -96,6 +97,9 @@ class Scheduler:
                     break
                 if sequence.request.grammar:
                     sequence.request.grammar.advance(token_id)
+            if not row.released and len(sequence.tokens) >= row.limit:
+                self.remove(sequence)
+                self.outgrown.append(sequence)
         return outputs
 
     def _add_single_tokens(self, step: Step, rows: list[Row]) -> None:
@@ -152,6 +156,7 @@ class Scheduler:
                 computed=cached,
             )
             if not sequence.proven:
+                sequence.max_length = min(sequence.max_length, self.limit)
                 sequence.cached_tokens = min(cached, len(sequence.request.prompt))
             if sequence.scoring_prompt:
                 sequence.prompt_scores.clear()

@@ -17,17 +17,18 @@ from shardline_router.request import Request
 # Any death strikes all that were running, so the first strikes prove nothing.
 _STRIKES_TO_ISOLATE = 2
 _STRIKES_TO_BLAME = 4
+_STRIKE_IN_REPLAY = 0.25  # Those tokens have been computed before, and did no harm then.
 
 
 class Sequence:
     def __init__(self, request: Request) -> None:
         self.request = request
         self.tokens = [*request.prompt, *request.resumed]
-        self.max_length = len(request.prompt) + request.max_tokens
+        self.max_length = len(request.prompt) + request.max_tokens  # or its first group's limit
         self.cached_tokens = 0
         self.prompt_scores: list[TokenLogprobs] = []
         self.proven = 0  # the most tokens that any group has computed without dying
-        self.strikes = 0  # deaths while computing past that point, since it last moved
+        self.strikes = 0.0  # for failures of its group, since that number last grew
         self._keys: list[bytes] = []
 
     @property
@@ -50,6 +51,10 @@ class Sequence:
         """How many pages may come from the cache. A cached token gives no logits."""
         return 0 if self.scoring_prompt else (len(self.tokens) - 1) // PAGE_TOKENS
 
+    def strike(self, scheduled: int) -> None:
+        """Its group failed while computing it up to this length."""
+        self.strikes += 1 if scheduled > self.proven else _STRIKE_IN_REPLAY
+
     def page_key(self, index: int) -> bytes:
         """Names a full page by its tokens and all before them."""
         keys = self._keys
@@ -62,8 +67,9 @@ class Sequence:
     def reusable_keys(self) -> Iterator[bytes]:
         return map(self.page_key, range(self.reusable_pages))
 
-    def finish_reason(self, limit: int) -> FinishReason.ValueType:
-        """Whether its last output token ends it, where sequences may have `limit` tokens."""
+    def finish_reason(self) -> FinishReason.ValueType:
+        """Whether its last output token ends it."""
         if self.tokens[-1] in self.request.stop_token_ids:
             return FINISH_REASON_STOP
-        return FINISH_REASON_LENGTH if len(self.tokens) >= limit else FINISH_REASON_UNSPECIFIED
+        full = len(self.tokens) >= self.max_length
+        return FINISH_REASON_LENGTH if full else FINISH_REASON_UNSPECIFIED

@@ -13,7 +13,7 @@ class Row:
     sequence: Sequence
     index: int
     pages: list[int]
-    limit: int  # the length at which it ends here
+    limit: int  # the length at which it ends, or outgrows this group
     length: int  # its tokens, counting those that steps in flight will sample
     scheduled: int  # tokens that have been sent to be computed
     computed: int  # tokens whose results are back

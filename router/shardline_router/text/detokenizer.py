@@ -17,7 +17,7 @@ class Detokenizer:
         self.tokens = 0
 
     @property
-    def stopped(self) -> bool:
+    def matched_stop(self) -> str:
         return self._stops.matched
 
     def skip(self, token_ids: Sequence[int]) -> None:

@@ -10,7 +10,7 @@ class StopMatcher:
         self._stops = sorted(stops)
         self._longest = max(map(len, stops), default=0)
         self._held = ""
-        self.matched = False
+        self.matched = ""  # the stop string, once one is found
 
     def feed(self, text: str, armed: bool = True) -> str:
         """Returns the text that is now safe to send. Unarmed, it lets whole stop strings pass."""
@@ -19,13 +19,13 @@ class StopMatcher:
         text = self._held + text
         # Only a match that ends in the new text counts; an earlier one has been let pass.
         hits = [
-            (start + len(stop), start)
+            (start + len(stop), start, stop)
             for stop in self._stops
             if armed and (start := text.find(stop, max(0, len(self._held) - len(stop) + 1))) >= 0
         ]
         if hits:
-            self.matched, self._held = True, ""
-            return text[: min(hits)[1]]
+            (_, start, self.matched), self._held = min(hits), ""
+            return text[:start]
         # Each character is ruled out once, so a token costs the same however much is held.
         safe = max(0, len(text) - self._longest)
         while not self._begins_a_stop(text[safe:]):

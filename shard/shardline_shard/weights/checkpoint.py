@@ -11,12 +11,15 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from shardline_shard.errors import StartError
+from shardline_shard.weights.files import fingerprint
 from shardline_shard.weights.shares import Share
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 
 class Checkpoint(Protocol):
+    fingerprint: str
+
     def read(self, name: str, *shares: Share) -> Tensor:
         """One share for each dimension. The result may be a view of a file: copy what is kept."""
 
@@ -33,6 +36,7 @@ class Safetensors:
                 names = file.keys()
             self._places |= {name.removeprefix(prefix): (path, name) for name in names}
         self._unread = set(self._places)
+        self.fingerprint = fingerprint(paths)
 
     def read(self, name: str, *shares: Share) -> Tensor:
         if name not in self._places:
@@ -64,6 +68,8 @@ class Safetensors:
 class RandomWeights:
     """The same numbers at every start, so that a restarted shard carries on as it was."""
 
+    fingerprint = "random"
+
     def __init__(
         self, dtype: torch.dtype, place: torch.device, on_progress: Callable[[float], None]
     ) -> None:
@@ -84,6 +90,8 @@ class RandomWeights:
 
 class Tally:
     """Counts what a model asks for, and gives it shapes with no data."""
+
+    fingerprint = ""
 
     def __init__(self) -> None:
         self.elements = 0

@@ -1,6 +1,8 @@
 """Finds a model's weight files, downloading them if need be."""
 
+import hashlib
 import json
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,7 @@ from shardline_protos import wire_pb2 as wire
 from shardline_shard.errors import StartError
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_SAMPLES = 64
 
 
 def weight_files(model: wire.Model, on_progress: Callable[[float], None]) -> list[Path]:
@@ -33,6 +36,17 @@ def weight_files(model: wire.Model, on_progress: Callable[[float], None]) -> lis
             raise StartError(f"{model.source} lacks the weight file {name}, which its index lists")
         paths.append(path)
     return paths
+
+
+def fingerprint(paths: list[Path]) -> str:
+    """Tells one fine-tune from another by a few bytes from all over each file."""
+    digest = hashlib.sha256()
+    for path in paths:
+        with path.open("rb", buffering=0) as file:
+            size = path.stat().st_size
+            for sample in range(_SAMPLES):
+                digest.update(os.pread(file.fileno(), 256, size * sample // _SAMPLES))
+    return digest.hexdigest()[:16]
 
 
 def _fetch(model: wire.Model, name: str, on_progress: Callable[[float], None]) -> Path | None:
