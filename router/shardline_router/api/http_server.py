@@ -1,14 +1,11 @@
-"""The HTTP listener: health, for probes that do not speak gRPC."""
+"""The HTTP listener: OpenAI's API, and health for probes that do not speak gRPC."""
 
 import asyncio
 from contextlib import AbstractContextManager, nullcontext
 
 import uvicorn
-from starlette.applications import Starlette
-from starlette.requests import Request
-from starlette.responses import PlainTextResponse
-from starlette.routing import Route
 
+from shardline_router.api.openai import create_app
 from shardline_router.api.sockets import listen
 from shardline_router.engine import Engine
 
@@ -20,7 +17,7 @@ class HttpServer:
 
     async def start(self, engine: Engine) -> None:
         config = uvicorn.Config(
-            _app(engine),
+            create_app(engine),
             lifespan="off",
             ws="none",
             log_config=None,
@@ -45,15 +42,3 @@ class _EmbeddedServer(uvicorn.Server):
 
     def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
         return nullcontext()  # Signals are the router's: health must answer while it drains.
-
-
-def _app(engine: Engine) -> Starlette:
-    async def health(_: Request) -> PlainTextResponse:
-        if engine.serving:
-            return PlainTextResponse("ok\n")
-        return PlainTextResponse("draining\n" if engine.draining else "no group is ready\n", 503)
-
-    async def live(_: Request) -> PlainTextResponse:
-        return PlainTextResponse("ok\n")
-
-    return Starlette(routes=[Route("/health", health), Route("/live", live)])

@@ -1,0 +1,133 @@
+"""The routes."""
+
+import time
+from typing import Any
+
+from fastapi import FastAPI
+from grpc import StatusCode
+from pydantic.json_schema import models_json_schema
+from starlette.requests import Request
+from starlette.responses import JSONResponse, PlainTextResponse, Response
+
+from shardline_router.api import validation
+from shardline_router.api.openai import translation
+from shardline_router.api.openai.bodies import (
+    ChatBody,
+    CompletionBody,
+    DetokenizeBody,
+    TokenizeBody,
+)
+from shardline_router.api.openai.errors import FieldError, add_error_handlers
+from shardline_router.api.openai.formats import ChatFormat, CompletionFormat
+from shardline_router.api.openai.generation import Generation
+from shardline_router.api.openai.logprobs import Vocabulary
+from shardline_router.api.openai.parsing import Shape, read_body
+from shardline_router.api.openai.request_ids import RequestIds
+from shardline_router.engine import Engine
+
+_BODIES: dict[str, type[Shape]] = {
+    "/v1/chat/completions": ChatBody,
+    "/v1/completions": CompletionBody,
+    "/tokenize": TokenizeBody,
+    "/detokenize": DetokenizeBody,
+}
+
+
+def create_app(engine: Engine) -> FastAPI:
+    app = _DocumentedApp(
+        title="Shardline",
+        summary="OpenAI's API for completions, with vLLM's usual additions.",
+        version="v1",
+        redoc_url=None,
+        # A request has one span, shardline.request, whichever API it came by.
+        telemetry={"tracing": False, "metrics": False, "logs": False},
+    )
+    app.add_middleware(RequestIds)
+    add_error_handlers(app)
+    model = engine.model
+    vocabulary = Vocabulary(model.tokenizer)
+    card = {
+        "id": model.name,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "shardline",
+        "root": model.spec.source,
+        "max_model_len": model.spec.max_model_len,
+    }
+
+    def check_served(name: str) -> None:
+        if name and name != model.name:
+            complaint = f"{name!r:.200} is not served here; {model.name!r} is"
+            raise FieldError("model", complaint, StatusCode.NOT_FOUND)
+
+    @app.post("/v1/chat/completions")
+    async def create_chat_completion(request: Request) -> Response:
+        """Continues a conversation. With `stream`, the answer is server-sent events."""
+        body = await read_body(request, ChatBody)
+        return Generation(engine, ChatFormat(body, vocabulary))
+
+    @app.post("/v1/completions")
+    async def create_completion(request: Request) -> Response:
+        """Continues texts or lists of token ids. With `stream`, as server-sent events."""
+        body = await read_body(request, CompletionBody)
+        return Generation(engine, CompletionFormat(body, vocabulary))
+
+    @app.get("/v1/models")
+    async def list_models() -> Response:
+        return JSONResponse({"object": "list", "data": [card]})
+
+    @app.get("/v1/models/{name:path}")
+    async def retrieve_model(name: str) -> Response:
+        check_served(name)
+        return JSONResponse(card) if name else await list_models()
+
+    @app.post("/tokenize")
+    async def tokenize(request: Request) -> Response:
+        """Returns the tokens that a completion of `prompt` or `messages` would start from."""
+        body = await read_body(request, TokenizeBody)
+        check_served(body.model)
+        tokens = await validation.tokenize(translation.tokenize_request(body), model)
+        answer = {"count": len(tokens), "max_model_len": card["max_model_len"], "tokens": tokens}
+        if body.return_token_strs:
+            answer["token_strs"] = [(await vocabulary.token(each)).name for each in tokens]
+        return JSONResponse(answer)
+
+    @app.post("/detokenize")
+    async def detokenize(request: Request) -> Response:
+        """Returns the text of `tokens`, special ones included."""
+        body = await read_body(request, DetokenizeBody)
+        check_served(body.model)
+        validation.check_token_ids("tokens", body.tokens, model)
+        return JSONResponse({"prompt": await model.tokenizer.decode(body.tokens, False)})
+
+    @app.head("/health", include_in_schema=False)
+    @app.get("/health", response_class=PlainTextResponse)
+    async def health() -> Response:
+        """200 while a group is ready and the router is not draining, and otherwise 503."""
+        if engine.serving:
+            return PlainTextResponse("ok\n")
+        return PlainTextResponse("draining\n" if engine.draining else "no group is ready\n", 503)
+
+    @app.head("/live", include_in_schema=False)
+    @app.get("/live", response_class=PlainTextResponse)
+    async def live() -> Response:
+        """200 while the router's loop turns."""
+        return PlainTextResponse("ok\n")
+
+    return app
+
+
+class _DocumentedApp(FastAPI):
+    """The routes read their own bodies, to bound them, so FastAPI has to be told their shapes."""
+
+    def openapi(self) -> dict[str, Any]:
+        document = super().openapi()
+        references, schemas = models_json_schema(
+            [(shape, "validation") for shape in _BODIES.values()],
+            ref_template="#/components/schemas/{model}",
+        )
+        document.setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
+        for path, shape in _BODIES.items():
+            content = {"application/json": {"schema": references[shape, "validation"]}}
+            document["paths"][path]["post"]["requestBody"] = {"required": True, "content": content}
+        return document

@@ -1,0 +1,100 @@
+"""One HTTP request's choices, run through the engine for as long as its client stays."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager, suppress
+
+from opentelemetry import trace
+from starlette.datastructures import Headers
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from shardline_protos import inference_pb2 as api
+from shardline_router.api.openai import translation
+from shardline_router.api.openai.formats import Choice, Format
+from shardline_router.api.openai.replies import Reply, StreamedReply, WholeReply
+from shardline_router.api.validation import build_request
+from shardline_router.engine import Engine
+from shardline_router.errors import RequestError
+from shardline_router.request import Request
+from shardline_router.stream import Stream
+from shardline_router.tracing import propagator, tracer
+
+
+class Generation(Response):
+    """Not a StreamingResponse, which sends its status before a request can fail in the queue."""
+
+    def __init__(self, engine: Engine, form: Format) -> None:
+        super().__init__()
+        self._engine, self._form = engine, form
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        caller = propagator.extract(Headers(scope=scope))
+        with tracer.start_as_current_span("shardline.request", caller, trace.SpanKind.SERVER):
+            async with _until_disconnected(receive):
+                await self._answer(send)
+
+    async def _answer(self, send: Send) -> None:
+        self._engine.check_room()  # before any work is spent on tokenizing
+        requests = await self._build_requests()
+        choices = [Choice(index, request.prompt) for index, request in enumerate(requests)]
+        kind = StreamedReply if self._form.body.stream else WholeReply
+        reply = kind(self._form, self._engine.model.name, choices, send)
+        try:
+            with ExitStack() as stack:
+                streams = [stack.enter_context(self._engine.generate(each)) for each in requests]
+                await self._relay_all(choices, streams, reply)
+                await reply.finish()  # in the block, so that a drain waits for it
+        except RequestError as error:
+            trace.get_current_span().set_status(trace.StatusCode.ERROR, error.code.name)
+            await reply.fail(error)
+
+    async def _build_requests(self) -> list[Request]:
+        """All of them before any runs, so that a batch is refused as a whole."""
+        requests = []
+        for given in self._form.requests():
+            for sample in translation.samples(given, self._form.body.n):
+                try:
+                    requests.append(await build_request(sample, self._engine.model))
+                except RequestError as error:
+                    raise translation.reworded(error, self._form.body) from None
+                await asyncio.sleep(0)  # Token ids need no tokenizer, so nothing else would yield.
+        return requests
+
+    async def _relay_all(self, choices: list[Choice], streams: list[Stream], reply: Reply) -> None:
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                for choice, stream in zip(choices, streams, strict=True):
+                    tasks.create_task(self._relay(choice, stream, reply))
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+
+    async def _relay(self, choice: Choice, stream: Stream, reply: Reply) -> None:
+        async for response in stream:
+            await reply.add(choice, response if self._form.keeps_output else _unsampled(response))
+
+
+def _unsampled(response: api.GenerateResponse) -> api.GenerateResponse:
+    return api.GenerateResponse(
+        prompt_logprobs=response.prompt_logprobs,
+        usage=response.usage,
+        finish_reason=api.FINISH_REASON_LENGTH,
+    )
+
+
+@asynccontextmanager
+async def _until_disconnected(receive: Receive) -> AsyncIterator[None]:
+    """Cancels the block when the client leaves. ASGI servers only tell those who ask."""
+
+    async def watch(deadline: asyncio.Timeout) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        deadline.reschedule(0)
+
+    with suppress(TimeoutError):
+        async with asyncio.timeout(None) as deadline:
+            watcher = asyncio.create_task(watch(deadline))
+            try:
+                yield
+            finally:
+                watcher.cancel()
