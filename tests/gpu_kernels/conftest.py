@@ -15,6 +15,15 @@ def _seeded():
         yield
 
 
+@pytest.fixture(autouse=True)
+def _one_thread():
+    """The reference makes thousands of tiny calls, and on a busy machine threads stall each one."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
 @pytest.fixture
 def device():
     return DEVICE

@@ -8,12 +8,18 @@ DEVICE = torch.device("cpu" if triton.knobs.runtime.interpret else "cuda")
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 TOLERANCES = {torch.bfloat16: 1.6e-2, torch.float16: 2e-3, torch.float32: 2e-5}
 
-ON_A_GPU = [pytest.mark.gpu, pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")]
+_GPU_MARKS = [pytest.mark.gpu, pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")]
+
+
+def on_a_gpu(test):
+    for mark in _GPU_MARKS:
+        test = mark(test)
+    return test
 
 
 def realistic(*values):
     """A case too large for the interpreter."""
-    return pytest.param(*values, marks=ON_A_GPU)
+    return pytest.param(*values, marks=_GPU_MARKS)
 
 
 def full(*values):

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from shardline_kernels import Placement, gpu, reference
+from shardline_kernels.gpu import tiles
 from tests.gpu_kernels.operands import (
     assert_close,
     assert_matches,
@@ -13,6 +14,7 @@ from tests.gpu_kernels.operands import (
     fenced,
     full,
     moved,
+    on_a_gpu,
     random,
     realistic,
 )
@@ -134,6 +136,14 @@ def test_windows_and_soft_caps_match_the_reference(window, softcap, dtype, devic
     layer.check_attention(step, spread=3, window=window, softcap=softcap)
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("head_size", [128, 256])
+def test_the_tiles_for_other_chips_match_the_reference(head_size, device, monkeypatch):
+    monkeypatch.setattr(tiles, "is_hopper", lambda device: False)
+    layer, step = mixed(3, 1, head_size, torch.bfloat16, device)
+    layer.check_attention(step)
+
+
 def test_a_window_may_hide_whole_tiles_from_some_queries(device):
     layer = Layer(1, 1, 16, [140], torch.float16, device)
     layer.check_attention({0: range(140)}, window=3)
@@ -191,3 +201,50 @@ def test_padding_tokens_may_share_one_slot(device):
 def test_a_head_too_large_is_refused_by_name(device):
     with pytest.raises(ValueError, match="the head size is 320; the limit on a GPU is 256"):
         Layer(1, 1, 320, [1], torch.float16, device).check_attention({0: range(1)})
+
+
+def test_pages_past_the_reach_of_32_bit_offsets_are_written_and_read(device, tmp_path):
+    near = Layer(2, 1, 16, [0, 0], torch.float16, device)
+    shift = 2**31 // near.cache[0].numel()
+    shape = shift + len(near.cache), *near.cache.shape[1:]
+    if device.type == "cuda":
+        far = near.cache.new_empty(shape)
+    else:  # a sparse file, which costs only the pages that are touched
+        size = torch.Size(shape).numel()
+        far = torch.from_file(str(tmp_path / "cache"), True, size, dtype=torch.float16).view(shape)
+
+    qkv, outs = random(21, 64, dtype=torch.float16), []
+    for cache, table in ((near.cache, near.table), (far, near.table + shift)):
+        at = placement({0: range(1), 1: range(20)}, table, device)
+        q, k, v = qkv.to(device, copy=True).split(near.widths, dim=1)
+        outs.append(torch.empty_like(q))
+        gpu.rotate_and_cache(q, k, v, near.rope.to(device), at, cache)
+        gpu.attend(q, cache, at, near.scale, outs[-1])
+    assert torch.equal(*outs)
+    written = ~near.cache.isnan()
+    assert torch.equal(far[shift:][written], near.cache[written])
+
+
+@on_a_gpu
+@pytest.mark.parametrize("window", [None, 700])
+def test_long_prefills_of_llamas_shape_match_the_reference(window, device):
+    layer = Layer(32, 8, 128, [1024, 530, 3100], torch.bfloat16, device)
+    step = {0: range(1023, 1024), 1: range(530), 2: range(3000, 3100)}
+    layer.check_attention(step, spread=3, window=window)
+
+
+@on_a_gpu
+def test_a_captured_decode_replays_at_any_context_length(device):
+    layer = Layer(32, 8, 128, [9000], torch.bfloat16, device)
+    at = placement({0: [0]}, layer.table, device)
+    q = 3 * random(1, 4096, dtype=torch.bfloat16).to(device)
+    out, graph = torch.empty_like(q), torch.cuda.CUDAGraph()
+    gpu.attend(q, layer.cache, at, layer.scale, out)
+    with torch.cuda.graph(graph):
+        gpu.attend(q, layer.cache, at, layer.scale, out)
+    for position in (8999, 5, 1024):
+        at.positions.fill_(position)
+        graph.replay()
+        expected, oracle_at = exact(q), placement({0: [position]}, layer.table, "cpu")
+        reference.attend(exact(q), layer.oracle, oracle_at, layer.scale, expected)
+        assert_close(out, expected)

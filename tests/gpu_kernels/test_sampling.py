@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from shardline_kernels import Draws, gpu, reference
+from shardline_kernels.gpu.filters import find_floors
 from shardline_kernels.gpu.noise import gumbel_of_bits
 from tests.gpu_kernels.operands import fenced, full, realistic
 
@@ -54,10 +55,11 @@ def test_sample_picks_the_reference_token_from_a_large_vocabulary(width, repeats
 @pytest.mark.parametrize("tied", [False, True])
 def test_filters_keep_exactly_the_tokens_that_the_reference_keeps(tied, device):
     settings = [(1, 1, 1, 0), (1, 40, 1, 0), (0.7, 0, 0.9, 0), (2, 99, 0.6, 0), (1, 0, 0.99, 0.02)]
+    settings += [(3, top_k, 0.5, 0) for top_k in (10, 20, 30, 50)]
     draws, logits = draws_of(settings), 2 * torch.randn(len(settings), 500)
     logits = logits.round() if tied else logits
     on_device = Draws(*(column.to(device) for column in vars(draws).values()))
-    floors = gpu.filters.find_floors(logits.to(device), on_device).cpu()
+    floors = find_floors(logits.to(device), on_device).cpu()
     for row, values in enumerate(logits.double()):
         expected = reference._lowest_kept(values, draws, row)
         assert torch.equal(values >= floors[row], values >= expected)

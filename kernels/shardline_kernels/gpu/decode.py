@@ -16,6 +16,7 @@ from shardline_kernels.interface import Placement
 
 _PROGRAMS = 2048  # a few times what an H100 runs at once, since short contexts leave splits unused
 _MOST_SPLITS = 64
+_MERGED_AT_ONCE = 16  # few enough registers that a large batch's merges all run together
 
 
 def attend_decodes(
@@ -72,7 +73,7 @@ def attend_decodes(
         PAGE_TOKENS=page_tokens,
         KEYS=tile.keys,
         DIMS=tile.dims,
-        SPLITS=_MOST_SPLITS,
+        LANES=_MERGED_AT_ONCE,
     )
 
 
@@ -164,18 +165,27 @@ def _merge(
     PAGE_TOKENS: tl.constexpr,
     KEYS: tl.constexpr,
     DIMS: tl.constexpr,
-    SPLITS: tl.constexpr,
+    LANES: tl.constexpr,
 ) -> None:
+    """Each lane sums every `LANES`th split, and the lanes are merged at the end."""
     head, token = tl.program_id(0), tl.program_id(1).to(tl.int64)
     position = tl.load(positions + token)
     keys = position + 1 - first_key(position, window, PAGE_TOKENS)
-    split, dims = tl.arange(0, SPLITS), tl.arange(0, DIMS)
-    used = split < tl.cdiv(keys, _span(keys, splits, least_span, KEYS))
+    used = tl.cdiv(keys, _span(keys, splits, least_span, KEYS))
+    dims = tl.arange(0, DIMS)
 
-    parts = (token * tl.num_programs(0) + head) * splits + split
-    log_total = tl.load(log_totals + parts, used, other=float("-inf"))
-    inside = used[:, None] & (dims < HEAD_SIZE)[None, :]
-    mean = tl.load(means + parts[:, None] * HEAD_SIZE + dims[None, :], inside, other=0.0)
-    weights = tl.exp2(log_total - tl.max(log_total))
-    merged = tl.sum(mean * weights[:, None], 0) / tl.sum(weights)
+    peak, total, weighted = empty_sums(LANES, DIMS)
+    for first in range(0, used, LANES):
+        split = first + tl.arange(0, LANES)
+        parts = (token * tl.num_programs(0) + head) * splits + split
+        log_total = tl.load(log_totals + parts, split < used, other=float("-inf"))
+        inside = (split < used)[:, None] & (dims < HEAD_SIZE)[None, :]
+        mean = tl.load(means + parts[:, None] * HEAD_SIZE + dims[None, :], inside, other=0.0)
+        new_peak = tl.maximum(peak, log_total)
+        decay, weight = tl.exp2(peak - new_peak), tl.exp2(log_total - new_peak)
+        peak, total = new_peak, total * decay + weight
+        weighted = weighted * decay[:, None] + mean * weight[:, None]
+
+    decay = tl.exp2(peak - tl.max(peak))
+    merged = tl.sum(weighted * decay[:, None], 0) / tl.sum(total * decay)
     tl.store(out + token * out_stride + head * HEAD_SIZE + dims, merged, dims < HEAD_SIZE)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from shardline_kernels.interface import Draws
 
+HOTTEST = tl.constexpr(1e30)  # a higher temperature draws no differently, and may overflow
 _INF = tl.constexpr(float("inf"))
 # A pass reads `_DEPTH` logits for each thread at a time, and threads compare notes only at its end.
 _DEPTH, _THREADS = tl.constexpr(16), tl.constexpr(1024)
@@ -58,11 +59,16 @@ def _find_floor(
         # Otherwise there is nothing to choose between, or an infinite logit wins anyway.
         if (lowest < peak) & (peak < _INF):
             floor = lowest
+            temperature = tl.minimum(tl.maximum(temperature, 1 / HOTTEST), HOTTEST)
             if has_top_k:
                 floor = _bisect(logits, width, floor, peak, None, top_k)
             if top_p < 1:
-                coldness = 1 / tl.maximum(temperature, 1e-30)
-                kept, _below, _above = _measure(logits, width, floor, peak, coldness)
+                coldness = 1 / temperature
+                kept = _measure(logits, width, floor, peak, coldness)[0]
+                if has_top_k:
+                    # Top-p is a share of exactly k tokens, however many more tie with the last.
+                    ties = tl.maximum(_measure(logits, width, floor, peak, None)[0] - top_k, 0.0)
+                    kept -= ties * tl.exp((floor - peak) * coldness)
                 floor = _bisect(logits, width, floor, peak, coldness, top_p * kept)
             if min_p > 0:
                 floor = tl.maximum(floor, peak + temperature * tl.log(tl.minimum(min_p, 1.0)))

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardline_kernels.gpu.filters import find_floors
+from shardline_kernels.gpu.filters import HOTTEST, find_floors
 from shardline_kernels.gpu.noise import gumbel
 from shardline_kernels.interface import Draws
 
@@ -69,11 +69,11 @@ def _best_of_block(
     temperature = tl.load(temperatures + row)
     if temperature > 0:
         noise = gumbel(tl.load(seeds + row), tl.load(positions + row), ids)
-        scores = tl.where(scores >= tl.load(floors + row), scores + temperature * noise, -_INF)
+        noisy = scores + tl.minimum(temperature, HOTTEST) * noise
+        scores = tl.where(scores >= tl.load(floors + row), noisy, -_INF)
+    scores = tl.where(scores > -_INF, scores, -_INF)  # for NaN
     place = row * tl.num_programs(0) + block
-    _store_best(
-        tl.where(scores > -_INF, scores, -_INF), ids, block_scores + place, block_ids + place
-    )
+    _store_best(scores, ids, block_scores + place, block_ids + place)
 
 
 @triton.jit(do_not_specialize=["blocks", "scores", "ids"])

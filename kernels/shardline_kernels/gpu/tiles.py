@@ -1,7 +1,9 @@
 """How attention is cut into tiles, chosen so that no kernel spills on sm_80 or sm_90."""
 
+import functools
 from typing import NamedTuple
 
+import torch
 import triton
 from torch import Tensor
 
@@ -11,21 +13,29 @@ class Tile(NamedTuple):
     keys: int
     dims: int  # the head size, padded to a power of two
     warps: int
-    stages: int
+    stages: int  # page numbers take half of the pipeline, so 5 keeps two tiles of keys in flight
 
 
-# Hopper's wgmma needs 64 queries for every four warps.
-_PREFILL = [Tile(128, 64, 64, 8, 3), Tile(128, 64, 128, 8, 3), Tile(128, 32, 256, 8, 3)]
+# Hopper's wgmma needs 64 queries for every four warps, and reads its operands from shared memory.
+_HOPPER_PREFILL = [Tile(128, 64, 64, 8, 5), Tile(128, 64, 128, 8, 5), Tile(128, 32, 256, 8, 5)]
+# Other chips hold the operands in registers, and some have only 99 KiB of shared memory.
+_PREFILL = [Tile(128, 64, 64, 8, 5), Tile(128, 32, 128, 8, 5), Tile(32, 32, 256, 8, 5)]
 # A decode has only its group's heads for queries, and 16 is the least that a product takes.
-_DECODE = [Tile(16, 64, 64, 4, 3), Tile(16, 64, 128, 4, 3), Tile(16, 32, 256, 4, 3)]
+_DECODE = [Tile(16, 64, 64, 4, 5), Tile(16, 64, 128, 4, 5), Tile(16, 32, 256, 4, 5)]
 
 
 def prefill_tile(cache: Tensor) -> Tile:
-    return _fit(_PREFILL, cache)
+    return _fit(_HOPPER_PREFILL if is_hopper(cache.device) else _PREFILL, cache)
 
 
 def decode_tile(cache: Tensor) -> Tile:
     return _fit(_DECODE, cache)
+
+
+@functools.cache
+def is_hopper(device: torch.device) -> bool:
+    """Triton's interpreter stands in for one."""
+    return device.type != "cuda" or torch.cuda.get_device_capability(device)[0] == 9
 
 
 def _fit(table: list[Tile], cache: Tensor) -> Tile:

@@ -1,0 +1,86 @@
+from itertools import product
+from unittest import mock
+
+import pytest
+import torch
+
+from shardline_kernels.gpu import tiles
+from tests.gpu_kernels import steps
+from tests.gpu_kernels.steps import Model, Step
+from tests.rig.compiling import (
+    SHARED_BYTES,
+    captured_launches,
+    compile_launch,
+    variant,
+    without_interpreter,
+)
+
+pytestmark = pytest.mark.triton
+SIXTEEN_BITS = [torch.bfloat16, torch.float16]
+
+
+def compile_for(capability, part, models):
+    chip = mock.patch.object(tiles, "is_hopper", return_value=capability == 90)
+    with chip, captured_launches() as launches:
+        for model in models:
+            part(model, Step(decodes=3, prefills=(100,)))
+    distinct = {variant(launch): launch for launch in launches}
+    return [compile_launch(launch, capability) for launch in distinct.values()]
+
+
+def assert_all_fit(capability, part, models):
+    kernels = without_interpreter(compile_for, capability, part, models)
+    assert kernels
+    assert [kernel for kernel in kernels if kernel.spill_bytes] == []
+    assert [kernel for kernel in kernels if kernel.shared_bytes > SHARED_BYTES[capability]] == []
+    return kernels
+
+
+def assert_prefills_use_wgmma(kernels):
+    prefills = [kernel for kernel in kernels if kernel.name == "_prefill"]
+    assert prefills
+    assert all("wgmma.mma_async" in kernel.ptx for kernel in prefills)
+    assert not any("mma.sync" in kernel.ptx for kernel in prefills)
+
+
+def test_a_llama_step_compiles_for_hopper_to_wgmma_and_16_byte_accesses():
+    kernels = assert_all_fit(90, steps.whole, [Model()])
+    assert_prefills_use_wgmma(kernels)
+    for kernel in kernels:
+        assert "ld.global.b16" not in kernel.ptx, kernel
+        if kernel.name in ("_prefill", "_decode"):
+            assert "cp.async.cg" in kernel.ptx, kernel
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("head_size", [64, 80, 96, 128, 256])
+def test_attention_compiles_without_spills(head_size, capability):
+    models = [
+        Model(dtype, head_size=head_size, window=window, softcap=softcap)
+        for dtype, window, softcap in product(SIXTEEN_BITS, [None, 4096], [None, 50])
+    ]
+    kernels = assert_all_fit(capability, steps.attention, models)
+    if capability == 90:
+        assert_prefills_use_wgmma(kernels)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("capability", [80, 90])
+def test_models_of_other_shapes_compile_without_spills(capability):
+    models = [
+        Model(torch.float16, 768, 12, 12, 64, 3072, 50257, activation="gelu_tanh", like_gpt2=True),
+        Model(torch.bfloat16, 4544, 71, 1, 64, 18176, 65024, activation="gelu", like_gpt2=True),
+        Model(torch.float16, 3584, 28, 4, 128, 18944, 152064, activation="relu"),
+        Model(torch.bfloat16, 16384, 16, 1, 128, 6656, 262144),
+        Model(torch.bfloat16, 60, 3, 3, 20, 100, 301),
+    ]
+    assert_all_fit(capability, steps.whole, models)
+
+
+@pytest.mark.full
+def test_float32_compiles_to_exact_products():
+    models = [Model(torch.float32, head_size=head_size) for head_size in (8, 256)]
+    for kernel in without_interpreter(compile_for, 90, steps.whole, models):
+        assert kernel.shared_bytes <= SHARED_BYTES[80]
+        assert "tf32" not in kernel.ptx

@@ -1,0 +1,71 @@
+import random
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from shardline_kernels import Kernels, gpu
+from tests.gpu_kernels import steps
+from tests.gpu_kernels.steps import Model, Step
+from tests.rig.compiling import captured_launches, variant
+
+pytestmark = pytest.mark.triton
+MODELS = {
+    "llama": Model(),
+    "gemma": Model(torch.bfloat16, 3584, 16, 8, 256, 14336, 256000, window=4096, softcap=50),
+    "odd": Model(torch.float16, 60, 3, 3, 20, 100, 50257, activation="gelu", like_gpt2=True),
+}
+
+
+def launches_of(model, step):
+    with captured_launches() as launches:
+        steps.whole(model, step)
+    return launches
+
+
+def random_step(rng):
+    """Triton specialises on 1 and on multiples of 16, so those come up often."""
+
+    def size(most):
+        return rng.choice([1, 16, 32, rng.randint(1, most)])
+
+    decodes = rng.choice([0, size(256)])
+    prefills = tuple(size(2000) + rng.randint(0, 1) for _ in range(rng.randint(not decodes, 17)))
+    prefills = rng.choice([prefills, ()]) if decodes else prefills
+    return Step(decodes, prefills, table_pages=size(8192), offset=rng.randint(0, 4))
+
+
+@pytest.mark.parametrize("model", MODELS.values(), ids=MODELS)
+def test_no_step_needs_a_kernel_that_one_mixed_step_has_not_compiled(model):
+    compiled = {variant(launch) for launch in launches_of(model, Step(2, (5,)))}
+    rng = random.Random(0)
+    for step in (random_step(rng) for _ in range(60)):
+        assert {variant(launch) for launch in launches_of(model, step)} <= compiled, step
+
+
+def test_a_step_gives_its_kernels_no_tensor_from_the_host():
+    """That it runs at all on meta tensors shows that it reads none."""
+    for launch in launches_of(Model(), Step(2, (5,))):
+        assert all(x.is_meta for x in launch.args if isinstance(x, torch.Tensor)), launch
+
+
+def test_the_largest_steps_stay_within_cudas_grid_limits():
+    for launch in launches_of(Model(heads=128, kv_heads=1), Step(4096, (131072,), 65536)):
+        assert launch.grid[0] < 2**31
+        assert all(size < 2**16 for size in launch.grid[1:]), launch
+
+
+def test_the_package_has_every_op_of_the_protocol():
+    assert {name for name in vars(Kernels) if not name.startswith("_")} == set(gpu.__all__)
+
+
+@pytest.mark.full
+def test_importing_the_package_leaves_cuda_alone():
+    script = """
+import os
+os.environ.pop("TRITON_INTERPRET", None)
+import torch, triton, shardline_kernels.gpu
+assert not torch.cuda.is_initialized() and triton.runtime.driver._active is None
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
