@@ -17,10 +17,11 @@ class CompletionOutput:
     index: int
     text: str
     token_ids: list[int]
-    finish_reason: str  # "stop" or "length"
+    finish_reason: str  # "stop", "length" or "tool_calls"
     stop_reason: str | int | None  # which of the request's stop strings or stop tokens ended it
     logprobs: list[dict[int, Logprob]] | None
     cumulative_logprob: float | None
+    tool_calls: list[api.ToolCall]
 
 
 @dataclass(frozen=True)
@@ -37,9 +38,15 @@ class RequestOutput:
 def join(responses: Iterable[api.GenerateResponse]) -> api.GenerateResponse:
     """A whole stream as one message."""
     whole, text = api.GenerateResponse(), []
+    calls: dict[int, api.ToolCall] = {}
     for response in responses:
         whole.MergeFrom(response)
         text.append(response.text)
+        for piece in response.tool_calls:
+            call = api.ToolCall(index=piece.index, id=piece.id, name=piece.name)
+            calls.setdefault(piece.index, call).arguments += piece.arguments
+    del whole.tool_calls[:]
+    whole.tool_calls.extend(calls.values())
     whole.text = "".join(text)
     return whole
 
@@ -53,10 +60,13 @@ def completion_output(
         index=index,
         text=whole.text,
         token_ids=list(whole.token_ids),
-        finish_reason="stop" if whole.finish_reason == api.FINISH_REASON_STOP else "length",
+        finish_reason=api.FinishReason.Name(whole.finish_reason)
+        .removeprefix("FINISH_REASON_")
+        .lower(),
         stop_reason=whole.matched_stop or (last if last in stop_token_ids else None),
         logprobs=[by_token(entry) for entry in scored] or None,
         cumulative_logprob=sum(entry.logprob for entry in scored) if scored else None,
+        tool_calls=list(whole.tool_calls),
     )
 
 

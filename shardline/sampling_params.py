@@ -1,13 +1,15 @@
 """How to continue a prompt. The names, and the default length, are vLLM's."""
 
+import json
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from shardline_protos import inference_pb2 as api
 
 Prompt = str | Sequence[int]
-Conversation = Sequence[Mapping[str, str]]
+Conversation = Sequence[Mapping[str, Any]]
 
 
 @dataclass(kw_only=True)
@@ -32,6 +34,14 @@ class SamplingParams:
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     skip_special_tokens: bool = True
+    json_schema: str | Mapping[str, Any] | None = None
+    json_object: bool = False
+    regex: str | None = None
+    # For conversations only. Tools and tool_choice have OpenAI's shapes.
+    tools: Sequence[Mapping[str, Any]] = ()
+    tool_choice: str | Mapping[str, Any] = ""
+    parallel_tool_calls: bool | None = None
+    chat_template_kwargs: Mapping[str, Any] | None = None
 
     def request(
         self, prompt: Prompt | None = None, messages: Conversation = ()
@@ -40,6 +50,7 @@ class SamplingParams:
             raise ValueError(f"n is {self.n}, but a stream is one completion; LLM can make several")
         if not self.skip_special_tokens:
             raise ValueError("skip_special_tokens=False is not supported; detokenize the token ids")
+        choice = self.tool_choice
         return api.GenerateRequest(
             prompt=prompt if isinstance(prompt, str) else None,
             prompt_token_ids=None
@@ -53,6 +64,14 @@ class SamplingParams:
             ignore_eos=self.ignore_eos,
             logprobs=self.logprobs,
             prompt_logprobs=self.prompt_logprobs,
+            json_schema=_as_json(self.json_schema),
+            json_object=self.json_object,
+            regex=self.regex,
+            tools=[_tool(tool.get("function", tool)) for tool in self.tools],
+            tool_choice=choice if isinstance(choice, str) else None,
+            tool_name=None if isinstance(choice, str) else choice["function"]["name"],
+            parallel_tool_calls=self.parallel_tool_calls,
+            chat_template_kwargs=_as_json(self.chat_template_kwargs),
             sampling=api.Sampling(
                 temperature=self.temperature,
                 top_k=0 if self.top_k == -1 else self.top_k,  # vLLM's older way to say "all"
@@ -69,8 +88,8 @@ class SamplingParams:
 
 def chat_messages(conversation: Conversation) -> list[api.ChatMessage]:
     try:
-        return [api.ChatMessage(**turn) for turn in conversation]
-    except (TypeError, ValueError):
+        return [_turn(**turn) for turn in conversation]
+    except (TypeError, ValueError, KeyError, AttributeError):
         raise TypeError(
             'a conversation is a list like [{"role": "user", "content": "Hello"}], '
             f"not {conversation!r:.100}"
@@ -85,3 +104,23 @@ def token_ids(prompt: Sequence[int]) -> list[int]:
         raise TypeError(
             f"a prompt is a string or a list of token ids, not {prompt!r:.100}"
         ) from None
+
+
+def _turn(tool_calls: Sequence[Mapping[str, Any]] | None = None, **fields: Any) -> api.ChatMessage:
+    message = api.ChatMessage(**fields)
+    for call in tool_calls or ():
+        function = call.get("function", call)
+        arguments = _as_json(function.get("arguments"))
+        message.tool_calls.add(id=call.get("id"), name=function["name"], arguments=arguments)
+    return message
+
+
+def _tool(function: Mapping[str, Any]) -> api.Tool:
+    parameters = _as_json(function.get("parameters"))
+    return api.Tool(
+        name=function["name"], description=function.get("description"), parameters=parameters
+    )
+
+
+def _as_json(value: str | Mapping[str, Any] | None) -> str | None:
+    return value if value is None or isinstance(value, str) else json.dumps(value)

@@ -15,7 +15,7 @@ from shardline_router.errors import RequestError
 from shardline_router.model import ServedModel
 from shardline_router.request import Request
 from shardline_router.scheduling.dispatcher import Dispatcher
-from shardline_router.scheduling.scheduler import NO_TOKEN, Output
+from shardline_router.scheduling.scheduler import Output
 from shardline_router.scheduling.sequence import Sequence
 from shardline_router.settings import RouterSettings
 from shardline_router.stream import Stream
@@ -34,6 +34,7 @@ class Engine:
         self.changed = asyncio.Event()  # set each beat, and whenever `serving` may have flipped
         self._endpoint = endpoint
         self._max_waiting = settings.max_waiting
+        self._max_unread_bytes = settings.max_unread_bytes
         self._streams: dict[Sequence, Stream] = {}
         self._spans = StepSpans(settings.trace_steps)
 
@@ -44,7 +45,8 @@ class Engine:
     def check_room(self) -> None:
         if self.draining:
             raise RequestError("the router is draining", StatusCode.UNAVAILABLE)
-        if (waiting := self.dispatcher.waiting) >= self._max_waiting:
+        # A stream that has ended but is unread counts too: it still holds its output.
+        if (waiting := self.open_streams - self.dispatcher.running) >= self._max_waiting:
             raise RequestError(
                 f"{waiting:,} requests are waiting; the limit is {self._max_waiting:,} "
                 "(--max-waiting)",
@@ -55,7 +57,7 @@ class Engine:
     def generate(self, request: Request) -> Iterator[Stream]:
         """Runs a request. Leaving the block, for whatever reason, frees all that it holds."""
         self.check_room()
-        stream = Stream(request, self.model.tokenizer.token_bytes)
+        stream = Stream(request, self.model.tokenizer, self._max_unread_bytes)
         self.open_streams += 1
         try:
             if not stream.finished:
@@ -143,10 +145,6 @@ class Engine:
     def _deliver(self, outputs: list[Output]) -> None:
         for output in outputs:
             if (stream := self._streams.get(output.sequence)) is None:
-                continue
-            if output.token_id == NO_TOKEN:
-                message = "the model gave no allowed token a finite logit"
-                self._drop(output.sequence, RequestError(message, StatusCode.INTERNAL))
                 continue
             stream.push(output)
             if stream.finished:

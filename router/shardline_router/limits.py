@@ -5,6 +5,9 @@ from shardline_router.errors import RequestError
 
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
+MAX_TOOLS = 128
+MAX_SCHEMA_LENGTH = 256 << 10
+MAX_SCHEMA_DEPTH = 64
 MAX_MESSAGE_BYTES = 16 << 20
 UNBOUNDED = 2**31 - 1
 

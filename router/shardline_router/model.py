@@ -2,10 +2,13 @@
 
 import hashlib
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import jinja2
+import jinja2.ext
 from google.protobuf.json_format import ParseDict, ParseError
 from huggingface_hub import errors as hub_errors
 from huggingface_hub import snapshot_download
@@ -15,7 +18,9 @@ from shardline_protos.inference_pb2 import Sampling
 from shardline_router.errors import RequestError, StartError
 from shardline_router.limits import check_sampling
 from shardline_router.settings import RouterSettings
+from shardline_router.text.grammars import Grammars
 from shardline_router.text.tokenizer import Tokenizer
+from shardline_router.text.tool_calls import FORMATS, CallFormat, format_of
 
 _TEXT_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model"]
 _NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
@@ -29,12 +34,14 @@ class ServedModel:
     vocab_size: int
     end_token_ids: frozenset[int]
     default_sampling: Sampling
+    grammars: Grammars
+    call_format: CallFormat | None
 
 
 def resolve_model(settings: RouterSettings) -> ServedModel:
     local = Path(settings.model).expanduser()
     folder = local.absolute() if local.is_dir() else _download(settings.model, settings.revision)
-    config, tokenizer = _load(folder, settings)
+    config, pretrained = _load(folder, settings)
     given = _read_json(folder / "generation_config.json")
     generation = {field: value for field, value in given.items() if value is not None}
 
@@ -45,7 +52,11 @@ def resolve_model(settings: RouterSettings) -> ServedModel:
     digest = hashlib.sha256(config_json.encode()).hexdigest()[:40]
 
     end = generation.get("eos_token_id", resolved.get("eos_token_id"))
-    end_token_ids = end if isinstance(end, list) else [end]
+    ends = end if isinstance(end, list) else [end]
+    end_token_ids = frozenset(i for i in ends if i in range(config.vocab_size))
+    if settings.chat_template:
+        pretrained.chat_template = _read_template(settings.chat_template)
+    tokenizer = Tokenizer(pretrained)
     return ServedModel(
         name=settings.served_model_name or settings.model,
         spec=wire.Model(
@@ -54,10 +65,12 @@ def resolve_model(settings: RouterSettings) -> ServedModel:
             config_json=config_json,
             max_model_len=_context_length(config, settings.max_model_len),
         ),
-        tokenizer=Tokenizer(tokenizer),
+        tokenizer=tokenizer,
         vocab_size=config.vocab_size,
-        end_token_ids=frozenset(i for i in end_token_ids if i in range(config.vocab_size)),
+        end_token_ids=end_token_ids,
         default_sampling=_default_sampling(generation, folder),
+        grammars=Grammars(pretrained.backend_tokenizer.to_str(), config.vocab_size, end_token_ids),
+        call_format=FORMATS.get(settings.tool_call_parser) or format_of(tokenizer.template.source),
     )
 
 
@@ -118,6 +131,19 @@ def _load(folder: Path, settings: RouterSettings) -> tuple[Any, Any]:
             f"cannot load the tokenizer of {settings.model}: {_first_line(error)}"
         ) from None
     return config, tokenizer
+
+
+def _read_template(given: str) -> str:
+    try:
+        template = given if "{{" in given else Path(given).expanduser().read_text("utf-8-sig")
+        jinja2.Environment(extensions=[jinja2.ext.loopcontrols]).parse(
+            re.sub(r"\{%-?\s*(end)?generation\s*-?%\}", "", template)  # transformers' own tag
+        )
+    except (OSError, UnicodeError, jinja2.TemplateSyntaxError) as error:
+        raise StartError(
+            f"--chat-template is not a Jinja template, or a file of one: {error}"
+        ) from None
+    return template
 
 
 def _default_sampling(generation: dict[str, Any], folder: Path) -> Sampling:

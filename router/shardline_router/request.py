@@ -4,10 +4,15 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from shardline_protos.inference_pb2 import Sampling
+from shardline_router.text.tool_calls import ToolUse
 
 
 class Grammar(Protocol):
     """Narrows each next token. It stays in the router, so its state outlives any shard."""
+
+    @property
+    def error(self) -> str:
+        """Why it can go no further, if it cannot."""
 
     def mask(self) -> bytes:
         """The tokens allowed next: bit i % 8 of byte i // 8 allows token i."""
@@ -29,3 +34,4 @@ class Request:
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     grammar: Grammar | None = None
+    tool_use: ToolUse | None = None

@@ -1,16 +1,20 @@
 """One request's way back to its client."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
+from itertools import groupby
 
+from grpc import StatusCode
 from opentelemetry import trace
 
 from shardline_protos import inference_pb2 as api
 from shardline_router.errors import RequestError
 from shardline_router.request import Request
-from shardline_router.scheduling.scheduler import Output
+from shardline_router.scheduling.scheduler import NO_TOKEN, Output
 from shardline_router.scheduling.sequence import Sequence
 from shardline_router.text.detokenizer import Detokenizer
+from shardline_router.text.tokenizer import Tokenizer
+from shardline_router.text.tool_calls import CallParser
 
 
 class Stream:
@@ -20,25 +24,42 @@ class Stream:
     it has therefore also has exactly their text.
     """
 
-    def __init__(self, request: Request, token_bytes: Callable[[int], bytes]) -> None:
+    def __init__(self, request: Request, tokenizer: Tokenizer, max_unread_bytes: int) -> None:
         self.sequence = Sequence(request)
         self.span = trace.get_current_span()
         self.finished = False
+        self._max_unread_bytes = max_unread_bytes
+        self._calls, token_bytes = None, tokenizer.token_bytes
+        if request.tool_use:
+            salt = f"{request.sampling.seed}/{len(request.prompt)}/".encode()
+            self._calls = CallParser(request.tool_use, salt)
+            token_bytes = tokenizer.token_bytes_with_markers
         self._detokenizer = Detokenizer(token_bytes, request.stop, request.min_tokens)
         self._unsent = api.GenerateResponse(seed=request.sampling.seed)
+        self._unsent_bytes = 0
         self._text: list[str] = []
+        self._pieces: list[api.ToolCall] = []
         self._error: RequestError | None = None
         self._readable = asyncio.Event()
         self._skip_resumed()
 
     def push(self, output: Output) -> None:
         sequence, reason = self.sequence, output.finish_reason
+        if error := self._fault_in(output):
+            self.fail(error)
+            return
         if self._detokenizer.tokens == len(sequence.request.resumed):
             self._unsent.prompt_logprobs.extend(sequence.prompt_scores)
         self._unsent.token_ids.append(output.token_id)
         if output.scores is not None:
             self._unsent.logprobs.append(output.scores)
-        self._text.append(self._detokenizer.feed(output.token_id, last=bool(reason)))
+            self._unsent_bytes += output.scores.ByteSize()
+        text = self._detokenizer.feed(output.token_id, last=bool(reason))
+        self._unsent_bytes += 4 + len(text)
+        if self._calls:
+            text, pieces = self._calls.feed(text, bool(reason or self._detokenizer.matched_stop))
+            self._pieces += pieces
+        self._text.append(text)
         self._finish_if(reason)
         self._readable.set()
 
@@ -51,7 +72,12 @@ class Stream:
             await self._readable.wait()
             self._readable.clear()
             response, self._unsent = self._unsent, api.GenerateResponse()
-            response.text, self._text = "".join(self._text), []
+            response.text = "".join(self._text)
+            for _, pieces in groupby(self._pieces, lambda piece: piece.index):
+                first, *rest = pieces
+                first.arguments += "".join(piece.arguments for piece in rest)
+                response.tool_calls.append(first)
+            self._text, self._pieces, self._unsent_bytes = [], [], 0
             error = self._error
             if response.token_ids or response.finish_reason:
                 yield response
@@ -60,10 +86,26 @@ class Stream:
             if response.finish_reason:
                 return
 
+    def _fault_in(self, output: Output) -> RequestError | None:
+        grammar = self.sequence.request.grammar
+        if grammar and grammar.error:
+            return RequestError(f"the grammar cannot be enforced further: {grammar.error:.300}")
+        if output.token_id == NO_TOKEN:
+            return RequestError("no allowed token has a finite logit", StatusCode.INTERNAL)
+        if self._unsent_bytes > self._max_unread_bytes:
+            return RequestError(
+                f"{self._unsent_bytes:,} bytes of output are unread; the limit is "
+                f"{self._max_unread_bytes:,} (--max-unread-bytes)",
+                StatusCode.RESOURCE_EXHAUSTED,
+            )
+        return None
+
     def _skip_resumed(self) -> None:
         sequence = self.sequence
         if sequence.request.resumed:
-            self._detokenizer.skip(sequence.request.resumed)
+            sent = self._detokenizer.skip(sequence.request.resumed)
+            if self._calls:
+                self._calls.feed(sent)
             # A last token comes with all the text that was held back, so none is owed for it.
             self._finish_if(sequence.finish_reason())
         if self.finished:
@@ -71,6 +113,8 @@ class Stream:
 
     def _finish_if(self, reason: api.FinishReason.ValueType) -> None:
         if reason := api.FINISH_REASON_STOP if self._detokenizer.matched_stop else reason:
+            if reason == api.FINISH_REASON_STOP and self._calls and self._calls.calls:
+                reason = api.FINISH_REASON_TOOL_CALLS
             self.finished = True
             self._unsent.finish_reason = reason
             self._unsent.matched_stop = self._detokenizer.matched_stop

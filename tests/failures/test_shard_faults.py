@@ -89,6 +89,7 @@ def test_each_kind_of_fault_is_survived_and_reported_once(faulty, action, cause)
         {"repetition_penalty": 1.5, "presence_penalty": 1.0, "frequency_penalty": 1.0},
         {"logit_bias": {7: 100}, "stop_token_ids": [7], "min_tokens": 30},
         {"prompt_logprobs": 2},
+        {"regex": "([a-f]{3}[0-9]){9}", "ignore_eos": False},
     ],
 )
 def test_replay_remembers_every_option(faulty, options):

@@ -16,7 +16,12 @@ from shardline.outputs import join
 from shardline_protos.inference_pb2 import GenerateRequest
 from tests.rig.processes import Server, run
 
+CHAT = {"messages": [{"role": "user", "content": "a"}]}
 BAD_REQUESTS = [
+    (CHAT | {"tools": [{"name": "f"}]}, "tool_choice is auto, but how this model writes calls"),
+    (CHAT | {"tools": [{"name": "a b"}]}, r"tools\[0\].name is 'a b'"),
+    (CHAT | {"tools": [{"name": "f"}], "tool_name": "g"}, "names 'g', which is not in tools"),
+    (CHAT | {"chat_template_kwargs": '{"chat_template": "x"}'}, "may not set chat_template"),
     ({}, "the prompt is empty"),
     ({"prompt": ""}, "the prompt is empty"),
     ({"prompt": "a", "prompt_token_ids": [1]}, "prompt and prompt_token_ids are set"),
@@ -42,8 +47,16 @@ BAD_OPTIONS = [
     ({"sampling": {"top_p": 0}}, "sampling.top_p is 0"),
     ({"sampling": {"logit_bias": {331: 1}}}, "logit_bias has token id 331"),
     ({"sampling": {"logit_bias": {3: math.nan}}}, r"logit_bias\[3\] is nan"),
-    ({"regex": "a+"}, "regex is not supported"),
-    ({"json_schema": "{}"}, "json_schema is not supported"),
+    ({"regex": "(("}, "regex cannot be enforced: .*invalid regex"),
+    ({"regex": "a", "json_object": True}, "json_object and regex cannot be used together"),
+    ({"regex": "a", "ignore_eos": True}, "ignore_eos cannot be used with regex"),
+    ({"regex": "a", "resume_token_ids": [5, 5]}, "resume_token_ids does not match regex"),
+    ({"json_schema": "{"}, "json_schema is not valid JSON"),
+    ({"json_schema": '{"uniqueItems": true}'}, "json_schema cannot be enforced: .*uniqueItems"),
+    ({"json_schema": '{"items":' * 70 + "{}" + "}" * 70}, "the depth of json_schema is 71"),
+    ({"json_schema": " " * 300_000}, "the length of json_schema is 300000"),
+    ({"tools": [{"name": "f"}]}, "tools needs messages"),
+    ({"tool_choice": "required"}, "there are no tools"),
     *(
         ({"sampling": {field: value}}, f"sampling.{field} is {value}; it must be from")
         for field in (

@@ -1,7 +1,7 @@
 """shardline.v1.InferenceService."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import grpc
@@ -51,7 +51,9 @@ class InferenceService:
 
 @asynccontextmanager
 async def _errors_as_status(context: Context) -> AsyncIterator[None]:
-    try:
-        yield
-    except RequestError as error:
-        await context.abort(error.code, str(error))
+    # What gRPC raises if a client leaves in the middle of a write, which is no fault of ours.
+    with suppress(grpc.aio.InternalError):
+        try:
+            yield
+        except RequestError as error:
+            await context.abort(error.code, str(error))

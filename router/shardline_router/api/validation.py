@@ -7,6 +7,7 @@ from grpc import StatusCode
 
 from shardline_protos import MAX_LOGPROBS
 from shardline_protos import inference_pb2 as api
+from shardline_router.api.structure import compile_grammar, read_chat, tool_use
 from shardline_router.errors import RequestError
 from shardline_router.limits import (
     MAX_STOP_LENGTH,
@@ -17,6 +18,9 @@ from shardline_router.limits import (
 )
 from shardline_router.model import ServedModel
 from shardline_router.request import Request
+from shardline_router.text.chat import Chat
+
+Text = api.GenerateRequest | api.TokenizeRequest
 
 
 async def build_request(given: api.GenerateRequest, model: ServedModel) -> Request:
@@ -28,7 +32,10 @@ async def build_request(given: api.GenerateRequest, model: ServedModel) -> Reque
     if given.min_tokens and len(stop_token_ids) == model.vocab_size:
         raise RequestError("min_tokens cannot be reached: every token is in stop_token_ids")
 
-    prompt = await _prompt(given, model)
+    _check_size(given, model)
+    chat = read_chat(given)
+    use = tool_use(given, chat, model)
+    prompt = await _prompt(given, chat, model)
     room = model.spec.max_model_len - len(prompt)
     max_tokens = min(given.max_tokens or room, room)
     for field, count in [
@@ -50,21 +57,26 @@ async def build_request(given: api.GenerateRequest, model: ServedModel) -> Reque
         stop_token_ids=stop_token_ids,
         logprobs=given.logprobs if given.HasField("logprobs") else None,
         prompt_logprobs=given.prompt_logprobs if given.HasField("prompt_logprobs") else None,
+        grammar=await compile_grammar(given, chat, use, model),
+        tool_use=use,
     )
 
 
-async def tokenize(
-    given: api.GenerateRequest | api.TokenizeRequest, model: ServedModel
-) -> list[int]:
+async def tokenize(given: Text, model: ServedModel) -> list[int]:
     if given.HasField("prompt") == bool(given.messages):
         raise RequestError("set exactly one of prompt and messages")
     _check_size(given, model)
-    if given.HasField("prompt"):
-        return await model.tokenizer.encode(given.prompt)
-    for index, message in enumerate(given.messages):
-        if not message.role:
-            raise RequestError(f"messages[{index}].role is empty; use system, user or assistant")
-    return await model.tokenizer.encode_chat(given.messages)
+    return await _encode(given, read_chat(given), model)
+
+
+async def _encode(given: Text, chat: Chat, model: ServedModel) -> list[int]:
+    # A chat template writes the special tokens itself.
+    special = (
+        given.add_special_tokens if given.HasField("add_special_tokens") else not given.messages
+    )
+    if given.messages:
+        return await model.tokenizer.encode_chat(chat, given.ByteSize(), special)
+    return await model.tokenizer.encode(given.prompt, special)
 
 
 def check_token_ids(field: str, token_ids: Collection[int], model: ServedModel) -> None:
@@ -76,13 +88,13 @@ def check_token_ids(field: str, token_ids: Collection[int], model: ServedModel) 
             )
 
 
-def _check_size(given: api.GenerateRequest | api.TokenizeRequest, model: ServedModel) -> None:
+def _check_size(given: Text, model: ServedModel) -> None:
     """Refuses text that cannot possibly fit, before any time or memory goes on tokenizing it."""
     limit = model.spec.max_model_len
     if len(given.messages) > limit:
         size = f"messages has {len(given.messages):,} turns"
     else:
-        characters = len(given.prompt) + sum(len(m.role) + len(m.content) for m in given.messages)
+        characters = len(given.prompt) + sum(message.ByteSize() for message in given.messages)
         if characters <= limit * model.tokenizer.longest_token:
             return
         size = f"{'messages' if given.messages else 'prompt'} has {characters:,} characters"
@@ -95,9 +107,6 @@ def _check_options(given: api.GenerateRequest, model: ServedModel) -> None:
             f"model {given.model!r:.200} is not served here; {model.name!r} is",
             StatusCode.NOT_FOUND,
         )
-    for field in ("json_schema", "regex"):
-        if given.HasField(field):
-            raise RequestError(f"{field} is not supported: this server has no grammars")
     if given.HasField("max_tokens"):
         check_range("max_tokens", given.max_tokens, 1, UNBOUNDED)
     check_range("min_tokens", given.min_tokens, 0, UNBOUNDED)
@@ -121,7 +130,7 @@ def _sampling(given: api.Sampling, model: ServedModel) -> api.Sampling:
     return sampling
 
 
-async def _prompt(given: api.GenerateRequest, model: ServedModel) -> list[int]:
+async def _prompt(given: api.GenerateRequest, chat: Chat, model: ServedModel) -> list[int]:
     present = {
         "prompt": given.HasField("prompt"),
         "messages": bool(given.messages),
@@ -134,7 +143,7 @@ async def _prompt(given: api.GenerateRequest, model: ServedModel) -> list[int]:
         raise RequestError("the prompt is empty; set prompt, messages or prompt_token_ids")
 
     (field,), limit = fields, model.spec.max_model_len
-    token_ids: Sequence[int] = given.prompt_token_ids or await tokenize(given, model)
+    token_ids: Sequence[int] = given.prompt_token_ids or await _encode(given, chat, model)
     if not token_ids:
         raise RequestError(f"{field} is empty once tokenized")
     if len(token_ids) >= limit:

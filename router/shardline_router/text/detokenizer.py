@@ -20,14 +20,18 @@ class Detokenizer:
     def matched_stop(self) -> str:
         return self._stops.matched
 
-    def skip(self, token_ids: Sequence[int]) -> None:
-        """Starts after output that the client already has, holding back what was held back then."""
+    def skip(self, token_ids: Sequence[int]) -> str:
+        """Starts after output that the client already has, and returns the text that it got."""
+        text = ""
         for part, armed in (
             (token_ids[: self._min_tokens], False),
             (token_ids[self._min_tokens :], True),
         ):
-            self._stops.feed(self._utf8.decode(b"".join(map(self._token_bytes, part))), armed)
+            text += self._stops.feed(
+                self._utf8.decode(b"".join(map(self._token_bytes, part))), armed
+            )
         self.tokens = len(token_ids)
+        return text
 
     def feed(self, token_id: int, last: bool = False) -> str:
         """Returns the whole characters that are now safe to send; with `last`, all that is left."""

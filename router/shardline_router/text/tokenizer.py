@@ -2,12 +2,13 @@
 
 import asyncio
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from shardline_protos.inference_pb2 import ChatMessage
 from shardline_router.errors import RequestError
+from shardline_router.text.chat import Chat, ChatTemplate
+from shardline_router.text.tool_calls import MARKERS
 
 T = TypeVar("T")
 
@@ -22,27 +23,26 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 class Tokenizer:
     def __init__(self, pretrained: Any) -> None:
-        self._pretrained = pretrained
+        self.template = ChatTemplate(pretrained)
         self._backend = pretrained.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
         self.longest_token: int = max(map(len, self._backend.get_vocab()))
         added = self._backend.get_added_tokens_decoder()
         self._bytes = {token_id: b"" for token_id, token in added.items() if token.special}
+        self._markers = {i: t.content.encode() for i, t in added.items() if t.content in MARKERS}
         self._anchor = self._backend.encode("a", add_special_tokens=False).ids
         self._anchor_length = len(self._backend.decode(self._anchor, skip_special_tokens=False))
         # Two lanes, so that a short prompt never queues behind a long one.
         self._short_lane = ThreadPoolExecutor(1, "tokenize-short")
         self._long_lane = ThreadPoolExecutor(1, "tokenize-long")
 
-    async def encode(self, text: str) -> list[int]:
-        return await self._run(len(text), lambda: self._encode(text, add_special_tokens=True))
+    async def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        return await self._run(len(text), lambda: self._encode(text, add_special_tokens))
 
-    async def encode_chat(self, messages: Sequence[ChatMessage]) -> list[int]:
-        # The template writes the special tokens itself.
+    async def encode_chat(self, chat: Chat, size: int, add_special_tokens: bool) -> list[int]:
         return await self._run(
-            sum(message.ByteSize() for message in messages),
-            lambda: self._encode(self._render(messages), add_special_tokens=False),
+            size, lambda: self._encode(self.template.render(chat), add_special_tokens)
         )
 
     async def decode(self, token_ids: list[int], skip_special_tokens: bool) -> str:
@@ -57,6 +57,10 @@ class Tokenizer:
             known = self._bytes[token_id] = self._spell(token_id)
         return known
 
+    def token_bytes_with_markers(self, token_id: int) -> bytes:
+        """The same, but the special tokens that mark tool calls show."""
+        return self._markers.get(token_id) or self.token_bytes(token_id)
+
     def _spell(self, token_id: int) -> bytes:
         # Decoders strip a space from the start of a text, so the token is decoded after another.
         text: str = self._backend.decode([*self._anchor, token_id], skip_special_tokens=False)
@@ -70,23 +74,11 @@ class Tokenizer:
         return text.encode()
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        if re.search("[\ud800-\udfff]", text):  # which an escape in a JSON field can bring in
+            raise RequestError("the prompt is not valid Unicode: it has half of a surrogate pair")
         # Only the batch methods release the GIL.
         (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
-
-    def _render(self, messages: Sequence[ChatMessage]) -> str:
-        if not self._pretrained.chat_template:
-            raise RequestError(
-                "messages needs a chat template, and this model has none; use prompt"
-            )
-        turns = [{"role": message.role, "content": message.content} for message in messages]
-        try:
-            text: str = self._pretrained.apply_chat_template(
-                turns, add_generation_prompt=True, tokenize=False
-            )
-        except Exception as error:  # A template is a program, and can raise anything.
-            raise RequestError(f"the chat template refused messages: {error!s:.300}") from None
-        return text
 
     async def _run(self, size: int, work: Callable[[], T]) -> T:
         lane = self._long_lane if size > _LONG else self._short_lane
