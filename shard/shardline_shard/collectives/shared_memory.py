@@ -1,22 +1,22 @@
-"""The custom all-reduce, for ranks on one host.
+"""The custom all-reduce for CPU ranks on one host.
 
-The memory is a memfd, passed over an abstract Unix socket. Neither has a name in any file system,
-so nothing can leak, /dev/shm's size does not matter, and it works between the containers of a pod.
+The memory is a memfd. It has no name in any file system, so it cannot leak, and /dev/shm's size
+does not matter.
 """
 
-import array
 import os
-import secrets
-import socket
 from contextlib import ExitStack, suppress
 
 from torch import Tensor
 
 from shardline_kernels.cpu import SharedMemoryGroup
 from shardline_shard.collectives.epoch import Epoch
+from shardline_shard.collectives.interface import Collective
+from shardline_shard.collectives.mailbox import pass_around
+from shardline_shard.collectives.store import exchange
 
 
-class SharedMemory:
+class SharedMemory(Collective):
     name = "shm"
     recordable = True
 
@@ -37,37 +37,14 @@ class SharedMemory:
 def form_shared_memory(epoch: Epoch, rank: int, size: int, wanted: bool) -> SharedMemory | None:
     """None, on every rank, unless all of them want it and the memory has reached them all."""
     with ExitStack() as stack:
-        mailbox = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
-        mailbox.setblocking(False)
-        mailbox.bind(address := f"\0shardline-{secrets.token_hex(16)}".encode())
-        epoch.put(f"mailbox/{rank}", address)
+        memory = None
         if rank == 0:
-            # Any local process can write to a mailbox, so the real letter carries a password.
-            password = secrets.token_bytes(16)
-            addresses = [epoch.get(f"mailbox/{peer}") for peer in range(size)]
-            with suppress(OSError):  # A peer is on another host, or a sandbox forbids memfd.
-                _send_memory(mailbox, password, addresses)
-            epoch.put("password", password)
-        fd = _receive_memory(mailbox, epoch.get("password"))
-        if fd is not None:
-            stack.callback(os.close, fd)
-        epoch.put(f"shares/{rank}", b"yes" if wanted and fd is not None else b"no")
-        if fd is None or any(epoch.get(f"shares/{peer}") == b"no" for peer in range(size)):
+            with suppress(OSError):  # A sandbox forbids memfd.
+                stack.callback(os.close, empty := os.memfd_create("shardline-all-reduce"))
+                os.ftruncate(empty, SharedMemoryGroup.bytes_needed(size))
+                memory = empty
+        arrived = stack.enter_context(pass_around(epoch, rank, size, memory))
+        vote = b"yes" if wanted and 0 in arrived else b"no"
+        if b"no" in exchange(epoch, "shares", rank, size, vote):
             return None
-        return SharedMemory(fd, epoch, rank, size)
-
-
-def _send_memory(mailbox: socket.socket, password: bytes, addresses: list[bytes]) -> None:
-    with os.fdopen(os.memfd_create("shardline-all-reduce"), "wb") as memory:
-        memory.truncate(SharedMemoryGroup.bytes_needed(len(addresses)))
-        rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [memory.fileno()]))]
-        for address in addresses:
-            mailbox.sendmsg([password], rights, 0, address)
-
-
-def _receive_memory(mailbox: socket.socket, password: bytes) -> int | None:
-    try:
-        letter, fds, _, _ = socket.recv_fds(mailbox, len(password), 1)
-    except BlockingIOError:
-        return None
-    return fds[0] if letter == password else None
+        return SharedMemory(arrived[0], epoch, rank, size)
