@@ -1,0 +1,81 @@
+"""Picks a GPU group's collective. All ranks reach the same choice."""
+
+import logging
+
+import torch
+
+from shardline_kernels.peers import MOST_PROGRAMS, MOST_RANKS, Layout, precompile
+from shardline_shard.collectives import agreement, dev_shm, nccl
+from shardline_shard.collectives.agreement import Card
+from shardline_shard.collectives.custom import Custom, Unavailable
+from shardline_shard.collectives.epoch import Epoch
+from shardline_shard.collectives.interface import Collective
+from shardline_shard.collectives.peer_access import peer_access, visible_gpus
+from shardline_shard.settings import ShardSettings
+
+log = logging.getLogger(__name__)
+
+
+class CudaCollectives:
+    """Make it once, before weights load and before any use of NCCL. `device` must be current."""
+
+    def __init__(
+        self, settings: ShardSettings, device: torch.device, dtype: torch.dtype, width: int
+    ) -> None:
+        self._rank, self._size, self._device = settings.rank, settings.tp, device
+        self._layout = Layout(settings.tp, width, dtype)
+        self._last_reason = ""
+
+        size, free = dev_shm.measure()
+        self._shm_advice = ""
+        if dev_shm.is_short(free):
+            self._shm_advice = f"{dev_shm.complaint(size, free)} {dev_shm.REMEDY}"
+            if self._rank == 0:
+                log.warning("%s", self._shm_advice)
+        # By its size, not by what is free: ranks that start at different times must choose alike.
+        nccl.prepare_environment(spare_dev_shm=dev_shm.is_short(size))
+
+        self._card = self._examine(wanted=not settings.disable_custom_all_reduce)
+        if self._size <= MOST_RANKS and "" in self._card.obstacles.values():
+            precompile(self._layout, device)
+
+    def form(self, epoch: Epoch) -> Collective:
+        cards = agreement.exchange_cards(epoch, self._rank, self._size, self._card)
+        if len({card.gpu for card in cards}) < len(cards):
+            nccl.pose_as_another_host()
+        try:
+            custom = self._custom(epoch, cards)
+        except Unavailable as reason:
+            if self._rank == 0 and str(reason) != self._last_reason:
+                log.info("using NCCL rather than the custom all-reduce: %s", reason)
+            self._last_reason = str(reason)
+            return self._nccl(epoch)
+        if not any(card.short_of_shm for card in cards):  # where NCCL might not start at all
+            try:
+                custom.bulk = self._nccl(epoch)
+            except ConnectionError:
+                custom.close()
+                raise
+        return custom
+
+    def _examine(self, wanted: bool) -> Card:
+        gpus, own = visible_gpus(), torch.cuda.current_device()
+        refusal, obstacles = "--disable-custom-all-reduce is set", {}
+        if wanted:
+            verdict = peer_access(gpus)
+            refusal = verdict.failure and f"peer access is unknown, since {verdict.failure}"
+            obstacles = agreement.obstacles(verdict, gpus, own)
+        multiprocessors = torch.cuda.get_device_properties(own).multi_processor_count
+        return Card(gpus[own], multiprocessors, bool(self._shm_advice), refusal, obstacles)
+
+    def _custom(self, epoch: Epoch, cards: list[Card]) -> Custom:
+        if objection := agreement.objection(cards):
+            raise Unavailable(objection)
+        programs = min(MOST_PROGRAMS, *(card.multiprocessors for card in cards))
+        return Custom(epoch, self._rank, self._layout, self._device, programs)
+
+    def _nccl(self, epoch: Epoch) -> Collective:
+        try:
+            return nccl.Nccl(epoch, self._rank, self._size, self._device)
+        except ConnectionError as error:
+            raise ConnectionError(f"{error} {self._shm_advice}".strip()) from None
