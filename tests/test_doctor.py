@@ -20,6 +20,7 @@ from shardline.doctor.facts import (
     Torch,
 )
 from shardline.doctor.findings import judge
+from tests.peers import fake_driver
 from tests.rig.processes import PATIENCE, SHARDLINE, is_alive, run, wait_for
 
 GIB = 1 << 30
@@ -46,7 +47,7 @@ cuda = Module(
     init=lambda: print("noise", end="", flush=True),
     device_count=lambda: 2,
     nccl=Module(version=lambda: (2, 28, 9)),
-    can_device_access_peer=lambda source, target: source == 0,
+    get_device_properties=lambda gpu: Module(uuid=f"GPU-{gpu}"),
 )
 """
 SMI_WITH_TWO_GPUS = r"""
@@ -66,7 +67,8 @@ def fake(tmp_path):
         (tmp_path / "torch.py").write_text(torch)
         (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\n{smi}")
         (tmp_path / "nvidia-smi").chmod(0o755)
-        return {"PYTHONPATH": str(tmp_path), "PATH": f"{tmp_path}:{os.environ['PATH']}"}
+        paths = {"PYTHONPATH": str(tmp_path), "PATH": f"{tmp_path}:{os.environ['PATH']}"}
+        return paths | fake_driver.environment(tmp_path, "one-way")
 
     return install
 
@@ -86,6 +88,18 @@ def test_gpus_are_described_in_plain_text(fake):
         assert part in text
     assert "\x1b" not in text
     assert "noise" not in text
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        ("lossy", "data sent between them did not arrive"),
+        ("pcie", "0 reaches 1 (NCCL only)"),
+        ("crash", "warning: Checking peer access failed: OSError: the probe crashed"),
+    ],
+)
+def test_peer_access_is_tried_rather_than_taken_on_trust(fake, fault, words):
+    assert words in run("doctor", env=fake() | {"DRIVER_FAULT": fault}).stdout
 
 
 def test_hung_probes_are_reported_and_ended_and_the_rest_prints(fake, tmp_path):
@@ -155,7 +169,7 @@ def test_a_healthy_machine_has_no_findings(changes):
         ({"software": Software({}, CU12 | CU13)}, "problem", "both installed"),
         ({"software": Software({}, CU12 | CU13), "cuda": Cuda(1)}, "warning", "both installed"),
         ({"software": Software({}, CU12)}, "problem", "built for CUDA 13.0"),
-        ({"dev_shm": Room(8 * GIB, 1 << 20)}, "warning", "1 MiB free of 8 GiB"),
+        ({"dev_shm": Room(8 * GIB, 1 << 20)}, "warning", "1 MiB free of 8,192 MiB"),
         ({"abstract_sockets": Failure("PermissionError")}, "problem", "abstract socket"),
         ({"limits": Limits(256, None, None)}, "warning", "open files is 256"),
         ({"limits": Limits(None, 100, None)}, "warning", "processes is 100"),

@@ -51,7 +51,9 @@ class Gpu:
 class Peers:
     source: int
     target: int
-    access: bool
+    access: bool  # whether data really moved
+    atomics: bool = True  # which the custom all-reduce needs, and NVLink has
+    fault: str = ""
 
 
 @dataclass(frozen=True)

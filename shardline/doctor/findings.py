@@ -16,10 +16,11 @@ from shardline.doctor.facts import (
     Torch,
     in_units,
 )
+from shardline_shard.collectives import dev_shm
 
 Severity = Literal["problem", "warning"]
 
-_NCCL_SHM = 1 << 30  # NCCL's guide gives no minimum, but advises --shm-size=1g --ulimit memlock=-1
+_LOW_LOCKED_MEMORY = 1 << 30
 _LOW_MEMORY = 2 << 30
 _LOW_DISK = 5 << 30
 _FEW_FILES = 1024
@@ -132,11 +133,13 @@ def _gpus(facts: Facts) -> Iterator[Finding]:
             )
     peers = facts.peers if isinstance(facts.peers, list) else []
     if apart := sorted({tuple(sorted((p.source, p.target))) for p in peers if not p.access}):
+        faults = "; ".join(sorted({p.fault for p in peers if p.fault}))
         yield Finding(
             "warning",
             "peers",
             f"No peer access between GPUs {', '.join(f'{a}-{b}' for a, b in apart)}: "
-            "a group that spans such a pair sums through host memory, which is slower.",
+            "a group that spans such a pair sums through host memory, which is slower."
+            + (f" The probe found: {faults}." if faults else ""),
             "Choose connected GPUs with CUDA_VISIBLE_DEVICES, or use --replicas rather than --tp.",
         )
 
@@ -163,17 +166,8 @@ def _nccl(facts: Facts) -> Iterator[Finding]:
 
 
 def _dev_shm(facts: Facts) -> Iterator[Finding]:
-    # Half, so that a /dev/shm of just the advised size passes while it is in use.
-    if _uses_nccl(facts) and isinstance(shm := facts.dev_shm, Room) and shm.free < _NCCL_SHM / 2:
-        yield Finding(
-            "warning",
-            "dev_shm",
-            f"/dev/shm has {in_units(shm.free)} free of {in_units(shm.size)}. NCCL advises "
-            f"{in_units(_NCCL_SHM)} and fails to start if it runs out. "
-            "Shardline's own all-reduce needs none.",
-            "Docker: --shm-size=1g. Kubernetes: mount an emptyDir with `medium: Memory` and "
-            "`sizeLimit: 1Gi` at /dev/shm.",
-        )
+    if _uses_nccl(facts) and isinstance(shm := facts.dev_shm, Room) and dev_shm.is_short(shm.free):
+        yield Finding("warning", "dev_shm", dev_shm.complaint(shm.size, shm.free), dev_shm.REMEDY)
 
 
 def _limits(facts: Facts) -> Iterator[Finding]:
@@ -193,7 +187,11 @@ def _limits(facts: Facts) -> Iterator[Finding]:
             f"The limit on processes is {limits.processes}, and each thread counts as one.",
             "Run `ulimit -u 4096` (Docker: --pids-limit=4096; Kubernetes: podPidsLimit).",
         )
-    if _uses_nccl(facts) and limits.locked_memory is not None and limits.locked_memory < _NCCL_SHM:
+    if (
+        _uses_nccl(facts)
+        and limits.locked_memory is not None
+        and limits.locked_memory < _LOW_LOCKED_MEMORY
+    ):
         yield Finding(
             "warning",
             "limits",

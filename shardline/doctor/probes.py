@@ -11,11 +11,11 @@ import socket
 import subprocess
 import warnings
 from importlib import metadata
-from itertools import permutations
 from pathlib import Path
 
 from shardline.doctor.facts import Cache, Cuda, Gpu, Host, Limits, Peers, Room, Software, Torch
 from shardline.doctor.privacy import redact
+from shardline_shard.collectives.peer_access import peer_access, visible_gpus
 from shardline_shard.host import cpu_pool, free_memory
 
 
@@ -80,11 +80,16 @@ def cuda() -> Cuda:
 
 
 def peers() -> list[Peers]:
-    """The driver's word for it: no data is moved."""
+    """Moves data between every pair, and replaces the verdict that shards have cached."""
     from torch import cuda
 
-    pairs = permutations(range(cuda.device_count() if cuda.is_available() else 0), 2)
-    return [Peers(*pair, cuda.can_device_access_peer(*pair)) for pair in pairs]
+    if not cuda.is_available() or cuda.device_count() < 2:
+        return []
+    verdict = peer_access(visible_gpus(), afresh=True)
+    if verdict.failure:
+        raise OSError(verdict.failure)
+    links = [link for link in verdict.links if link.source != link.target]
+    return [Peers(it.source, it.target, not it.fault, it.atomics, it.fault) for it in links]
 
 
 def dev_shm() -> Room:

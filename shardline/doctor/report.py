@@ -82,7 +82,10 @@ def _gpus(gpus: list[Gpu]) -> str:
 
 def _peers(peers: list[Peers]) -> str:
     def reached(source: int) -> str:
-        return ", ".join(str(p.target) for p in peers if p.source == source and p.access) or "none"
+        pairs = [p for p in peers if p.source == source and p.access]
+        return (
+            ", ".join(f"{p.target}{'' if p.atomics else ' (NCCL only)'}" for p in pairs) or "none"
+        )
 
     sources = sorted({pair.source for pair in peers})
     return "\n".join(f"{source} reaches {reached(source)}" for source in sources)
