@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Literal, get_args, get_origin
 
 from shardline.cli.options import flags_of
-from shardline.settings import ServeSettings, TelemetrySettings
+from shardline.settings import ClientSettings, ServeSettings, TelemetrySettings
 from shardline_router.settings import RouterSettings
 from shardline_shard.settings import ComputeSettings, ShardSettings
 
@@ -19,12 +19,9 @@ wins over its variable. `LLM(...)` takes the flags of `serve` as keyword argumen
 """
 
 
-def section(title, kind, *without):
+def section(title, fields):
     rows = [f"\n## {title}\n", "| Flag | Default | Meaning |", "|---|---|---|"]
-    for name, field in kind.model_fields.items():
-        seen = (other.model_fields.get(name) for other in without)
-        if field.is_required() or any(f and f.description == field.description for f in seen):
-            continue
+    for name, field in fields.items():
         flags = ", ".join(f"`{flag}`" for flag in flags_of(name, field))
         default = (
             "" if field.default in (None, "") or field.default is False else f"`{field.default}`"
@@ -35,15 +32,28 @@ def section(title, kind, *without):
     return "\n".join(rows) + "\n"
 
 
+def own(kind, *others):
+    """The flags of `kind` that mean the same in none of the `others`."""
+    seen = {field.description for other in others for field in other.model_fields.values()}
+    return {
+        name: field
+        for name, field in kind.model_fields.items()
+        if not field.is_required() and field.description not in seen
+    }
+
+
 def render():
     shared = RouterSettings, ComputeSettings, TelemetrySettings
+    routers = own(RouterSettings, ShardSettings)
+    both = {name: field for name, field in own(RouterSettings).items() if name not in routers}
     return (
         INTRODUCTION
-        + section("`serve` and `router`", RouterSettings)
-        + section("`serve` and `shard`", ComputeSettings)
-        + section("`serve` only", ServeSettings, *shared)
-        + section("`shard` only", ShardSettings, ComputeSettings)
-        + section("All three", TelemetrySettings)
+        + section("`serve` and `router`", routers)
+        + section("`serve` and `shard`", own(ComputeSettings))
+        + section("`serve` only", own(ServeSettings, *shared))
+        + section("`shard` only", own(ShardSettings, *shared))
+        + section("All three", both | own(TelemetrySettings))
+        + section("Clients: `generate`, `chat` and `status`", own(ClientSettings))
     )
 
 

@@ -1,17 +1,23 @@
 """Clients of a running server. If its router dies, they reconnect and resume each stream."""
 
 import asyncio
+import ssl
 import time
 from collections.abc import AsyncGenerator, Generator, Sequence
 from dataclasses import replace
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
 import grpc
+from pydantic import ValidationError
 
 from shardline.resuming import Attempts, Patience, Resumption
 from shardline.sampling_params import Conversation, Prompt, SamplingParams, chat_messages
+from shardline.settings import ClientSettings, describe
 from shardline_protos import inference_pb2 as api
 from shardline_protos.inference_pb2_grpc import InferenceServiceStub
+from shardline_router.api.tls import read_certificates, read_identity
+from shardline_router.errors import StartError
 
 if TYPE_CHECKING:
     from shardline_protos.inference_pb2_grpc import InferenceServiceAsyncStub
@@ -39,7 +45,8 @@ class Client:
     """Thread-safe. Closing a stream's generator, or dropping it, cancels its request.
 
     A call waits `connect_timeout` seconds for a router that has never answered this client, and
-    `reconnect_timeout` for one that has. Keyword options are fields of SamplingParams.
+    `reconnect_timeout` for one that has. `access` is `api_key` and the TLS options, the fields of
+    ClientSettings. The methods' keyword options are fields of SamplingParams.
     """
 
     def __init__(
@@ -48,9 +55,10 @@ class Client:
         *,
         connect_timeout: float = 5,
         reconnect_timeout: float = 60,
+        **access: Any,
     ) -> None:
         self._patience = Patience(address, connect_timeout, reconnect_timeout)
-        self._channel = grpc.insecure_channel(address, _OPTIONS)
+        self._channel, self._metadata = _dial(grpc, address, access)
         self._stub = InferenceServiceStub(self._channel)
 
     def generate(
@@ -76,7 +84,9 @@ class Client:
     def stream(self, request: api.GenerateRequest, *, timeout: float | None = None) -> Responses:
         resumption = Resumption(request, self._patience, timeout)
         while True:
-            call = self._stub.Generate(resumption.request, timeout=resumption.timeout)
+            call = self._stub.Generate(
+                resumption.request, timeout=resumption.timeout, metadata=self._metadata
+            )
             try:
                 yield from map(resumption.take, call)
                 return
@@ -117,7 +127,7 @@ class Client:
         attempts = Attempts(self._patience, timeout)
         while True:
             try:
-                response = method(request, timeout=attempts.timeout)
+                response = method(request, timeout=attempts.timeout, metadata=self._metadata)
             except grpc.RpcError as error:
                 time.sleep(attempts.pause_after(error))
             else:
@@ -134,9 +144,10 @@ class AsyncClient:
         *,
         connect_timeout: float = 5,
         reconnect_timeout: float = 60,
+        **access: Any,
     ) -> None:
         self._patience = Patience(address, connect_timeout, reconnect_timeout)
-        self._channel = grpc.aio.insecure_channel(address, _OPTIONS)
+        self._channel, self._metadata = _dial(grpc.aio, address, access)
         self._stub = cast("InferenceServiceAsyncStub", InferenceServiceStub(self._channel))
 
     def generate(
@@ -164,7 +175,9 @@ class AsyncClient:
     ) -> AsyncResponses:
         resumption = Resumption(request, self._patience, timeout)
         while True:
-            call = self._stub.Generate(resumption.request, timeout=resumption.timeout)
+            call = self._stub.Generate(
+                resumption.request, timeout=resumption.timeout, metadata=self._metadata
+            )
             try:
                 async for response in call:
                     yield resumption.take(response)
@@ -208,12 +221,48 @@ class AsyncClient:
         attempts = Attempts(self._patience, timeout)
         while True:
             try:
-                response = await method(request, timeout=attempts.timeout)
+                response = await method(request, timeout=attempts.timeout, metadata=self._metadata)
             except grpc.RpcError as error:
                 await asyncio.sleep(attempts.pause_after(error))
             else:
                 attempts.succeeded()
                 return response
+
+
+def _dial(
+    flavour: ModuleType, address: str, access: dict[str, Any]
+) -> tuple[Any, tuple[tuple[str, str], ...]]:
+    """A channel of `grpc` or `grpc.aio`, and the metadata that its calls must carry."""
+    try:
+        settings = ClientSettings(**access)
+        credentials = _credentials(settings) if settings.uses_tls else None
+    except ValidationError as error:
+        field, fault = describe(error)
+        if field not in ClientSettings.model_fields:
+            raise TypeError(f"a client does not take the argument {field!r}") from None
+        raise ValueError(f"{field} {fault}") from None
+    except StartError as error:
+        raise ValueError(str(error)) from None
+
+    # Not call credentials, which gRPC sends only over its own TLS, and so not through a mesh.
+    key, name = settings.api_key, settings.tls_server_name
+    metadata = (("authorization", f"Bearer {key.get_secret_value()}"),) if key else ()
+    if credentials is None:
+        return flavour.insecure_channel(address, _OPTIONS), metadata
+    naming = [("grpc.ssl_target_name_override", name)] if name else []
+    return flavour.secure_channel(address, credentials, [*_OPTIONS, *naming]), metadata
+
+
+def _credentials(settings: ClientSettings) -> grpc.ChannelCredentials:
+    authorities = read_certificates(settings.tls_ca, "--tls-ca") if settings.tls_ca else None
+    identity = read_identity(
+        settings.tls_client_cert,
+        "--tls-client-cert",
+        settings.tls_client_key,
+        "--tls-client-key",
+        into=ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
+    )
+    return grpc.ssl_channel_credentials(authorities, *identity or ())
 
 
 def _merge(params: SamplingParams | None, options: dict[str, Any]) -> SamplingParams:

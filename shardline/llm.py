@@ -20,7 +20,7 @@ from shardline.errors import RequestError
 from shardline.launcher.private import PrivateServer
 from shardline.outputs import RequestOutput, by_token, completion_output, join
 from shardline.sampling_params import Conversation, Prompt, SamplingParams, chat_messages, token_ids
-from shardline.settings import ServeSettings, describe
+from shardline.settings import ClientSettings, ServeSettings, describe
 
 PromptLike = Prompt | Mapping[str, Any]  # the latter has "prompt" or "prompt_token_ids"
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -53,6 +53,8 @@ class LLM:
             raise ValueError(f"tokenizer_mode is {tokenizer_mode!r}; only 'auto' is supported")
         if dtype := str(settings.pop("dtype", "")).removeprefix("torch."):
             settings["dtype"] = {"half": "float16", "float": "float32"}.get(dtype, dtype)
+        client_only = ClientSettings.model_fields.keys() - ServeSettings.model_fields.keys()
+        access = {name: settings.pop(name) for name in client_only & settings.keys()}
         own = {"port": 0, "http_port": 0, "drain_timeout": 0, "log_level": "warning"}
         given = {"model": os.fspath(model), "tp": tensor_parallel_size}
         try:
@@ -71,9 +73,14 @@ class LLM:
         )
         self._settings = checked
         self._seeds = random.Random(seed)
+        # Unless told of an authority, it trusts its server's own certificate: a self-signed one.
+        implied = {"api_key": checked.api_key, "tls_ca": checked.tls_cert}
+        self._access: dict[str, Any] = implied | access
         self._server = PrivateServer(checked)
         self._stop = weakref.finalize(self, self._server.stop)  # also runs at exit
         self.address = self._server.address
+        if access or checked.tls_cert:
+            self._check_access()
 
     def generate(
         self,
@@ -122,6 +129,18 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _check_access(self) -> None:
+        """A failed handshake looks like a router that is restarting, which a batch waits for."""
+        try:
+            with Client(self.address, connect_timeout=0, **self._access) as client:
+                client.status()
+        except (RequestError, ValueError) as error:
+            self.close()
+            raise ValueError(
+                "this LLM cannot reach its own server; check tls_ca, tls_server_name, "
+                f"tls_client_cert and tls_client_key: {error}"
+            ) from None
+
     def _run(
         self, prompts: list[Any], read: Reader, params: Params, show_progress: bool
     ) -> list[RequestOutput]:
@@ -139,7 +158,7 @@ class LLM:
         each = [replace(p, seed=self._seeds.getrandbits(53)) if p.seed is None else p for p in each]
 
         pool = ThreadPoolExecutor(self._window, "shardline")
-        client = Client(self.address, connect_timeout=60)
+        client = Client(self.address, connect_timeout=60, **self._access)
         try:
             futures = [
                 pool.submit(_complete, client, index, partial(read, client, prompt), own)

@@ -1,10 +1,11 @@
-"""The settings of every process, and those of `serve`, which has a router's and a shard's."""
+"""The settings of every process, of a client, and of `serve`: a router's and a shard's."""
 
+from pathlib import Path
 from typing import Literal, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError
 
-from shardline_router.settings import RouterSettings
+from shardline_router.settings import BearerToken, RouterSettings
 from shardline_shard.settings import ComputeSettings
 
 S = TypeVar("S", bound=BaseModel)
@@ -29,6 +30,27 @@ class ServeSettings(TelemetrySettings, ComputeSettings, RouterSettings, frozen=T
     )
 
 
+class ClientSettings(BaseModel, extra="forbid", frozen=True, hide_input_in_errors=True):
+    api_key: BearerToken | None = Field(None, description="The server's --api-key.")
+    tls: bool = Field(False, description="Speak TLS. Each of the other TLS options implies it.")
+    tls_ca: Path | None = Field(
+        None, description="The PEM authorities to trust. Default: the public ones."
+    )
+    tls_client_cert: Path | None = Field(
+        None, description="A PEM certificate chain to show a server that has --tls-client-ca."
+    )
+    tls_client_key: Path | None = Field(
+        None, description="The PEM private key of --tls-client-cert."
+    )
+    tls_server_name: str | None = Field(
+        None, description="The name in the server's certificate. Default: the address's host."
+    )
+
+    @property
+    def uses_tls(self) -> bool:
+        return any(value for name, value in self if name.startswith("tls"))
+
+
 def part(kind: type[S], whole: BaseModel, **more: object) -> S:
     """The fields of `whole` that belong to `kind`."""
     return kind(**whole.model_dump(include=set(kind.model_fields)) | more)
@@ -37,4 +59,7 @@ def part(kind: type[S], whole: BaseModel, **more: object) -> S:
 def describe(error: ValidationError) -> tuple[str, str]:
     """The first bad field, and what is wrong with it."""
     first = error.errors()[0]
-    return str(first["loc"][0]), f"is {first['input']!r}: {first['msg'].lower()}"
+    field = str(first["loc"][0])
+    if field.endswith(("_key", "_secret")):
+        return field, f"is not valid: {first['msg'].removeprefix('Value error, ')}"
+    return field, f"is {first['input']!r}: {first['msg'].lower()}"

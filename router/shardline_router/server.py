@@ -10,9 +10,11 @@ from contextlib import closing, suppress
 from grpc import StatusCode
 
 from shardline_protos.inference_pb2 import GetStatusResponse
+from shardline_router.api.api_key import ApiKey
 from shardline_router.api.grpc_server import GrpcServer
 from shardline_router.api.http_server import HttpServer
 from shardline_router.api.sockets import join_address
+from shardline_router.api.tls import load_server_tls
 from shardline_router.cluster.endpoint import ShardEndpoint
 from shardline_router.engine import Engine
 from shardline_router.errors import RequestError
@@ -28,9 +30,11 @@ Observer = Callable[[RouterSettings, GetStatusResponse], None]
 
 async def run_router(settings: RouterSettings, observe: Observer) -> None:
     """Serves until SIGTERM or SIGINT, then drains. A further SIGINT cuts the drain short."""
-    grpc_server = GrpcServer(settings.host, settings.port)
-    http_server = HttpServer(settings.host, settings.http_port)
-    with closing(ShardEndpoint(settings.shard_endpoint)) as endpoint:
+    key = ApiKey(settings.api_key) if settings.api_key else None
+    tls = load_server_tls(settings)
+    grpc_server = GrpcServer(settings.host, settings.port, key, tls)
+    http_server = HttpServer(settings.host, settings.http_port, key, tls)
+    with closing(ShardEndpoint(settings)) as endpoint:
         ports = {"port": grpc_server.port, "http_port": http_server.port}
         bound = settings.model_copy(update=ports | {"shard_endpoint": endpoint.address})
         engine = Engine(resolve_model(settings), endpoint, settings)

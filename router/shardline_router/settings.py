@@ -1,11 +1,25 @@
 """The router's settings. Each is also a flag, an environment variable and a row of the docs."""
 
-from typing import Literal
+from pathlib import Path
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import AfterValidator, BaseModel, Field, SecretStr
+
+from shardline_protos.access import MeshProtected, Secret, ShardSecret
 
 
-class RouterSettings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
+def _fit_for_a_header(key: SecretStr) -> SecretStr:
+    if not all(" " <= letter <= "~" for letter in key.get_secret_value()):
+        raise ValueError("it must be printable ASCII")
+    return key
+
+
+BearerToken = Annotated[Secret, AfterValidator(_fit_for_a_header)]
+
+
+class RouterSettings(
+    BaseModel, extra="forbid", frozen=True, allow_inf_nan=False, hide_input_in_errors=True
+):
     model: str = Field(min_length=1, description="A Hugging Face name or a local folder.")
     revision: str | None = Field(None, description="The model's branch, tag or commit.")
     served_model_name: str | None = Field(
@@ -23,9 +37,21 @@ class RouterSettings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False
     host: str = Field("127.0.0.1", description="The address to serve clients on.")
     port: int = Field(50051, ge=0, le=65535, description="The gRPC port. 0 picks a free one.")
     http_port: int = Field(8000, ge=0, le=65535, description="The HTTP port. 0 picks a free one.")
+    api_key: BearerToken | None = Field(
+        None, description="A key that all calls but health must send as `authorization: Bearer`."
+    )
+    tls_cert: Path | None = Field(
+        None, description="A PEM certificate chain. With it, both ports speak only TLS."
+    )
+    tls_key: Path | None = Field(None, description="The PEM private key of --tls-cert.")
+    tls_client_ca: Path | None = Field(
+        None, description="Mutual TLS: admit only clients that these PEM authorities have signed."
+    )
     shard_endpoint: str = Field(
         "tcp://127.0.0.1:5560", description="The ZeroMQ endpoint where shards connect."
     )
+    shard_secret: ShardSecret = None
+    mesh_protected: MeshProtected = False
     max_waiting: int = Field(
         4096, ge=1, description="The most requests that may wait; more are refused."
     )

@@ -1,24 +1,41 @@
 """The socket to the router. One thread owns it; any thread may send through it."""
 
+import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from queue import SimpleQueue
+from uuid import uuid4
 
 import zmq
 from google.protobuf.message import DecodeError
+from zmq.utils.monitor import recv_monitor_message
 
 from shardline_protos import wire_pb2 as wire
+from shardline_protos.access import derive_keys, exposure
 from shardline_shard.errors import StartError
+from shardline_shard.settings import ShardSettings
+
+log = logging.getLogger(__name__)
+
+# A router with another secret just hangs up. So does one that dies mid-handshake, but only once.
+_HUNG_UP = zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
+_REFUSED = zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+_HANG_UPS_TO_REFUSE = 3
 
 
 class Link:
-    def __init__(self, address: str, on_connect: Callable[[], None]) -> None:
+    def __init__(self, settings: ShardSettings, on_connect: Callable[[], None]) -> None:
+        address, secret = settings.router, settings.shard_secret
+        if not (secret or settings.mesh_protected) and (reason := exposure(address, "--router")):
+            raise StartError(reason)
         self._address, self._on_connect = address, on_connect
+        self._keys = derive_keys(secret) if secret else None
+        self._hang_ups, self._said_refused = 0, False
         self._context = zmq.Context()
         self._outbox: SimpleQueue[bytes] = SimpleQueue()
         self._bell = os.eventfd(0, os.EFD_NONBLOCK)
-        self._socket = self._dial()
+        self._socket, self._failures = self._dial()
 
     @property
     def connected(self) -> bool:
@@ -36,7 +53,12 @@ class Link:
         """Waits for something to do, sends what is queued and yields what has arrived."""
         dialling = [] if self.connected else [self._socket]
         if zmq.select([self._socket, self._bell], dialling, [], max(0, timeout))[1]:
+            self._hang_ups, self._said_refused = 0, False
+            while self._failures.poll(0):
+                self._failures.recv_multipart()
             self._on_connect()
+        elif dialling:
+            self._explain_failures()
         with suppress(BlockingIOError):
             os.eventfd_read(self._bell)
         self._flush()
@@ -46,12 +68,33 @@ class Link:
 
     def redial(self) -> None:
         """Drops a connection that may be dead without having closed, and resolves anew."""
+        self._stop_watching()
         self._socket.close(linger=0)
-        self._socket = self._dial()
+        self._socket, self._failures = self._dial()
 
     def close(self) -> None:
         self._flush()
+        self._stop_watching()
         self._context.destroy(linger=100)
+
+    def _explain_failures(self) -> None:
+        while self._failures.poll(0):
+            hung_up = recv_monitor_message(self._failures)["event"] == _HUNG_UP
+            self._hang_ups += hung_up
+            if self._said_refused or (hung_up and self._hang_ups < _HANG_UPS_TO_REFUSE):
+                continue
+            self._said_refused = True
+            log.warning(
+                "%s (--router) refuses the handshake; if the router is there, %s. Still dialling",
+                self._address,
+                "its --shard-secret is not this shard's"
+                if self._keys
+                else "it wants a --shard-secret, and this shard has none",
+            )
+
+    def _stop_watching(self) -> None:
+        self._socket.disable_monitor()  # first, or ZeroMQ's thread blocks on the next event
+        self._failures.close(linger=0)
 
     def _flush(self) -> None:
         while not self._outbox.empty():
@@ -59,10 +102,17 @@ class Link:
             with suppress(zmq.Again):
                 self._socket.send(self._outbox.get(), zmq.DONTWAIT)
 
-    def _dial(self) -> zmq.Socket[bytes]:
+    def _dial(self) -> tuple[zmq.Socket[bytes], zmq.Socket[bytes]]:
+        """The socket, and another that tells of its failed handshakes."""
         socket = self._context.socket(zmq.DEALER)
         socket.immediate = True  # queue nothing for a router that is not there
         socket.ipv6 = "[" in self._address
+        if self._keys:
+            router, shard = self._keys
+            socket.curve_serverkey = router.public
+            socket.curve_publickey, socket.curve_secretkey = shard.public, shard.secret
+        # The default name comes from a descriptor, which a closed socket's successor may reuse.
+        failures = socket.get_monitor_socket(_HUNG_UP | _REFUSED, f"inproc://{uuid4()}")
         try:
             socket.connect(self._address)
         except zmq.ZMQError as error:
@@ -70,4 +120,4 @@ class Link:
                 f"cannot dial {self._address!r} (--router), which should look like "
                 f"tcp://127.0.0.1:5560: {zmq.strerror(error.errno or 0)}"
             ) from None
-        return socket
+        return socket, failures

@@ -50,7 +50,7 @@ class Shard:
         )
         port = settings.health_port
         self._health = None if port is None else HealthServer(settings.host, port)
-        self._link = Link(settings.router, on_connect=self._note_change)
+        self._link = Link(settings, on_connect=self._note_change)
         self._worker = Worker(settings, on_change=self._note_change)
         self._watchdog = Watchdog()
         self._epoch: Epoch | None = None

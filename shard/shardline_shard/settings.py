@@ -4,6 +4,8 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
+from shardline_protos.access import MeshProtected, ShardSecret
+
 
 class ComputeSettings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
     """What `serve` gives to all of its shards alike."""
@@ -66,8 +68,10 @@ class ComputeSettings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=Fals
     )
 
 
-class ShardSettings(ComputeSettings, frozen=True):
+class ShardSettings(ComputeSettings, frozen=True, hide_input_in_errors=True):
     router: str = Field("tcp://127.0.0.1:5560", description="The router's --shard-endpoint.")
+    shard_secret: ShardSecret = None
+    mesh_protected: MeshProtected = False
     group: str = Field(
         "default", pattern=r"^[\w.-]+$", description="The name that a group's ranks share."
     )

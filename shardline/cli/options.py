@@ -1,11 +1,12 @@
 """Makes a flag and an environment variable of each field of a settings class."""
 
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from types import NoneType
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
 import click
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, SecretStr, ValidationError
 from pydantic.fields import FieldInfo
 
 from shardline.settings import describe
@@ -70,4 +71,9 @@ def _type_of(field: FieldInfo) -> dict[str, Any]:
         return {"is_flag": True}
     if get_origin(kind) is Literal:
         return {"type": click.Choice(get_args(kind))}
-    return {"type": next((arg for arg in get_args(kind) if arg is not NoneType), kind)}
+    kind = next((arg for arg in get_args(kind) if arg is not NoneType), kind)
+    if kind is Path:
+        return {"metavar": "FILE"}
+    if get_args(kind)[:1] == (SecretStr,):
+        return {"metavar": "SECRET"}
+    return {"type": kind}

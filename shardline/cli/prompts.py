@@ -9,7 +9,7 @@ import click
 import grpc
 from google.protobuf.json_format import MessageToJson
 
-from shardline.cli.connecting import address_option, connect
+from shardline.cli.connecting import Target, connect, target_options
 from shardline.cli.options import option
 from shardline.errors import RequestError
 from shardline_protos.inference_pb2 import GenerateResponse
@@ -35,13 +35,13 @@ def _sampling_options(command: Callable[..., None]) -> Callable[..., None]:
 
 @click.command()
 @click.argument("prompt")
-@address_option
+@target_options
 @_sampling_options
 @option("--json", "as_json", is_flag=True, help="Print each response message as a line of JSON.")
-def generate(prompt: str, address: str, as_json: bool, **options: Any) -> None:
+def generate(prompt: str, target: Target, as_json: bool, **options: Any) -> None:
     """Stream the continuation of PROMPT. With `-`, read it from standard input."""
     prompt = _as_text(sys.stdin.buffer.read() if prompt == "-" else prompt)
-    with connect(address) as client:
+    with connect(target) as client:
         responses = client.generate(prompt, **options)
         if not as_json:
             _print(responses)
@@ -52,14 +52,14 @@ def generate(prompt: str, address: str, as_json: bool, **options: Any) -> None:
 
 @click.command()
 @click.argument("message", required=False)
-@address_option
+@target_options
 @option("--system", help="A system prompt, in place of the model's own.")
 @_sampling_options
-def chat(message: str | None, address: str, system: str | None, **options: Any) -> None:
+def chat(message: str | None, target: Target, system: str | None, **options: Any) -> None:
     """Answer MESSAGE or, without one, hold a conversation until Ctrl-D."""
     history = [{"role": "system", "content": _as_text(system)}] if system else []
     talking = message is None and sys.stdin.isatty()
-    with connect(address) as client:
+    with connect(target) as client:
         for line in _read_turns(talking) if message is None else [message]:
             turn = {"role": "user", "content": _as_text(line)}
             try:

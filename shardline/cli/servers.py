@@ -41,7 +41,7 @@ def serve(**values: Any) -> None:
     start_logging(settings, "launcher")
     log.info("starting %s on %d x %d ranks", settings.model, settings.replicas, settings.tp)
     try:
-        Supervisor(settings, lambda view: _announce(view, settings)).run()
+        Supervisor(settings, lambda view: _announce(view, settings, settings)).run()
     except LaunchError as error:
         log.error("%s", error)
         os._exit(CRASHED)
@@ -58,7 +58,7 @@ def router(**values: Any) -> None:
         nonlocal announced
         if not announced and (view := RouterView.of(bound, status)).steps_of_ready_groups:
             announced = True
-            _announce(view, telemetry)
+            _announce(view, bound, telemetry)
 
     become_router(build(RouterSettings, values), telemetry, observe, complain=log.error)
 
@@ -73,17 +73,35 @@ def shard(**values: Any) -> None:
     become_shard(build(ShardSettings, values), build(TelemetrySettings, values), complain=log.error)
 
 
-def _announce(view: RouterView, telemetry: TelemetrySettings) -> None:
-    ready = (
-        f"Ready: {view.model} on gRPC {view.address}, health on http://{view.http_address}/health"
-    )
+def _announce(view: RouterView, settings: RouterSettings, telemetry: TelemetrySettings) -> None:
+    url = f"{'https' if settings.tls_cert else 'http'}://{view.http_address}"
+    ready = f"Ready: {view.model} on gRPC {view.address}, health on {url}/health"
     if telemetry.log_format == "json":
         log.info("%s", ready)
         return
-    address = "" if view.address == DEFAULT_ADDRESS else f" --address {view.address}"
+    ours, grpcurl = _client_flags(view.address, settings)
     request = '{"prompt": "Once upon a time", "max_tokens": 32}'
+    hint = "  export SHARDLINE_API_KEY=...\n" if settings.api_key else ""
     click.echo(
-        f"{ready}\n"
-        f'  shardline generate{address} "Once upon a time"\n'
-        f"  grpcurl -plaintext -d '{request}' {view.address} shardline.v1.InferenceService/Generate"
+        f"{ready}\n{hint}"
+        f'  shardline generate{ours} "Once upon a time"\n'
+        f"  grpcurl{grpcurl} -d '{request}' {view.address} shardline.v1.InferenceService/Generate"
     )
+
+
+def _client_flags(address: str, settings: RouterSettings) -> tuple[str, str]:
+    """What `shardline generate` and grpcurl need to get in, with stand-ins for what is private."""
+    flags = [
+        (address != DEFAULT_ADDRESS, f" --address {address}", ""),
+        (not settings.tls_cert, "", " -plaintext"),
+        (settings.tls_cert, " --tls-ca CA.pem", " -cacert CA.pem"),
+        (
+            settings.tls_client_ca,
+            " --tls-client-cert CERT.pem --tls-client-key KEY.pem",
+            " -cert CERT.pem -key KEY.pem",
+        ),
+        # Each reads the variable for itself, which keeps the key off its command line.
+        (settings.api_key, "", " -expand-headers -H 'authorization: Bearer ${SHARDLINE_API_KEY}'"),
+    ]
+    ours, grpcurl = zip(*(pair for needed, *pair in flags if needed), strict=True)
+    return "".join(ours), "".join(grpcurl)

@@ -11,7 +11,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from shardline.cli.connecting import address_option, connect
+from shardline.cli.connecting import Target, connect, target_options
 from shardline.cli.options import option
 from shardline_protos import inference_pb2 as api
 
@@ -19,13 +19,13 @@ _COLUMNS = "GROUP STATE EPOCH STEPS RANK PID HOST DEVICE ALL-REDUCE PHASE"
 
 
 @click.command()
-@address_option
+@target_options
 @option("--json", "as_json", is_flag=True, help="Print JSON; with --watch, one line a second.")
 @option("--watch", is_flag=True, help="Refresh each second, until Ctrl-C.")
-def status(address: str, as_json: bool, watch: bool) -> None:
+def status(target: Target, as_json: bool, watch: bool) -> None:
     """Show a server's queue, groups and shards."""
     console = Console(width=None if sys.stdout.isatty() else 200)
-    with connect(address, needs_shards=False) as client, suppress(KeyboardInterrupt):
+    with connect(target, needs_shards=False) as client, suppress(KeyboardInterrupt):
         if watch and console.is_terminal and not as_json:
             with Live(console=console, auto_refresh=False) as live:
                 while True:

@@ -1,6 +1,7 @@
 """How the supervisor's children are born, and how they are sure to die with it."""
 
 import ctypes
+import json
 import os
 import signal
 import socket
@@ -8,6 +9,8 @@ import sys
 import traceback
 from collections.abc import Callable
 from typing import NoReturn
+
+from pydantic import SecretStr
 
 from shardline.settings import ServeSettings
 
@@ -23,7 +26,11 @@ def command(role: str, to_parent: socket.socket, parent: int) -> list[str]:
 
 
 def environment(settings: ServeSettings) -> dict[str, str]:
-    return {**os.environ, SETTINGS_VARIABLE: settings.model_dump_json()}
+    unmasked = {
+        name: value.get_secret_value() for name, value in settings if isinstance(value, SecretStr)
+    }
+    values = settings.model_dump(mode="json") | unmasked
+    return {**os.environ, SETTINGS_VARIABLE: json.dumps(values)}
 
 
 def fork(name: str, become: Callable[[], NoReturn]) -> int:

@@ -225,6 +225,8 @@ class Supervisor:
             ShardSettings,
             part(ComputeSettings, self._settings),
             router=self._settings.shard_endpoint,
+            shard_secret=self._settings.shard_secret,
+            mesh_protected=self._settings.mesh_protected,
             group=child.group,
             rank=child.rank,
             gpu=self._shards.index(child),

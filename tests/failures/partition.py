@@ -1,5 +1,6 @@
 """Two hosts, and the cable between them pulled twice. Run it in a network namespace of its own."""
 
+import os
 import subprocess
 import sys
 
@@ -23,6 +24,7 @@ with Process("--net", "sh", "-c", "echo made; exec sleep 300", command=["unshare
         ip(f"link set {device} up", host)
         ip("link set lo up", host)
 
+    os.environ["SHARDLINE_SHARD_SECRET"] = "between two hosts"
     with Router(sys.argv[1], "--shard-endpoint", f"tcp://{NEAR}:0", "--shard-timeout", 2) as router:
         flags = ("shard", "--router", router.endpoint, "--group", "g0", "--tp", 2, "--rank")
         with Process(*flags, 0) as near, Process(*flags, 1, command=[*far_host, *SHARDLINE]) as far:

@@ -1,5 +1,6 @@
-"""The gRPC listener: the inference service, health and reflection."""
+"""The gRPC listener: the inference service, vLLM's, health and reflection."""
 
+from importlib.util import find_spec
 from typing import cast
 
 import grpc
@@ -8,36 +9,49 @@ from grpc_reflection.v1alpha import reflection
 
 from shardline_protos import inference_pb2 as api
 from shardline_protos import inference_pb2_grpc as api_grpc
+from shardline_router.api.api_key import ApiKey, GrpcGuard
 from shardline_router.api.service import InferenceService
 from shardline_router.api.sockets import join_address, listen
+from shardline_router.api.tls import ServerTls
 from shardline_router.engine import Engine
 from shardline_router.errors import StartError
+from shardline_router.limits import MAX_MESSAGE_BYTES
 
 SERVICE = api.DESCRIPTOR.services_by_name["InferenceService"].full_name
 
 _OPTIONS = [
     ("grpc.so_reuseport", 0),  # or a second router on this port would quietly take half its calls
-    ("grpc.max_receive_message_length", 16 << 20),
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     # Clients ping to notice a frozen router; by default that would get them disconnected.
     ("grpc.http2.min_ping_interval_without_data_ms", 1000),
 ]
 
 
 class GrpcServer:
-    def __init__(self, host: str, port: int) -> None:
-        self._server = grpc.aio.server(options=_OPTIONS)
+    def __init__(self, host: str, port: int, key: ApiKey | None, tls: ServerTls | None) -> None:
+        guards = [GrpcGuard(key)] if key else []
+        self._server = grpc.aio.server(interceptors=guards, options=_OPTIONS)
         self._health = health.aio.HealthServicer()
+        address = join_address(host, port)
         try:
-            self.port = self._server.add_insecure_port(join_address(host, port))
+            if tls:
+                self.port = self._server.add_secure_port(address, tls.for_grpc)
+            else:
+                self.port = self._server.add_insecure_port(address)
         except RuntimeError:
             listen(host, port, "--port").close()  # gRPC does not say why, so ask the system.
-            raise StartError(f"cannot listen on {join_address(host, port)} (--port)") from None
+            suspects = "--port, --tls-cert, --tls-key" if tls else "--port"
+            raise StartError(f"cannot listen on {address} ({suspects})") from None
 
     async def start(self, engine: Engine) -> None:
         service = cast(api_grpc.InferenceServiceServicer, InferenceService(engine))
         api_grpc.add_InferenceServiceServicer_to_server(service, self._server)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         names = [SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        if find_spec("smg_grpc_proto"):
+            from shardline_router.api.vllm.service import add_vllm_service
+
+            names.append(add_vllm_service(engine, self._server))
         reflection.enable_server_reflection(names, self._server)
         await self._health.set("liveness", health_pb2.HealthCheckResponse.SERVING)
         await self.set_serving(False)

@@ -5,25 +5,31 @@ from contextlib import AbstractContextManager, nullcontext
 
 import uvicorn
 
+from shardline_router.api.api_key import ApiKey, HttpGuard
 from shardline_router.api.openai import create_app
 from shardline_router.api.sockets import listen
+from shardline_router.api.tls import ServerTls
 from shardline_router.engine import Engine
 
 
 class HttpServer:
-    def __init__(self, host: str, port: int) -> None:
+    def __init__(self, host: str, port: int, key: ApiKey | None, tls: ServerTls | None) -> None:
+        self._key, self._tls = key, tls
         self._socket = listen(host, port, "--http-port")
         self.port: int = self._socket.getsockname()[1]
 
     async def start(self, engine: Engine) -> None:
+        app = create_app(engine)
         config = uvicorn.Config(
-            create_app(engine),
+            HttpGuard(app, self._key) if self._key else app,
             lifespan="off",
             ws="none",
             log_config=None,
             access_log=False,
             timeout_graceful_shutdown=1,
         )
+        config.load()
+        config.ssl = self._tls.for_http if self._tls else None  # after `load`, which resets it
         self._server = _EmbeddedServer(config)
         self._task = asyncio.create_task(self._server.serve([self._socket]))
 

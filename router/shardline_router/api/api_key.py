@@ -1,0 +1,71 @@
+"""Refuses calls that lack the API key, on both listeners, before their bodies are read.
+
+All but health is closed, so a method or route that is added later is guarded unasked.
+"""
+
+import hashlib
+import hmac
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health
+from pydantic import SecretStr
+from starlette.datastructures import Headers
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+_OPEN_PATHS = ("/health", "/live")
+_REFUSAL = "the API key is missing or wrong; send `authorization: Bearer KEY` (--api-key)"
+
+
+class ApiKey:
+    def __init__(self, key: SecretStr) -> None:
+        self._digest = _digest(key.get_secret_value())
+
+    def admits(self, authorization: str) -> bool:
+        scheme, _, offered = authorization.partition(" ")
+        matches = hmac.compare_digest(_digest(offered.strip()), self._digest)
+        return matches and scheme.lower() == "bearer"
+
+
+class GrpcGuard(grpc.aio.ServerInterceptor):
+    def __init__(self, key: ApiKey) -> None:
+        self._key = key
+
+    async def intercept_service(
+        self, continuation: Callable[[Any], Awaitable[Any]], call: grpc.HandlerCallDetails
+    ) -> Any:
+        authorization = str(dict(call.invocation_metadata).get("authorization", ""))
+        if call.method.startswith(f"/{health.SERVICE_NAME}/") or self._key.admits(authorization):
+            return await continuation(call)
+        # On the wire every call is a stream both ways, so this one handler fits any method.
+        return grpc.stream_stream_rpc_method_handler(_refuse)
+
+
+class HttpGuard:
+    def __init__(self, app: ASGIApp, key: ApiKey) -> None:
+        self._app, self._key = app, key
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        authorization = Headers(scope=scope).get("authorization", "")
+        if scope["path"] in _OPEN_PATHS or self._key.admits(authorization):
+            await self._app(scope, receive, send)
+            return
+        error = {
+            "message": _REFUSAL,
+            "type": "invalid_request_error",
+            "param": None,
+            "code": "invalid_api_key",
+        }
+        refusal = JSONResponse({"error": error}, 401, {"www-authenticate": "Bearer"})
+        await refusal(scope, receive, send)
+
+
+async def _refuse(_: object, context: grpc.aio.ServicerContext[Any, Any]) -> None:
+    await context.abort(grpc.StatusCode.UNAUTHENTICATED, _REFUSAL)
+
+
+def _digest(key: str) -> bytes:
+    """Comparing digests hides the key's length too."""
+    return hashlib.sha256(key.encode(errors="replace")).digest()
