@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 from pydantic import BeforeValidator, Field
 from pydantic_core import PydanticCustomError
 
-from shardline_router.api.openai.parsing import Shape
+from shardline_router.api.openai.parsing import Neutral, Shape
 
 MAX_N = 16
 MAX_CHOICES = 256  # prompts times n
@@ -43,7 +43,7 @@ class ToolCall(Shape):
 
 
 class Message(Shape):
-    neutral: ClassVar = {"annotations": ([],)}
+    neutral: ClassVar[Neutral] = {"annotations": ([],)}
 
     role: str
     content: str | List[TextPart] = ""
@@ -94,7 +94,7 @@ class StructuredOutputs(Shape):
 
 
 class StreamOptions(Shape):
-    neutral: ClassVar = {"include_obfuscation": (False,)}
+    neutral: ClassVar[Neutral] = {"include_obfuscation": (False,)}
 
     include_usage: bool = False
     """End with a chunk that has the usage, and no choices."""
@@ -114,7 +114,7 @@ class Conversation(Shape):
 class GenerationBody(Shape):
     """What both kinds of completion take."""
 
-    neutral: ClassVar = {
+    neutral: ClassVar[Neutral] = {
         "bad_words": ([],),
         "best_of": (1,),
         "function_call": ("none",),
@@ -173,7 +173,7 @@ class GenerationBody(Shape):
 
 
 class ChatBody(GenerationBody, Conversation):
-    neutral: ClassVar = {**GenerationBody.neutral, "echo": (False,)}
+    neutral: ClassVar[Neutral] = {**GenerationBody.neutral, "echo": (False,)}
 
     messages: List[Message] = Field(min_length=1)
     max_completion_tokens: Int32 | None = None

@@ -15,14 +15,16 @@ from shardline_router.limits import MAX_MESSAGE_BYTES
 
 _LONG = 64 << 10  # bytes: past this, checking a body could be felt by other streams
 
+Neutral = Mapping[str, tuple[object, ...]]
+"""Fields that are not supported, each with the values that ask for nothing."""
+
 
 class Shape(BaseModel):
     """A JSON object in which null means unset, and no field is silently ignored."""
 
     model_config = ConfigDict(strict=True, extra="forbid", use_attribute_docstrings=True)
 
-    neutral: ClassVar[Mapping[str, tuple[object, ...]]] = {}
-    """Fields that are not supported, each with the values that ask for nothing."""
+    neutral: ClassVar[Neutral] = {}
 
     @model_validator(mode="before")
     @classmethod
