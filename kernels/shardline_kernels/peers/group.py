@@ -114,7 +114,7 @@ def precompile(layout: Layout, device: torch.device) -> None:
 
 def reduce_constants(layout: Layout) -> dict[str, Any]:
     block = triton.next_power_of_2(layout.width)
-    return _window_constants(layout, block) | {
+    return _window_constants(layout, block, warps=block // 512) | {
         "WIDTH": layout.width,
         "SHARE": layout.share,
         "SHARE_BLOCK": triton.next_power_of_2(layout.share),
@@ -122,16 +122,20 @@ def reduce_constants(layout: Layout) -> dict[str, Any]:
 
 
 def gather_constants(layout: Layout) -> dict[str, Any]:
-    return _window_constants(layout, triton.next_power_of_2(layout.piece)) | {"PIECE": layout.piece}
+    block = triton.next_power_of_2(layout.piece)
+    return _window_constants(layout, block, warps=block // 128) | {"PIECE": layout.piece}
 
 
-def _window_constants(layout: Layout, block: int) -> dict[str, Any]:
+def _window_constants(layout: Layout, block: int, warps: int) -> dict[str, Any]:
+    warps = min(max(warps, 1), 16)
     return {
         "RANKS": layout.ranks,
         "REGION_BYTES": layout.region_bytes,
         "HALF_BYTES": layout.slots * layout.slot_bytes,
         "SLOT_BYTES": layout.slot_bytes,
         "BLOCK": block,
-        "num_warps": min(max(block // 256, 1), 16),
+        "num_warps": warps,
         "num_stages": 1,
+        # A program has a multiprocessor to itself. Unless told so, ptxas spills to fit more.
+        "maxnreg": 128 if warps == 16 else 255,
     }
