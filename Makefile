@@ -5,7 +5,7 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 NATIVE := $(shell find kernels -name '*.cpp' -o -name '*.h')
 STUBS ?= protos
 
-.PHONY: install demo test test-full test-gpu-offline gpu-check chaos bench lint format protos check-protos clean
+.PHONY: install demo test test-full test-gpu-offline gpu-check chaos conformance bench lint format protos check-protos clean
 
 install: $(VENV)/installed
 
@@ -29,9 +29,13 @@ gpu-check:
 chaos: $(VENV)/installed-dev
 	$(BIN)/pytest -m chaos --capture=no
 
+conformance: $(VENV)/installed-dev $(VENV)-conformance/installed $(VENV)-conformance-smg/installed
+	$(BIN)/pytest conformance
+
 bench: $(VENV)/installed-dev
 	$(BIN)/python -m benchmarks.throughput
 	$(BIN)/python -m benchmarks.recovery
+	$(BIN)/python -m benchmarks.router_scaling
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check
@@ -55,11 +59,11 @@ protos: $(VENV)-protos/installed
 check-protos:
 	rm -rf build/stubs && mkdir -p build/stubs
 	$(MAKE) --silent protos STUBS=build/stubs
-	@diff -r -x __init__.py -x py.typed -x __pycache__ build/stubs/shardline_protos protos/shardline_protos \
+	@diff -r -x __init__.py -x access.py -x py.typed -x __pycache__ build/stubs/shardline_protos protos/shardline_protos \
 		|| { echo 'The stubs are stale: run `make protos`.'; exit 1; }
 
 clean:
-	rm -rf $(VENV) $(VENV)-protos build dist *.egg-info
+	rm -rf $(VENV) $(VENV)-* build dist *.egg-info
 	find kernels -name '*.so' -delete
 
 $(VENV)/installed: pyproject.toml setup.py constraints.txt $(NATIVE)
@@ -73,7 +77,11 @@ $(VENV)/installed-dev: pyproject.toml setup.py constraints.txt $(NATIVE)
 	$(PIP) --editable '.[dev]'
 	touch $(VENV)/installed $@
 
+# Tools whose own dependencies would fight ours get environments of their own.
 $(VENV)-protos/installed: protos/requirements.txt
-	$(PYTHON) -m venv $(VENV)-protos
-	$(VENV)-protos/bin/pip install --quiet --requirement $<
+$(VENV)-conformance/installed: conformance/requirements.txt
+$(VENV)-conformance-smg/installed: conformance/requirements-smg.txt
+$(VENV)-protos/installed $(VENV)-conformance/installed $(VENV)-conformance-smg/installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --constraint constraints.txt --requirement $<
 	touch $@

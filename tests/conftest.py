@@ -6,6 +6,10 @@ import pytest
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 pytest.register_assert_rewrite("tests.rig")
 
+from tests.rig.interpreter import interpret_without_a_gpu  # noqa: E402
+
+interpret_without_a_gpu()
+
 from tests.rig import checkpoints  # noqa: E402
 from tests.rig.processes import Server  # noqa: E402
 

@@ -16,7 +16,7 @@ DEADLINES = {"kernels": 110, "collectives": 50, "serving": 60, "ranks": 100, "sp
 NEEDED = [
     *("torch", "triton", "transformers", "safetensors", "pytest", "grpc", "grpc_health"),
     *("grpc_reflection", "zmq", "opentelemetry", "pydantic", "click", "rich", "psutil"),
-    *("starlette", "uvicorn", "uvloop"),
+    *("fastapi", "uvicorn", "uvloop", "llguidance", "cuda"),
 ]
 
 

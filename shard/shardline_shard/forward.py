@@ -18,8 +18,15 @@ from shardline_shard.rows import RowTable
 
 class Forward:
     def __init__(
-        self, model: Model, rank: Rank, device: Device, rows: RowTable, capacity: wire.Capacity
+        self,
+        model: Model,
+        rank: Rank,
+        device: Device,
+        rows: RowTable,
+        capacity: wire.Capacity,
+        eager: bool,
     ) -> None:
+        self._eager = eager or not device.can_record
         self._model, self._rank, self._device, self._rows = model, rank, device, rows
         self._caches = [
             rank.cache(capacity.pages + 1, PAGE_TOKENS, model.heads) for _ in model.layers
@@ -54,7 +61,7 @@ class Forward:
 
     @property
     def _can_record(self) -> bool:
-        return self._device.can_record and self._rank.collective.recordable
+        return not self._eager and self._rank.collective.recordable
 
     def _recording(self, size: int) -> Callable[[], Tensor]:
         if size not in self._recordings:

@@ -28,7 +28,6 @@ log = logging.getLogger(__name__)
 def load(spec: wire.Model, settings: ShardSettings, device: Device, vitals: Vitals) -> Runner:
     torch.set_num_threads(1)  # The kernels have their own threads, and torch's would fight them.
     host.return_large_frees()
-    device.can_record &= not settings.enforce_eager
     capacity = wire.Capacity(
         rows=settings.max_num_seqs or device.rows,
         step_tokens=settings.max_num_batched_tokens or device.step_tokens,
@@ -38,7 +37,7 @@ def load(spec: wire.Model, settings: ShardSettings, device: Device, vitals: Vita
         model, rank = _load_model(spec, settings, device, capacity, vitals)
         vitals.enter(wire.PHASE_WARMING_UP)
         capacity.pages = _cache_pages(model, rank, settings, device, capacity)
-        runner = Runner(model, rank, device, capacity)
+        runner = Runner(model, rank, device, capacity, settings.enforce_eager)
     except torch.OutOfMemoryError as error:
         raise StartError(
             f"rank {settings.rank} ran out of memory; lower --max-num-batched-tokens or "
@@ -95,7 +94,9 @@ def _cache_pages(
     model: Model, rank: Rank, settings: ShardSettings, device: Device, capacity: wire.Capacity
 ) -> int:
     def warm_up() -> None:
-        runner = Runner(model, rank, device, capacity)  # with no pages but the spare one
+        runner = Runner(
+            model, rank, device, capacity, eager=True
+        )  # with no pages but the spare one
         for step in warm_up_steps(capacity):
             runner.launch(step)
 

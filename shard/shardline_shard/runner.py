@@ -45,14 +45,16 @@ class Launched:
 
 
 class Runner:
-    def __init__(self, model: Model, rank: Rank, device: Device, capacity: wire.Capacity) -> None:
+    def __init__(
+        self, model: Model, rank: Rank, device: Device, capacity: wire.Capacity, eager: bool
+    ) -> None:
         self.capacity = capacity
         self.weights = (
             f"{rank.checkpoint.fingerprint} {rank.weight_dtype} {rank.dtype} {rank.place.type}"
         )
         self._model, self._rank, self._device = model, rank, device
         self._rows = RowTable(capacity, device)
-        self._forward = Forward(model, rank, device, self._rows, capacity)
+        self._forward = Forward(model, rank, device, self._rows, capacity, eager)
         self._sampler = Sampler(rank, device, model.output, self._rows.tokens)
 
     @property

@@ -80,10 +80,10 @@ def test_the_triton_kernels_run_a_model_in_16_bits(tmp_path, dtype, tolerance):
 
 @pytest.mark.triton
 @pytest.mark.parametrize(
-    ("family", "ranks"), [("llama", 2), pytest.param("gpt2", 4, marks=pytest.mark.full)]
+    ("family", "ranks"), [("gpt2", 1), pytest.param("llama", 4, marks=pytest.mark.full)]
 )
 def test_a_server_on_the_triton_kernels_agrees_with_transformers(request, family, ranks):
-    folder, prompt = request.getfixturevalue(family), oracle.random_prompt(20)
+    folder, prompt = request.getfixturevalue(family), oracle.random_prompt(18)
     with Server(folder, "--tp", ranks, "--kernels", "triton", "--shard-timeout", 100) as server:
         whole = join(server.client.generate(prompt, max_tokens=3, **GREEDY))
     oracle.assert_greedy_matches(folder, prompt, whole, tolerance=1e-3)

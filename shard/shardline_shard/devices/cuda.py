@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from numpy.typing import NDArray
@@ -39,7 +40,7 @@ class CudaDevice(Device):
         self._settings = settings
         self._overhead = _OVERHEAD_ALONE if settings.tp == 1 else _OVERHEAD_IN_GROUP
         self._collectives: CudaCollectives | None = None
-        self._graph_pool: Any = None
+        self._graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
         self._capture_stream = torch.cuda.Stream()
 
     def dtypes(self, stored: torch.dtype) -> tuple[torch.dtype, torch.dtype]:
@@ -71,25 +72,24 @@ class CudaDevice(Device):
         )
 
     def form(self, epoch: Epoch) -> Collective:
-        if self._collectives is None:
-            return Alone()
-        self._graph_pool = None  # A pool dies with its last graph.
-        return self._collectives.form(epoch)
+        return self._collectives.form(epoch) if self._collectives else Alone()
 
     def record(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
         graph, main = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+        # Graphs never run at once, so they share one pool of memory. It dies with the last of them.
+        pool = next((other.pool() for other in self._graphs), None)
         self._capture_stream.wait_stream(main)
         # Not torch.cuda.graph, which would wait for the device and empty the cache for each size.
         with torch.cuda.stream(self._capture_stream):
             forward()  # cuBLAS sets itself up for each stream, which a capture would not allow.
             # NCCL's watchdog thread makes calls that would otherwise spoil the capture.
-            graph.capture_begin(self._graph_pool, capture_error_mode="thread_local")
+            graph.capture_begin(pool, capture_error_mode="thread_local")
             try:
                 hidden = forward()
             finally:
                 graph.capture_end()
         main.wait_stream(self._capture_stream)
-        self._graph_pool = graph.pool()
+        self._graphs.add(graph)
 
         def replay() -> Tensor:
             graph.replay()
