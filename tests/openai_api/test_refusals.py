@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardline_router.api.openai import bodies
+from shardline_router.api.openai.parsing import MAX_OBJECTS
 from shardline_router.limits import MAX_MESSAGE_BYTES
 from tests.openai_api.clients import CHAT, call, error_of, events, send
 from tests.rig.checkpoints import VOCABULARY
@@ -108,6 +109,20 @@ def test_a_body_that_announces_50_mb_is_refused_before_it_is_sent(server):
 def test_a_chunked_body_is_refused_once_it_is_too_large(server):
     chunks = (b" " * (1 << 20) for _ in range((MAX_MESSAGE_BYTES >> 20) + 1))
     assert call(server, COMPLETE, chunks).status == 413
+
+
+@pytest.mark.parametrize(
+    ("fields", "limit"),
+    [
+        ({"messages": [{"role": "user"}] * MAX_OBJECTS}, MAX_OBJECTS),
+        ({"stop": "x" * (2 << 20), "n": 16}, MAX_MESSAGE_BYTES),
+    ],
+    ids=["objects", "copies"],
+)
+def test_a_body_that_would_swell_in_memory_is_refused(server, fields, limit):
+    response = call(server, CONVERSE, VALID[CONVERSE] | fields)
+    assert response.status == 400
+    assert f"the limit of {limit:,}" in error_of(response)["message"]
 
 
 def test_a_client_that_leaves_in_the_middle_of_its_body_leaves_no_traceback(server):

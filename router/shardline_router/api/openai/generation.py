@@ -16,6 +16,7 @@ from shardline_router.api.openai.replies import Reply, StreamedReply, WholeReply
 from shardline_router.api.validation import build_request
 from shardline_router.engine import Engine
 from shardline_router.errors import RequestError
+from shardline_router.limits import MAX_MESSAGE_BYTES
 from shardline_router.request import Request
 from shardline_router.stream import Stream
 from shardline_router.tracing import propagator, tracer
@@ -51,8 +52,14 @@ class Generation(Response):
 
     async def _build_requests(self) -> list[Request]:
         """All of them before any runs, so that a batch is refused as a whole."""
-        requests = []
+        requests, size = [], 0
         for given in self._form.requests():
+            # Each choice has its own copy of the options, so a small body could fill the memory.
+            if (size := size + given.ByteSize() * self._form.body.n) > MAX_MESSAGE_BYTES:
+                raise RequestError(
+                    "the body, repeated for each of its choices (prompts times n), "
+                    f"is over the limit of {MAX_MESSAGE_BYTES:,} bytes"
+                )
             for sample in translation.samples(given, self._form.body.n):
                 try:
                     requests.append(await build_request(sample, self._engine.model))

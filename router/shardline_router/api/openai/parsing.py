@@ -1,10 +1,11 @@
 """From a request's bytes to a typed body, or to a refusal that names the field."""
 
 import asyncio
+import itertools
 from collections.abc import Mapping
 from typing import Any, ClassVar, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, model_validator
 from pydantic_core import ErrorDetails, PydanticCustomError, from_json
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
@@ -13,6 +14,7 @@ from shardline_router.api.openai.errors import FieldError
 from shardline_router.errors import RequestError
 from shardline_router.limits import MAX_MESSAGE_BYTES
 
+MAX_OBJECTS = 50_000  # messages, their parts, calls and tools, which cost far more than their bytes
 _LONG = 64 << 10  # bytes: past this, checking a body could be felt by other streams
 
 Neutral = Mapping[str, tuple[object, ...]]
@@ -28,7 +30,9 @@ class Shape(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _keep_what_is_asked_for(cls, given: Any) -> Any:
+    def _keep_what_is_asked_for(cls, given: Any, info: ValidationInfo) -> Any:
+        if info.context and next(info.context) > MAX_OBJECTS:
+            raise RequestError(f"the body has more than the limit of {MAX_OBJECTS:,} objects")
         if not isinstance(given, dict):
             raise PydanticCustomError("object_type", "Input should be an object")
         fields, asked = cls.model_fields, {}
@@ -72,7 +76,7 @@ def _parse(data: bytearray, shape: type[S]) -> S:
     if not isinstance(given, dict):
         raise RequestError("the body must be a JSON object")
     try:
-        return shape.model_validate(given)
+        return shape.model_validate(given, context=itertools.count(1))
     except ValidationError as error:
         mistakes = [(_path(each, given), each) for each in error.errors()]
     # Each member of a union objects. The one that got furthest is the one that the client meant.
