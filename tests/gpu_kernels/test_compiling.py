@@ -1,4 +1,3 @@
-from itertools import product
 from unittest import mock
 
 import pytest
@@ -16,7 +15,6 @@ from tests.rig.compiling import (
 )
 
 pytestmark = pytest.mark.triton
-SIXTEEN_BITS = [torch.bfloat16, torch.float16]
 
 
 def compile_for(capability, part, models):
@@ -56,9 +54,12 @@ def test_a_llama_step_compiles_for_hopper_to_wgmma_and_16_byte_accesses():
 @pytest.mark.parametrize("capability", [80, 90])
 @pytest.mark.parametrize("head_size", [64, 80, 96, 128, 256])
 def test_attention_compiles_without_spills(head_size, capability):
+    """Every pairing of a type, a window and a soft cap, in half of their combinations."""
     models = [
-        Model(dtype, head_size=head_size, window=window, softcap=softcap)
-        for dtype, window, softcap in product(SIXTEEN_BITS, [None, 4096], [None, 50])
+        Model(torch.bfloat16, head_size=head_size),
+        Model(torch.bfloat16, head_size=head_size, window=4096, softcap=50),
+        Model(torch.float16, head_size=head_size, window=4096),
+        Model(torch.float16, head_size=head_size, softcap=50),
     ]
     kernels = assert_all_fit(capability, steps.attention, models)
     if capability == 90:

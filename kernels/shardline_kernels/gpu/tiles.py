@@ -19,7 +19,7 @@ class Tile(NamedTuple):
 # Hopper's wgmma needs 64 queries for every four warps, and reads its operands from shared memory.
 _HOPPER_PREFILL = [Tile(128, 64, 64, 8, 5), Tile(128, 64, 128, 8, 5), Tile(128, 32, 256, 8, 5)]
 # Other chips hold the operands in registers, and some have only 99 KiB of shared memory.
-_PREFILL = [Tile(128, 64, 64, 8, 5), Tile(128, 32, 128, 8, 5), Tile(32, 32, 256, 8, 5)]
+_PREFILL = [Tile(128, 64, 64, 8, 5), Tile(128, 32, 128, 8, 5), Tile(32, 32, 256, 4, 5)]
 # A decode has only its group's heads for queries, and 16 is the least that a product takes.
 _DECODE = [Tile(16, 64, 64, 4, 5), Tile(16, 64, 128, 4, 5), Tile(16, 32, 256, 4, 5)]
 
