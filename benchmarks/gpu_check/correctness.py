@@ -29,6 +29,7 @@ def collectives(stage):
 
 def run_tests(stage, what, folder, marks):
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--confcutdir", folder]
+    command += ["--ignore-glob", "*/test_compiling.py"]  # which needs no GPU, and takes minutes
     done = subprocess.run([*command, "-m", marks, folder], capture_output=True, text=True)
     if done.returncode:
         print(done.stdout[-6000:], done.stderr[-2000:])

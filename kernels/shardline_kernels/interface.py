@@ -8,6 +8,7 @@ may be zero: where ranks outnumber heads, some hold none.
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
+import torch
 from torch import Tensor
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
@@ -74,7 +75,15 @@ class Kernels(Protocol):
     def activate(self, kind: Activation, x: Tensor, up: Tensor | None, out: Tensor) -> None:
         """`out = kind(x) * up`."""
 
-    def new_cache(self, pages: int, page_tokens: int, kv_heads: int, head_size: int) -> Tensor:
+    def new_cache(
+        self,
+        pages: int,
+        page_tokens: int,
+        kv_heads: int,
+        head_size: int,
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> Tensor:
         """One layer's keys and values. A slot that was never written may hold anything."""
 
     def rotate_and_cache(

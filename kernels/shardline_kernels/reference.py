@@ -53,8 +53,15 @@ def activate(kind: Activation, x: Tensor, up: Tensor | None, out: Tensor) -> Non
         out *= up
 
 
-def new_cache(pages: int, page_tokens: int, kv_heads: int, head_size: int) -> Tensor:
-    return torch.empty(2, pages, page_tokens, kv_heads, head_size)
+def new_cache(
+    pages: int,
+    page_tokens: int,
+    kv_heads: int,
+    head_size: int,
+    dtype: torch.dtype = torch.float32,
+    device: torch.device | None = None,
+) -> Tensor:
+    return torch.empty(2, pages, page_tokens, kv_heads, head_size, dtype=dtype, device=device)
 
 
 def rotate_and_cache(

@@ -90,11 +90,6 @@ def test_pack_copies_a_slice_but_not_a_whole_weight(device):
 
 
 @pytest.mark.parametrize("kernels", [gpu, reference])
-def test_a_new_cache_has_the_default_device_and_dtype(kernels):
-    torch.set_default_dtype(torch.bfloat16)
-    try:
-        with torch.device("meta"):
-            cache = kernels.new_cache(5, 16, 3, 80)
-    finally:
-        torch.set_default_dtype(torch.float32)
+def test_a_new_cache_has_the_given_dtype_and_device(kernels):
+    cache = kernels.new_cache(5, 16, 3, 80, torch.bfloat16, torch.device("meta"))
     assert (cache.is_meta, cache.dtype, cache.numel()) == (True, torch.bfloat16, 2 * 5 * 16 * 240)

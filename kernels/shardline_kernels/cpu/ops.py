@@ -90,7 +90,16 @@ def activate(kind: Activation, x: Tensor, up: Tensor | None, out: Tensor) -> Non
     )
 
 
-def new_cache(pages: int, page_tokens: int, kv_heads: int, head_size: int) -> Tensor:
+def new_cache(
+    pages: int,
+    page_tokens: int,
+    kv_heads: int,
+    head_size: int,
+    dtype: torch.dtype = torch.float32,
+    device: torch.device | None = None,
+) -> Tensor:
+    if dtype != torch.float32:
+        raise ValueError(f"the cache is float32 on the CPU, not {dtype}")
     if page_tokens != PAGE_TOKENS:
         raise ValueError(f"a page holds {PAGE_TOKENS} tokens on the CPU, not {page_tokens}")
     return memory.lazy(operands.cache_shape(pages, kv_heads, head_size))

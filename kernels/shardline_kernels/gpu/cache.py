@@ -10,9 +10,16 @@ from shardline_kernels.interface import Placement
 _TILE = 1024  # pairs that a program rotates: one 16-byte load a half for each thread of four warps
 
 
-def new_cache(pages: int, page_tokens: int, kv_heads: int, head_size: int) -> Tensor:
+def new_cache(
+    pages: int,
+    page_tokens: int,
+    kv_heads: int,
+    head_size: int,
+    dtype: torch.dtype = torch.float32,
+    device: torch.device | None = None,
+) -> Tensor:
     """A head's keys in a page, then its values, make one run of memory."""
-    return torch.empty(pages, kv_heads, 2, page_tokens, head_size)
+    return torch.empty(pages, kv_heads, 2, page_tokens, head_size, dtype=dtype, device=device)
 
 
 def rotate_and_cache(

@@ -23,7 +23,7 @@ class Collective(ABC):
 
     @abstractmethod
     def all_gather(self, x: Tensor, out: Tensor) -> None:
-        """Lays each rank's dense float32 `[rows, width]` side by side in `[rows, ranks * width]`."""
+        """Lays each rank's dense float32 `[rows, width]` side by side in `out`."""
 
     def reduce_and_norm(
         self,

@@ -37,15 +37,10 @@ class Rank:
         return torch.empty(self.logit_rows, width, dtype=torch.float32, device=self.place)
 
     def cache(self, pages: int, page_tokens: int, heads: Heads) -> Tensor:
-        before = torch.get_default_dtype()
-        torch.set_default_dtype(self.dtype)
-        try:
-            with self.place:
-                return self.kernels.new_cache(
-                    pages, page_tokens, len(heads.kv) // heads.size, heads.size
-                )
-        finally:
-            torch.set_default_dtype(before)
+        kv_heads = len(heads.kv) // heads.size
+        return self.kernels.new_cache(
+            pages, page_tokens, kv_heads, heads.size, self.dtype, self.place
+        )
 
     def matrix(self, *parts: Tensor) -> Matrix:
         placed = [part.to(self.place, self.weight_dtype) for part in parts]
