@@ -68,10 +68,10 @@ class SamplingParams:
             json_object=self.json_object,
             regex=self.regex,
             tools=[_tool(tool.get("function", tool)) for tool in self.tools],
-            tool_choice=choice if isinstance(choice, str) else None,
-            tool_name=None if isinstance(choice, str) else choice["function"]["name"],
+            tool_choice=choice if isinstance(choice, str) else "",
+            tool_name="" if isinstance(choice, str) else choice["function"]["name"],
             parallel_tool_calls=self.parallel_tool_calls,
-            chat_template_kwargs=_as_json(self.chat_template_kwargs),
+            chat_template_kwargs=_as_json(self.chat_template_kwargs) or "",
             sampling=api.Sampling(
                 temperature=self.temperature,
                 top_k=0 if self.top_k == -1 else self.top_k,  # vLLM's older way to say "all"
@@ -116,9 +116,9 @@ def _turn(tool_calls: Sequence[Mapping[str, Any]] | None = None, **fields: Any) 
 
 
 def _tool(function: Mapping[str, Any]) -> api.Tool:
-    parameters = _as_json(function.get("parameters"))
+    parameters = _as_json(function.get("parameters")) or ""
     return api.Tool(
-        name=function["name"], description=function.get("description"), parameters=parameters
+        name=function["name"], description=function.get("description") or "", parameters=parameters
     )
 
 

@@ -81,5 +81,5 @@ async def _drain(engine: Engine, timeout: float, impatient: asyncio.Event) -> No
         async with asyncio.timeout(timeout):
             while engine.open_streams and not impatient.is_set():
                 await asyncio.sleep(0.02)
-    message = "the router stopped before this stream ended; resume it with resume_token_ids"
+    message = "the router stopped before this stream ended (--drain-timeout)"
     engine.fail_all(RequestError(message, StatusCode.UNAVAILABLE))
