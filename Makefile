@@ -4,8 +4,9 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 NATIVE := $(shell find kernels -name '*.cpp' -o -name '*.h')
 STUBS ?= protos
+GPU_PYTHON ?= 3.12
 
-.PHONY: install demo test test-full test-gpu-offline gpu-check chaos conformance bench lint format protos check-protos clean
+.PHONY: install demo test test-full test-gpu-offline gpu-wheels gpu-check chaos conformance bench lint format protos check-protos clean
 
 install: $(VENV)/installed
 
@@ -21,8 +22,12 @@ test-full: $(VENV)/installed-dev
 test-gpu-offline: $(VENV)/installed-dev
 	$(BIN)/pytest -m triton
 
-# Installs nothing, so that it works offline: it runs the checkout with the packages that are there.
-gpu-check: export PYTHONPATH := $(CURDIR):$(CURDIR)/protos:$(CURDIR)/router:$(CURDIR)/shard:$(CURDIR)/kernels$(if $(PYTHONPATH),:$(PYTHONPATH))
+gpu-wheels:
+	$(PYTHON) -m pip download --quiet --dest build/wheels --only-binary=:all: --python-version $(GPU_PYTHON) \
+		$(foreach glibc,2_17 2_27 2_28 2_31 2_34,--platform manylinux_$(glibc)_x86_64) \
+		--platform manylinux2014_x86_64 --requirement benchmarks/gpu_check/requirements.txt
+
+# It works offline: it runs the checkout, with the packages that are there and those in build/wheels.
 gpu-check:
 	@$(if $(wildcard $(VENV)/installed),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_check $(STAGES)
 

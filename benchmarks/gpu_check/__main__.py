@@ -12,7 +12,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-DEADLINES = {"kernels": 110, "collectives": 50, "serving": 60, "ranks": 100, "speeds": 150}  # 470 s
+DEADLINES = {"kernels": 80, "collectives": 70, "serving": 70, "ranks": 100, "speeds": 140}  # 460 s
+ROOT = Path(__file__).parents[2]
 NEEDED = [
     *("torch", "triton", "transformers", "safetensors", "pytest", "grpc", "grpc_health"),
     *("grpc_reflection", "zmq", "opentelemetry", "pydantic", "click", "rich", "psutil"),
@@ -28,9 +29,24 @@ def find_gpus():
         return []
 
 
-def run_stage(name, rehearse):
+def missing_packages():
+    return [name for name in NEEDED if not importlib.util.find_spec(name)]
+
+
+def use_the_checkout():
+    """Puts its packages on the path, and any wheels that `make gpu-wheels` has left."""
+    paths = [ROOT / room for room in (".", "protos", "router", "shard", "kernels")]
+    if missing_packages() and (wheels := sorted(ROOT.glob("build/wheels/*.whl"))):
+        paths.append(ROOT / "build/site")
+        install = ["pip", "install", "--quiet", "--no-index", "--no-deps", "--upgrade", "--target"]
+        subprocess.run([sys.executable, "-m", *install, paths[-1], *wheels], check=True)
+    sys.path[:0] = map(str, paths)
+    os.environ["PYTHONPATH"] = os.pathsep.join([*map(str, paths), os.environ.get("PYTHONPATH", "")])
+
+
+def run_stage(name, deadline, rehearse):
     """A stage writes each row as it gets it, so one that dies still keeps what it had."""
-    deadline, start = DEADLINES[name] * (10 if rehearse else 1), time.monotonic()
+    start = time.monotonic()
     with tempfile.NamedTemporaryFile("r") as rows:
         command = [sys.executable, "-m", "benchmarks.gpu_check.stages", name, rows.name]
         child = subprocess.Popen(
@@ -41,7 +57,7 @@ def run_stage(name, rehearse):
         try:
             failure = f"exit code {code}" if (code := child.wait(deadline)) else None
         except subprocess.TimeoutExpired:
-            failure = f"not done in {deadline} s"
+            failure = f"not done in {deadline:.0f} s"
         finally:
             stop(child)
         found = [json.loads(line) for line in rows]
@@ -51,11 +67,17 @@ def run_stage(name, rehearse):
 
 
 def stop(child):
-    """Interrupts it first, so that it takes its servers down with it."""
-    for number in (signal.SIGINT, signal.SIGKILL):
-        with suppress(ProcessLookupError, subprocess.TimeoutExpired):
-            os.killpg(child.pid, number)
+    """Interrupts it first, so that it prints its servers' logs. They must not keep the GPU."""
+    import psutil  # perhaps from the wheels
+
+    if child.poll() is None:
+        tree = psutil.Process(child.pid).children(recursive=True)
+        child.send_signal(signal.SIGINT)
+        with suppress(subprocess.TimeoutExpired):
             child.wait(2)
+        for process in [child, *tree]:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
 
 
 def main():
@@ -69,14 +91,20 @@ def main():
     gpus = [] if options.rehearse else find_gpus()
     if not (gpus or options.rehearse):
         sys.exit("There is no GPU here: nvidia-smi lists none. Try `make test-gpu-offline`.")
-    if missing := [name for name in NEEDED if not importlib.util.find_spec(name)]:
-        sys.exit(f"{sys.executable} lacks {', '.join(missing)}; see pyproject.toml's dependencies.")
+    if not options.rehearse:
+        use_the_checkout()
+    if missing := missing_packages():
+        sys.exit(
+            f"{sys.executable} lacks {', '.join(missing)}; see `make gpu-wheels` in docs/gpu.md."
+        )
 
     report = {"gpus": gpus, "rehearsal": options.rehearse, "stages": []}
     options.output.parent.mkdir(parents=True, exist_ok=True)
+    end = time.monotonic()
     for name in options.stages or DEADLINES:
+        end += DEADLINES[name] * (10 if options.rehearse else 1)  # Unused time passes to the next.
         print(f"== {name}", flush=True)
-        report["stages"].append(run_stage(name, options.rehearse))
+        report["stages"].append(run_stage(name, end - time.monotonic(), options.rehearse))
         options.output.write_text(json.dumps(report, indent=2))
 
     print(

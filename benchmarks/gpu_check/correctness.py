@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
 
 import torch
 import transformers
@@ -14,7 +15,7 @@ from tests.rig.checkpoints import save_llama
 from tests.rig.oracle import random_prompt, reference_logits
 from tests.rig.processes import Server
 
-GREEDY = {"temperature": 0, "logprobs": 0, "ignore_eos": True}
+GREEDY = {"temperature": 0, "logprobs": 0, "ignore_eos": True, "timeout": 40}
 SHARED_GPU = ("--gpu-memory-utilization", 0.2, "--kv-cache-tokens", 16_384)
 
 
@@ -30,11 +31,14 @@ def collectives(stage):
 def run_tests(stage, what, folder, marks):
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--confcutdir", folder]
     command += ["--ignore-glob", "*/test_compiling.py"]  # which needs no GPU, and takes minutes
-    done = subprocess.run([*command, "-m", marks, folder], capture_output=True, text=True)
-    if done.returncode:
-        print(done.stdout[-6000:], done.stderr[-2000:])
-    summary = done.stdout.strip().rpartition("\n")[2]
-    stage.report(what, summary, "FAILED" if done.returncode or "passed" not in summary else "ok")
+    if find_spec("xdist"):  # Compiling takes far longer than running.
+        command += ["-n", str(max(1, min(12, os.cpu_count() // 2)))]
+    with subprocess.Popen(
+        [*command, "-m", marks, folder], stdout=subprocess.PIPE, text=True
+    ) as tests:
+        for line in tests.stdout:
+            print(line, end="", flush=True)  # as it comes, in case the deadline strikes
+    stage.report(what, line.strip(), "FAILED" if tests.returncode or "passed" not in line else "ok")
 
 
 def serving(stage):
@@ -83,11 +87,10 @@ def ranks(stage):
             whole = join([first, *stream])
             after = server.wait_until_ready(after_epoch=before.epoch)
             assert len(whole.token_ids) == tokens
-            fate = (
-                "kept its process" if after.shards[0].pid == before.shards[0].pid else "restarted"
-            )
+            kept = after.shards[0].pid == before.shards[0].pid
+            fate = "kept its process" if kept else "restarted"
             result = f"{compare(stage, folder, [prompt], [whole])}; the survivor {fate}"
-            stage.report(f"a kill mid-stream, {name}", result)
+            stage.report(f"a kill mid-stream, {name}", result, "ok" if kept else "missed")
 
 
 def checkpoint(stage):

@@ -1,14 +1,15 @@
 """Llama-3.1-8B's shape with random weights, through gRPC, beside transformers and the ceilings."""
 
+import asyncio
 import random
 import statistics
 import subprocess
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import torch
 import transformers
 
+from shardline import AsyncClient
 from tests.rig.checkpoints import VOCABULARY, byte_level_tokenizer
 from tests.rig.processes import Server
 
@@ -44,20 +45,20 @@ def speeds(stage):
     if stage.rehearsal:  # as on a GPU, so that all streams have begun before any ends
         flags += ("--max-num-batched-tokens", 8192, "--kv-cache-tokens", 100_000)
     with stage.attempt("Shardline"):
-        with Server(stage.folder, *flags):
-            pass  # to warm the caches
+        with Server(stage.folder, *flags) as server:  # to warm the caches
+            server.stop()  # which waits until the GPU's memory is free
         start = time.perf_counter()
         with Server(stage.folder, *flags) as server:
             judge("ready, caches warm", time.perf_counter() - start, "s", 20, lower_is_better=True)
-            client = server.client
             judge(
-                "one stream", decode(client, 1, 32, OUTPUT), "tok/s", 165, bandwidth / weight_bytes
+                "one stream", decode(server, 1, 32, OUTPUT), "tok/s", 165, bandwidth / weight_bytes
             )
             limit = STREAMS * bandwidth / (weight_bytes + STREAMS * CONTEXT * token_bytes)
-            rate = decode(client, STREAMS, CONTEXT - OUTPUT // 2, OUTPUT)
+            rate = decode(server, STREAMS, CONTEXT - OUTPUT // 2, OUTPUT)
             judge(f"{STREAMS} streams at {CONTEXT:,} tokens", rate, "tok/s", 6000, limit)
-            judge("prefill", prefill(client), "tok/s", 35_000, flops / (2 * layers))
-            judge("idle during one stream", idle(stage, client), "%", 3, lower_is_better=True)
+            judge("prefill", prefill(server), "tok/s", 35_000, flops / (2 * layers))
+            judge("idle during one stream", idle(stage, server), "%", 3, lower_is_better=True)
+            server.stop()
     with stage.attempt("transformers"):
         rate = transformers_rate(stage, config)
         stage.report("transformers, one stream", f"{rate:,.1f} tok/s", value=rate)
@@ -85,35 +86,38 @@ def seconds_for(stage, work, repeats=10):
     return min(timed() for _ in range(3))
 
 
-def arrivals(client, streams, prompt_tokens, max_tokens):
-    """For each stream, the time at which each of its tokens came."""
+def arrivals(server, streams, prompt_tokens, max_tokens):
+    """For each stream, the time at which each of its tokens came. Threads would be too slow."""
+    options = {"temperature": 0, "max_tokens": max_tokens, "ignore_eos": True, "timeout": 60}
 
-    def stream(prompt):
-        responses = client.generate(prompt, temperature=0, max_tokens=max_tokens, ignore_eos=True)
-        return [time.perf_counter() for response in responses for _ in response.token_ids]
+    async def stream(client):
+        responses = client.generate(random.choices(range(VOCABULARY), k=prompt_tokens), **options)
+        return [time.perf_counter() async for response in responses for _ in response.token_ids]
 
-    prompts = [random.choices(range(VOCABULARY), k=prompt_tokens) for _ in range(streams)]
-    with ThreadPoolExecutor(streams) as pool:
-        return list(pool.map(stream, prompts))
+    async def all_streams():
+        async with AsyncClient(server.address) as client:
+            return await asyncio.gather(*(stream(client) for _ in range(streams)))
+
+    return asyncio.run(all_streams())
 
 
-def decode(client, streams, prompt_tokens, max_tokens):
+def decode(server, streams, prompt_tokens, max_tokens):
     """Tokens a second, from when every stream has begun until the first one ends."""
-    times = arrivals(client, streams, prompt_tokens, max_tokens)
+    times = arrivals(server, streams, prompt_tokens, max_tokens)
     start, end = max(each[0] for each in times), min(each[-1] for each in times)
     assert start < end, "a stream ended before another had begun"
     return sum(start < moment <= end for each in times for moment in each) / (end - start)
 
 
-def prefill(client, prompts=32, tokens=2048):
+def prefill(server, prompts=32, tokens=2048):
     start = time.perf_counter()
-    return prompts * tokens / (max(map(max, arrivals(client, prompts, tokens, 1))) - start)
+    return prompts * tokens / (max(map(max, arrivals(server, prompts, tokens, 1))) - start)
 
 
-def idle(stage, client):
+def idle(stage, server):
     """The share of time in which the driver sees no kernel running."""
     query = ["nvidia-smi", "--id=0", "--query-gpu=utilization.gpu", "--format=csv,noheader,nounits"]
-    stream, busy = client.generate([5], temperature=0, ignore_eos=True), []
+    stream, busy = server.client.generate([5], temperature=0, ignore_eos=True), []
     next(stream)
     for _ in range(5):
         time.sleep(0.1 if stage.rehearsal else 1.1)  # The driver averages over up to a second.

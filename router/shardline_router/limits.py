@@ -3,6 +3,7 @@
 from shardline_protos.inference_pb2 import Sampling
 from shardline_router.errors import RequestError
 
+MAX_N = 16  # samples of one prompt, on the APIs that have `n`
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_TOOLS = 128

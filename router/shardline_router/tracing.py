@@ -1,13 +1,33 @@
-"""Spans for steps. They do nothing until the process has been given a tracer provider."""
+"""Spans for requests and steps. They do nothing until the process has a tracer provider."""
 
 import random
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 
 from opentelemetry import context, trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
+from shardline_router.errors import RequestError
+
 tracer = trace.get_tracer("shardline.router")
 propagator = TraceContextTextMapPropagator()
+
+
+@contextmanager
+def request_span(headers: Mapping[str, str | bytes]) -> Iterator[None]:
+    """A failure is recorded by its code alone, since its message may quote the request."""
+    with tracer.start_as_current_span(
+        "shardline.request",
+        propagator.extract(headers),
+        trace.SpanKind.SERVER,
+        record_exception=False,
+        set_status_on_exception=False,
+    ) as span:
+        try:
+            yield
+        except RequestError as error:
+            span.set_status(trace.StatusCode.ERROR, error.code.name)
+            raise
 
 
 class StepSpans:

@@ -1,5 +1,6 @@
 """Runs the model over a step's tokens. A step of single tokens replays a recording of itself."""
 
+import gc
 from collections.abc import Callable
 from functools import partial
 from itertools import takewhile
@@ -58,6 +59,7 @@ class Forward:
 
     def forget_recordings(self) -> None:
         self._recordings.clear()
+        gc.collect()  # A capture that failed may be held by the cycle in its traceback.
 
     @property
     def _can_record(self) -> bool:

@@ -143,8 +143,8 @@ class Shard:
                     "no router answers at %s (--router) yet; still dialling", self._settings.router
                 )
             self._welcomed, self._said_waiting, self._silence = False, True, 0
+            self._link.redial()  # first, so that the router ends the epoch before peers see garbage
             self._leave_epoch()
-            self._link.redial()
 
     def _leave_epoch(self) -> None:
         if self._epoch:

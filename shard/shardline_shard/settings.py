@@ -81,6 +81,12 @@ class ShardSettings(ComputeSettings, frozen=True, hide_input_in_errors=True):
         ge=0,
         description="Which of the visible GPUs to use, counting round. Default: the rank.",
     )
+    local_shards: int = Field(
+        1,
+        ge=1,
+        description="How many shards this host runs. Where they outnumber its GPUs, those on one "
+        "GPU divide its --gpu-memory-utilization.",
+    )
     advertise_host: str | None = Field(
         None, description="Where peers reach this shard. Default: its address towards the router."
     )

@@ -1,5 +1,6 @@
 """The compute thread. It does one job at a time, in order: load, form a group, launch a step."""
 
+import gc
 import sys
 import threading
 import time
@@ -96,6 +97,7 @@ class Worker:
 
     def _load(self, spec: wire.Model) -> None:
         self._runner = load(spec, self._settings, self._device, self.vitals)
+        gc.freeze()  # so that no collection walks all of torch in the middle of a step
         self.weights, self.capacity = self._runner.weights, self._runner.capacity
         self._enter(wire.PHASE_WAITING)
 

@@ -1,5 +1,6 @@
 """Makes a flag and an environment variable of each field of a settings class."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import NoneType
@@ -18,6 +19,13 @@ S = TypeVar("S", bound=BaseModel)
 class _Option(click.Option):
     def resolve_envvar_value(self, ctx: click.Context) -> str | None:
         value = super().resolve_envvar_value(ctx)
+        # Click takes an empty variable for an unset one, which would leave a server open.
+        if (
+            self.metavar == "SECRET"
+            and value is None
+            and any(n in os.environ for n in self.envvar or ())
+        ):
+            raise click.BadParameter("its environment variable is set, but empty", ctx, self)
         # For a Service named shardline, Kubernetes sets SHARDLINE_PORT=tcp://10.0.0.1:50051.
         is_service_link = str(self.name).endswith("port") and str(value).startswith("tcp://")
         return None if is_service_link else value

@@ -25,6 +25,7 @@ _FROM_LAUNCHERS = {
     "rank": ["RANK", "SLURM_PROCID", "LWS_WORKER_INDEX"],
     "tp": ["WORLD_SIZE", "SLURM_NTASKS", "LWS_GROUP_SIZE"],
     "gpu": ["LOCAL_RANK", "SLURM_LOCALID"],
+    "local_shards": ["LOCAL_WORLD_SIZE"],
     "group": ["SLURM_JOB_ID", "LWS_LEADER_ADDRESS"],
 }
 

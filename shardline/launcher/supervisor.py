@@ -230,6 +230,7 @@ class Supervisor:
             group=child.group,
             rank=child.rank,
             gpu=self._shards.index(child),
+            local_shards=len(self._shards),
         )
         become_shard(
             settings,

@@ -9,8 +9,9 @@ from click.testing import CliRunner
 from shardline import LLM, Client, RequestError
 from shardline.cli import main
 from shardline.settings import ClientSettings, ServeSettings
+from shardline_protos.inference_pb2 import GenerateRequest
 from shardline_shard.settings import ShardSettings
-from tests.rig.processes import wait_for
+from tests.rig.processes import run, wait_for
 
 PROMPT, WRONG_KEY = "my-gooseberry-diary", "sk-nearly-right"
 
@@ -44,9 +45,9 @@ def test_secrets_and_prompts_reach_no_log_span_or_command_line(
     # Spans leave in order, so once that of a later call is here, all of theirs are.
     before = collector.received.count(b"shardline.shard.step")
     list(locked.client.generate("a", max_tokens=1))
-    with pytest.raises(RequestError):
-        list(locked.client.generate("a", top_p=1.0625))
-    wait_for(lambda: b"1.0625" in collector.received, "the router's spans")
+    with pytest.raises(RequestError, match=PROMPT):  # A refusal may quote; its span may not.
+        list(locked.client.stream(GenerateRequest(prompt="a", model=PROMPT)))
+    wait_for(lambda: b"NOT_FOUND" in collector.received, "the router's spans")
     wait_for(lambda: collector.received.count(b"shardline.shard.step") > before, "the shard's")
 
     commands = [psutil.Process(pid).cmdline() for pid in (locked.pid, *locked.descendants)]
@@ -85,3 +86,8 @@ def test_a_malformed_key_is_refused_without_being_shown(make):
 def test_an_empty_secret_is_an_error_rather_than_no_lock(flag):
     result = CliRunner().invoke(main, ["router", "m", flag, "\n"])
     assert (result.exit_code, f"{flag} is not valid: it is empty" in result.stderr) == (2, True)
+
+
+def test_a_key_that_is_set_to_nothing_does_not_leave_the_server_open(llama):
+    done = run("router", llama, "--port", 0, "--http-port", 0, env={"SHARDLINE_API_KEY": ""})
+    assert (done.returncode, "--api-key" in done.stderr) == (2, True)

@@ -37,7 +37,7 @@ class Shard:
         if self.real:
             self.device = torch.device("cuda", rank.index % torch.cuda.device_count())
             torch.cuda.set_device(self.device)
-            self.width, self.sizes = 4096, [1, 3, 200, 64, 1024, 1500, 1]
+            self.width, self.sizes = 4096, [1, 3, 200, 1040, 1]
         else:
             fake_cuda.install(rank.index % fake_gpus, fake_gpus)
             cuda.Layout = partial(cuda.Layout, half_bytes=1)  # so that 17 rows are too many

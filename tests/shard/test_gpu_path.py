@@ -143,7 +143,7 @@ class FakeGpu:
 @pytest.mark.parametrize(("others", "room"), [(0, 40 - 16 - 3 - 1), (50, 30 - 16 - 3 - 1)])
 def test_the_cache_gets_the_share_less_weights_and_the_measured_peak(monkeypatch, others, room):
     card = FakeGpu(monkeypatch, others)
-    device = CudaDevice(ShardSettings(gpu=3, gpu_memory_utilization=0.5))
+    device = CudaDevice(ShardSettings(gpu=3, local_shards=4, gpu_memory_utilization=1))
     assert str(device.place) == "cuda:1"
     with pytest.raises(
         StartError, match=r"needs 60.00 GiB for the weights.* --tp, or --gpu-memory"

@@ -5,14 +5,13 @@ from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import grpc
-from opentelemetry import trace
 
 from shardline_protos import inference_pb2 as api
 from shardline_router.api.validation import build_request, check_token_ids, tokenize
 from shardline_router.engine import Engine
 from shardline_router.errors import RequestError
 from shardline_router.status import status_of
-from shardline_router.tracing import propagator, tracer
+from shardline_router.tracing import request_span
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -23,9 +22,8 @@ class InferenceService:
 
     async def Generate(self, given: api.GenerateRequest, context: Context) -> None:
         # Not a generator: a cancelled one is only closed when it is collected, and holds its pages.
-        caller = propagator.extract(dict(tuple(context.invocation_metadata() or ())))
-        async with _errors_as_status(context):
-            with tracer.start_as_current_span("shardline.request", caller, trace.SpanKind.SERVER):
+        async with errors_as_status(context):
+            with request_span(metadata_of(context)):
                 self._engine.check_room()  # before any work is spent on tokenizing
                 request = await build_request(given, self._engine.model)
                 with self._engine.generate(request) as stream:
@@ -36,21 +34,25 @@ class InferenceService:
         return status_of(self._engine)
 
     async def Tokenize(self, given: api.TokenizeRequest, context: Context) -> api.TokenizeResponse:
-        async with _errors_as_status(context):
+        async with errors_as_status(context):
             return api.TokenizeResponse(token_ids=await tokenize(given, self._engine.model))
 
     async def Detokenize(
         self, given: api.DetokenizeRequest, context: Context
     ) -> api.DetokenizeResponse:
         model, token_ids = self._engine.model, list(given.token_ids)
-        async with _errors_as_status(context):
+        async with errors_as_status(context):
             check_token_ids("token_ids", token_ids, model)
         text = await model.tokenizer.decode(token_ids, given.skip_special_tokens)
         return api.DetokenizeResponse(text=text)
 
 
+def metadata_of(context: Context) -> dict[str, str | bytes]:
+    return dict(tuple(context.invocation_metadata() or ()))
+
+
 @asynccontextmanager
-async def _errors_as_status(context: Context) -> AsyncIterator[None]:
+async def errors_as_status(context: Context) -> AsyncIterator[None]:
     # What gRPC raises if a client leaves in the middle of a write, which is no fault of ours.
     with suppress(grpc.aio.InternalError):
         try:

@@ -41,7 +41,7 @@ class CudaCollectives:
 
     def form(self, epoch: Epoch) -> Collective:
         cards = agreement.exchange_cards(epoch, self._rank, self._size, self._card)
-        if len({card.gpu for card in cards}) < len(cards):
+        if sharing := len({card.gpu for card in cards}) < len(cards):
             nccl.pose_as_another_host()
         try:
             custom = self._custom(epoch, cards)
@@ -50,7 +50,8 @@ class CudaCollectives:
                 log.info("using NCCL rather than the custom all-reduce: %s", reason)
             self._last_reason = str(reason)
             return self._nccl(epoch)
-        if not any(card.short_of_shm for card in cards):  # where NCCL might not start at all
+        # On a shared GPU NCCL is only slower, and with little /dev/shm it might not start at all.
+        if not (sharing or any(card.short_of_shm for card in cards)):
             try:
                 custom.bulk = self._nccl(epoch)
             except ConnectionError:

@@ -38,6 +38,8 @@ class CudaDevice(Device):
                 "the kernels need 8.0 or later, or --device cpu"
             )
         self._settings = settings
+        sharers = len(range(self.place.index, settings.local_shards, torch.cuda.device_count()))
+        self._share = settings.gpu_memory_utilization / max(1, sharers)
         self._overhead = _OVERHEAD_ALONE if settings.tp == 1 else _OVERHEAD_IN_GROUP
         self._collectives: CudaCollectives | None = None
         self._graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
@@ -72,6 +74,7 @@ class CudaDevice(Device):
         )
 
     def form(self, epoch: Epoch) -> Collective:
+        torch.cuda.empty_cache()  # The last epoch's graphs have left their pool.
         return self._collectives.form(epoch) if self._collectives else Alone()
 
     def record(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
@@ -116,5 +119,5 @@ class CudaDevice(Device):
     def _room(self) -> int:
         """What is left of this rank's share of the GPU, or of the GPU if others have taken more."""
         free, total = torch.cuda.mem_get_info()
-        share = int(total * self._settings.gpu_memory_utilization) - torch.cuda.memory_reserved()
+        share = int(total * self._share) - torch.cuda.memory_reserved()
         return max(0, min(share, free) - self._overhead)

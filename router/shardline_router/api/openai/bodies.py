@@ -7,8 +7,8 @@ from pydantic import BeforeValidator, Field
 from pydantic_core import PydanticCustomError
 
 from shardline_router.api.openai.parsing import Neutral, Shape
+from shardline_router.limits import MAX_N
 
-MAX_N = 16
 MAX_CHOICES = 256  # prompts times n
 
 T = TypeVar("T")

@@ -19,7 +19,7 @@ from shardline_router.errors import RequestError
 from shardline_router.limits import MAX_MESSAGE_BYTES
 from shardline_router.request import Request
 from shardline_router.stream import Stream
-from shardline_router.tracing import propagator, tracer
+from shardline_router.tracing import request_span
 
 
 class Generation(Response):
@@ -30,8 +30,7 @@ class Generation(Response):
         self._engine, self._form = engine, form
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        caller = propagator.extract(Headers(scope=scope))
-        with tracer.start_as_current_span("shardline.request", caller, trace.SpanKind.SERVER):
+        with request_span(Headers(scope=scope)):
             async with _until_disconnected(receive):
                 await self._answer(send)
 

@@ -5,10 +5,9 @@ from typing import Any
 from smg_grpc_proto import vllm_engine_pb2 as vllm  # type: ignore[import-untyped]
 
 from shardline_protos import inference_pb2 as api
-from shardline_router.api.openai.bodies import MAX_N
 from shardline_router.api.validation import check_token_ids
 from shardline_router.errors import RequestError
-from shardline_router.limits import UNBOUNDED, check_range
+from shardline_router.limits import MAX_N, UNBOUNDED, check_range
 from shardline_router.model import ServedModel
 
 _AS_THEY_ARE = {"stop", "stop_token_ids", "ignore_eos", "logprobs", "prompt_logprobs"}

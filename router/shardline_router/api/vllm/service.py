@@ -9,18 +9,17 @@ from typing import Any
 import grpc
 from google.protobuf.json_format import MessageToDict
 from google.protobuf.message_factory import GetMessageClass
-from opentelemetry import trace
 from smg_grpc_proto import vllm_engine_pb2 as vllm  # type: ignore[import-untyped]
 
 from shardline_protos import PAGE_TOKENS
-from shardline_router.api.service import Context
+from shardline_router.api.service import Context, errors_as_status, metadata_of
 from shardline_router.api.validation import build_request
 from shardline_router.api.vllm.requests import translate
 from shardline_router.api.vllm.responses import Choice
 from shardline_router.engine import Engine
 from shardline_router.errors import RequestError
 from shardline_router.stream import Stream
-from shardline_router.tracing import propagator, tracer
+from shardline_router.tracing import request_span
 
 _SERVICE = vllm.DESCRIPTOR.services_by_name["VllmEngine"]
 
@@ -50,14 +49,12 @@ class VllmService:
         self._calls: dict[str, set[_Call]] = {}  # Clients choose the ids, so they may repeat.
 
     async def Generate(self, given: vllm.GenerateRequest, context: Context) -> None:
-        caller = propagator.extract(dict(tuple(context.invocation_metadata() or ())))
         call, namesakes = _Call(given, context), self._calls.setdefault(given.request_id, set())
         namesakes.add(call)
         try:
-            with tracer.start_as_current_span("shardline.request", caller, trace.SpanKind.SERVER):
-                await call.run(self._engine)
-        except RequestError as error:
-            await context.abort(error.code, str(error))
+            async with errors_as_status(context):
+                with request_span(metadata_of(context)):
+                    await call.run(self._engine)
         finally:
             namesakes.remove(call)
             if not namesakes:
