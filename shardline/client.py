@@ -12,7 +12,7 @@ import grpc
 from pydantic import ValidationError
 
 from shardline.resuming import Attempts, Patience, Resumption
-from shardline.sampling_params import Conversation, Prompt, SamplingParams, chat_messages
+from shardline.sampling_params import Conversation, Prompt, SamplingParams
 from shardline.settings import ClientSettings, describe
 from shardline_protos import inference_pb2 as api
 from shardline_protos.inference_pb2_grpc import InferenceServiceStub
@@ -100,8 +100,8 @@ class Client:
     def status(self, *, timeout: float | None = None) -> api.GetStatusResponse:
         return self._call(self._stub.GetStatus, api.GetStatusRequest(), timeout)
 
-    def tokenize(self, text: str | Conversation) -> list[int]:
-        return list(self._call(self._stub.Tokenize, _tokenize_request(text)).token_ids)
+    def tokenize(self, text: str | Conversation, params: SamplingParams | None = None) -> list[int]:
+        return list(self._call(self._stub.Tokenize, _tokenize_request(text, params)).token_ids)
 
     def detokenize(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         request = api.DetokenizeRequest(
@@ -192,8 +192,10 @@ class AsyncClient:
     async def status(self, *, timeout: float | None = None) -> api.GetStatusResponse:
         return await self._call(self._stub.GetStatus, api.GetStatusRequest(), timeout)
 
-    async def tokenize(self, text: str | Conversation) -> list[int]:
-        response = await self._call(self._stub.Tokenize, _tokenize_request(text))
+    async def tokenize(
+        self, text: str | Conversation, params: SamplingParams | None = None
+    ) -> list[int]:
+        response = await self._call(self._stub.Tokenize, _tokenize_request(text, params))
         return list(response.token_ids)
 
     async def detokenize(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
@@ -269,7 +271,11 @@ def _merge(params: SamplingParams | None, options: dict[str, Any]) -> SamplingPa
     return replace(params or SamplingParams(max_tokens=None), **options)
 
 
-def _tokenize_request(text: str | Conversation) -> api.TokenizeRequest:
+def _tokenize_request(
+    text: str | Conversation, params: SamplingParams | None
+) -> api.TokenizeRequest:
     if isinstance(text, str):
         return api.TokenizeRequest(prompt=text)
-    return api.TokenizeRequest(messages=chat_messages(text))
+    chat = _merge(params, {"n": 1}).request(messages=text)
+    fields = ("messages", "tools", "tool_choice", "tool_name", "chat_template_kwargs")
+    return api.TokenizeRequest(**{field: getattr(chat, field) for field in fields})

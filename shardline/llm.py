@@ -3,7 +3,7 @@
 import os
 import random
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -24,9 +24,7 @@ from shardline.settings import ClientSettings, ServeSettings, describe
 
 PromptLike = Prompt | Mapping[str, Any]  # the latter has "prompt" or "prompt_token_ids"
 Params = SamplingParams | Sequence[SamplingParams] | None
-TextAndTokens = tuple[str | None, list[int]]
 Pending = Future[RequestOutput]
-Reader = Callable[[Client, Any], TextAndTokens]
 
 
 class LLM:
@@ -94,7 +92,7 @@ class LLM:
         batch = batch.tolist() if hasattr(batch, "tolist") else batch  # an array or a tensor
         if isinstance(batch, str | Mapping) or (len(batch) and isinstance(batch[0], Integral)):
             batch = [batch]
-        return self._run(list(batch), _read_prompt, sampling_params, use_tqdm)
+        return self._run([*map(_unwrap, batch)], False, sampling_params, use_tqdm)
 
     def chat(
         self,
@@ -108,7 +106,7 @@ class LLM:
         batch: Any = [messages] if single else messages
         for conversation in batch:
             chat_messages(conversation)  # A string would otherwise be tokenized as plain text.
-        return self._run(list(batch), _read_conversation, sampling_params, use_tqdm)
+        return self._run(list(batch), True, sampling_params, use_tqdm)
 
     def get_tokenizer(self) -> Any:
         """The model's tokenizer, from transformers."""
@@ -142,7 +140,7 @@ class LLM:
             ) from None
 
     def _run(
-        self, prompts: list[Any], read: Reader, params: Params, show_progress: bool
+        self, prompts: list[Any], is_chat: bool, params: Params, show_progress: bool
     ) -> list[RequestOutput]:
         if not self._stop.alive:
             raise RuntimeError("this LLM is closed")
@@ -161,7 +159,7 @@ class LLM:
         client = Client(self.address, connect_timeout=60, **self._access)
         try:
             futures = [
-                pool.submit(_complete, client, index, partial(read, client, prompt), own)
+                pool.submit(_complete, client, index, prompt, own, is_chat)
                 for index, (prompt, own) in enumerate(zip(prompts, each, strict=True))
             ]
             bar: dict[str, Any] = {"console": Console(stderr=True), "disable": not show_progress}
@@ -187,32 +185,29 @@ class LLM:
                 self._server.check()
 
 
-def _read_prompt(client: Client, prompt: Any) -> TextAndTokens:
-    if isinstance(prompt, Mapping):
-        if set(prompt) not in ({"prompt"}, {"prompt_token_ids"}):
-            raise ValueError(
-                f"a prompt has the keys {[*prompt]}; use 'prompt' or 'prompt_token_ids'"
-            )
-        (prompt,) = prompt.values()
-    return (
-        (prompt, client.tokenize(prompt)) if isinstance(prompt, str) else (None, token_ids(prompt))
-    )
-
-
-def _read_conversation(client: Client, conversation: Conversation) -> TextAndTokens:
-    tokens = client.tokenize(conversation)
-    return client.detokenize(tokens), tokens
+def _unwrap(prompt: Any) -> Any:
+    if not isinstance(prompt, Mapping):
+        return prompt
+    if set(prompt) not in ({"prompt"}, {"prompt_token_ids"}):
+        raise ValueError(f"a prompt has the keys {[*prompt]}; use 'prompt' or 'prompt_token_ids'")
+    return next(iter(prompt.values()))
 
 
 def _complete(
-    client: Client, index: int, read: Callable[[], TextAndTokens], params: SamplingParams
+    client: Client, index: int, prompt: Any, params: SamplingParams, is_chat: bool
 ) -> RequestOutput:
     if params.n < 1:
         raise ValueError(f"n is {params.n}; it must be at least 1")
+    text: str | None
     try:
-        text, tokens = read()
-        seeds = [(params.seed or 0) + n for n in range(params.n)]
-        wholes = [join(client.generate(tokens, params, n=1, seed=seed)) for seed in seeds]
+        if is_chat:
+            text = client.detokenize(tokens := client.tokenize(prompt, params))
+        elif isinstance(prompt, str):
+            text, tokens = prompt, client.tokenize(prompt)
+        else:
+            text, tokens = None, token_ids(prompt)
+        start = partial(client.chat, prompt) if is_chat else partial(client.generate, tokens)
+        wholes = [join(start(params, n=1, seed=(params.seed or 0) + n)) for n in range(params.n)]
     except RequestError as error:
         raise RequestError(error.code(), f"prompt {index}: {error.details()}") from None
 

@@ -50,7 +50,9 @@ class SamplingParams:
             raise ValueError(f"n is {self.n}, but a stream is one completion; LLM can make several")
         if not self.skip_special_tokens:
             raise ValueError("skip_special_tokens=False is not supported; detokenize the token ids")
-        choice = self.tool_choice
+        choice, functions = self.tool_choice, [tool.get("function", tool) for tool in self.tools]
+        if choice in ("", "auto") and any(function.get("strict") for function in functions):
+            raise ValueError("a strict tool needs a tool_choice that is 'required' or names it")
         return api.GenerateRequest(
             prompt=prompt if isinstance(prompt, str) else None,
             prompt_token_ids=None
@@ -67,7 +69,7 @@ class SamplingParams:
             json_schema=_as_json(self.json_schema),
             json_object=self.json_object,
             regex=self.regex,
-            tools=[_tool(tool.get("function", tool)) for tool in self.tools],
+            tools=map(_tool, functions),
             tool_choice=choice if isinstance(choice, str) else "",
             tool_name="" if isinstance(choice, str) else choice["function"]["name"],
             parallel_tool_calls=self.parallel_tool_calls,
@@ -107,6 +109,8 @@ def token_ids(prompt: Sequence[int]) -> list[int]:
 
 
 def _turn(tool_calls: Sequence[Mapping[str, Any]] | None = None, **fields: Any) -> api.ChatMessage:
+    if isinstance(parts := fields.get("content"), list):
+        fields["content"] = "\n".join(part["text"] for part in parts)
     message = api.ChatMessage(**fields)
     for call in tool_calls or ():
         function = call.get("function", call)

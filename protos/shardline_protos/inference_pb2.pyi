@@ -699,11 +699,17 @@ class TokenizeRequest(google.protobuf.message.Message):
     TOOLS_FIELD_NUMBER: builtins.int
     CHAT_TEMPLATE_KWARGS_FIELD_NUMBER: builtins.int
     ADD_SPECIAL_TOKENS_FIELD_NUMBER: builtins.int
+    TOOL_CHOICE_FIELD_NUMBER: builtins.int
+    TOOL_NAME_FIELD_NUMBER: builtins.int
     prompt: builtins.str
     """Plain text."""
     chat_template_kwargs: builtins.str
     """As in GenerateRequest."""
     add_special_tokens: builtins.bool
+    """As in GenerateRequest."""
+    tool_choice: builtins.str
+    """As in GenerateRequest."""
+    tool_name: builtins.str
     """As in GenerateRequest."""
     @property
     def messages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ChatMessage]:
@@ -721,9 +727,11 @@ class TokenizeRequest(google.protobuf.message.Message):
         tools: collections.abc.Iterable[global___Tool] | None = ...,
         chat_template_kwargs: builtins.str = ...,
         add_special_tokens: builtins.bool | None = ...,
+        tool_choice: builtins.str = ...,
+        tool_name: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_add_special_tokens", b"_add_special_tokens", "_prompt", b"_prompt", "add_special_tokens", b"add_special_tokens", "prompt", b"prompt"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_add_special_tokens", b"_add_special_tokens", "_prompt", b"_prompt", "add_special_tokens", b"add_special_tokens", "chat_template_kwargs", b"chat_template_kwargs", "messages", b"messages", "prompt", b"prompt", "tools", b"tools"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_add_special_tokens", b"_add_special_tokens", "_prompt", b"_prompt", "add_special_tokens", b"add_special_tokens", "chat_template_kwargs", b"chat_template_kwargs", "messages", b"messages", "prompt", b"prompt", "tool_choice", b"tool_choice", "tool_name", b"tool_name", "tools", b"tools"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_add_special_tokens", b"_add_special_tokens"]) -> typing.Literal["add_special_tokens"] | None: ...
     @typing.overload

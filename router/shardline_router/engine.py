@@ -29,7 +29,7 @@ class Engine:
         self.membership = Membership(welcome, forget_after=settings.recovery_timeout)
         self.dispatcher = Dispatcher(settings.recovery_timeout)
         self.draining = False
-        self.open_streams = 0  # finished ones too, until their clients have read them
+        self.open_streams = 0  # from their arrival until their clients have read the end
         self.cancelled = 0
         self.changed = asyncio.Event()  # set each beat, and whenever `serving` may have flipped
         self._endpoint = endpoint
@@ -42,7 +42,17 @@ class Engine:
     def serving(self) -> bool:
         return bool(self.dispatcher.schedulers) and not self.draining
 
-    def check_room(self) -> None:
+    @contextmanager
+    def preparing(self) -> Iterator[None]:
+        """Holds a request's place in the queue while it is tokenized, if there is one to have."""
+        self._check_room()
+        self.open_streams += 1
+        try:
+            yield
+        finally:
+            self.open_streams -= 1
+
+    def _check_room(self) -> None:
         if self.draining:
             raise RequestError("the router is draining", StatusCode.UNAVAILABLE)
         # A stream that has ended but is unread counts too: it still holds its output.
@@ -56,7 +66,7 @@ class Engine:
     @contextmanager
     def generate(self, request: Request) -> Iterator[Stream]:
         """Runs a request. Leaving the block, for whatever reason, frees all that it holds."""
-        self.check_room()
+        self._check_room()
         stream = Stream(request, self.model.tokenizer, self._max_unread_bytes)
         self.open_streams += 1
         try:

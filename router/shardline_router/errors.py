@@ -11,5 +11,6 @@ class RequestError(Exception):
     """One request is refused, or cannot be finished."""
 
     def __init__(self, message: str, code: StatusCode = StatusCode.INVALID_ARGUMENT) -> None:
-        super().__init__(message)
+        # It may quote half of a surrogate pair, which no transport can carry.
+        super().__init__(message.encode(errors="backslashreplace").decode())
         self.code = code

@@ -50,6 +50,7 @@ class Stream:
             return
         if self._detokenizer.tokens == len(sequence.request.resumed):
             self._unsent.prompt_logprobs.extend(sequence.prompt_scores)
+            self._unsent_bytes += self._unsent.ByteSize()
         self._unsent.token_ids.append(output.token_id)
         if output.scores is not None:
             self._unsent.logprobs.append(output.scores)
@@ -89,7 +90,7 @@ class Stream:
     def _fault_in(self, output: Output) -> RequestError | None:
         grammar = self.sequence.request.grammar
         if grammar and grammar.error:
-            return RequestError(f"the grammar cannot be enforced further: {grammar.error:.300}")
+            return RequestError(f"the grammar cannot be enforced further: {grammar.error}")
         if output.token_id == NO_TOKEN:
             return RequestError("no allowed token has a finite logit", StatusCode.INTERNAL)
         if self._unsent_bytes > self._max_unread_bytes:
@@ -113,7 +114,8 @@ class Stream:
 
     def _finish_if(self, reason: api.FinishReason.ValueType) -> None:
         if reason := api.FINISH_REASON_STOP if self._detokenizer.matched_stop else reason:
-            if reason == api.FINISH_REASON_STOP and self._calls and self._calls.calls:
+            ended_itself = reason == api.FINISH_REASON_STOP and not self._detokenizer.matched_stop
+            if ended_itself and self._calls and self._calls.calls:
                 reason = api.FINISH_REASON_TOOL_CALLS
             self.finished = True
             self._unsent.finish_reason = reason

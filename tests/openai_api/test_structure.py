@@ -100,3 +100,14 @@ def test_a_forced_call_is_valid_and_the_same_when_streamed(client, tool_choice):
 def test_tools_that_the_template_would_drop_are_refused(client):
     with pytest.raises(openai.BadRequestError, match="tool"):
         chat(client, tools=TOOLS)
+
+
+def test_a_message_that_the_package_has_parsed_can_be_sent_back(client):
+    tool = {"type": "function", "function": {"name": "now", "strict": True}}
+    answer = client.chat.completions.parse(
+        model="tiny", messages=CHAT, tools=[tool], tool_choice=tool | {"function": {"name": "now"}}
+    )
+    message = answer.choices[0].message.model_copy(update={"parsed": {}})
+    assert message.tool_calls[0].function.parsed_arguments == {}
+    again = client.chat.completions.create(model="tiny", messages=[*CHAT, message], max_tokens=1)
+    assert again.usage.completion_tokens == 1

@@ -1,3 +1,5 @@
+import re
+
 import psutil
 import pytest
 import torch
@@ -56,6 +58,16 @@ def test_chat_applies_the_template(llm):
     assert result.prompt == "<|turn|>user: Hi<|end|><|turn|>assistant:"
     assert result.outputs == llm.generate(result.prompt, GREEDY)[0].outputs
     assert [r.outputs for r in llm.chat([conversation] * 2, GREEDY)] == [result.outputs] * 2
+
+
+def test_chat_passes_on_tools_and_template_variables(llm):
+    options = {"tools": [{"name": "now"}], "tool_choice": "required", "parallel_tool_calls": False}
+    params = SamplingParams(
+        max_tokens=99, chat_template_kwargs={"add_generation_prompt": False}, **options
+    )
+    (result,) = llm.chat([{"role": "user", "content": [{"type": "text", "text": "Hi"}]}], params)
+    assert re.fullmatch(r'<\|turn\|>user: Hi.*"now".*<\|end\|>', result.prompt, re.DOTALL)
+    assert [(call.name, call.arguments) for call in result.outputs[0].tool_calls] == [("now", "{}")]
 
 
 def test_n_and_logprobs_take_vllms_shapes(llm, llama):

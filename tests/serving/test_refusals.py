@@ -19,6 +19,9 @@ from tests.rig.processes import Server, run
 CHAT = {"messages": [{"role": "user", "content": "a"}]}
 BAD_REQUESTS = [
     (CHAT | {"tools": [{"name": "f"}]}, "tool_choice is auto, but how this model writes calls"),
+    (CHAT | {"tools": [{"name": "f", "parameters": '{"type": "string"}'}]}, "schema of an object"),
+    (CHAT | {"chat_template_kwargs": r'{"continue_final_message": "\ud800"}'}, "template refused"),
+    (CHAT | {"json_schema": '{"$ref": "#"}'}, r"enforced: nothing can match it \["),
     (CHAT | {"tools": [{"name": "a b"}]}, r"tools\[0\].name is 'a b'"),
     (CHAT | {"tools": [{"name": "f"}], "tool_name": "g"}, "names 'g', which is not in tools"),
     (CHAT | {"chat_template_kwargs": '{"chat_template": "x"}'}, "may not set chat_template"),

@@ -73,6 +73,14 @@ def test_a_named_tool_is_called_once_with_valid_arguments(server, seed):
     assert sum(bool(piece.id) for response in responses for piece in response.tool_calls) == 1
 
 
+def test_a_call_that_is_cut_short_says_so_and_shows_no_scaffolding(server):
+    def cut(**options):
+        return join(server.client.chat(CHAT, tools=TOOLS, tool_choice=TOOLS[0], **options))
+
+    assert cut(stop="days").finish_reason == api.FINISH_REASON_STOP
+    assert (cut(max_tokens=3).text, cut(stop=",").text) == ("", "")
+
+
 def test_required_calls_any_of_the_tools_and_none_calls_nothing(server):
     def calls(**options):
         return join(server.client.chat(CHAT, tools=TOOLS, temperature=100, **options)).tool_calls

@@ -7,6 +7,7 @@ import uvicorn
 
 from shardline_router.api.api_key import ApiKey, HttpGuard
 from shardline_router.api.openai import create_app
+from shardline_router.api.openai.request_ids import RequestIds
 from shardline_router.api.sockets import listen
 from shardline_router.api.tls import ServerTls
 from shardline_router.engine import Engine
@@ -21,7 +22,7 @@ class HttpServer:
     async def start(self, engine: Engine) -> None:
         app = create_app(engine)
         config = uvicorn.Config(
-            HttpGuard(app, self._key) if self._key else app,
+            RequestIds(HttpGuard(app, self._key) if self._key else app),
             lifespan="off",
             ws="none",
             log_config=None,

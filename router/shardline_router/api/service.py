@@ -24,8 +24,8 @@ class InferenceService:
         # Not a generator: a cancelled one is only closed when it is collected, and holds its pages.
         async with errors_as_status(context):
             with request_span(metadata_of(context)):
-                self._engine.check_room()  # before any work is spent on tokenizing
-                request = await build_request(given, self._engine.model)
+                with self._engine.preparing():
+                    request = await build_request(given, self._engine.model)
                 with self._engine.generate(request) as stream:
                     async for response in stream:
                         await context.write(response)

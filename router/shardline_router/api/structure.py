@@ -26,8 +26,7 @@ def read_chat(given: api.GenerateRequest | api.TokenizeRequest) -> Chat:
             raise RequestError(f"messages[{index}].role is empty; use system, user or assistant")
     variables = _json_object("chat_template_kwargs", given.chat_template_kwargs or "{}")
     tools = _tools(given)
-    choice = _tool_choice(given, tools) if isinstance(given, api.GenerateRequest) else "auto"
-    return Chat(given.messages, tools, choice, variables)
+    return Chat(given.messages, tools, _tool_choice(given, tools), variables)
 
 
 def tool_use(given: api.GenerateRequest, chat: Chat, model: ServedModel) -> ToolUse | None:
@@ -86,6 +85,8 @@ def _tools(given: api.GenerateRequest | api.TokenizeRequest) -> list[Json]:
                 "letters, digits, dots, dashes or underscores"
             )
         schema = _json_object(f"tools[{index}].parameters", tool.parameters or _NO_ARGUMENTS)
+        if schema.get("type", "object") != "object":
+            raise RequestError(f"tools[{index}].parameters must be the schema of an object")
         tools[tool.name] = {
             "name": tool.name,
             "description": tool.description,
@@ -94,7 +95,7 @@ def _tools(given: api.GenerateRequest | api.TokenizeRequest) -> list[Json]:
     return list(tools.values())
 
 
-def _tool_choice(given: api.GenerateRequest, tools: list[Json]) -> str:
+def _tool_choice(given: api.GenerateRequest | api.TokenizeRequest, tools: list[Json]) -> str:
     choice = given.tool_choice or ("required" if given.tool_name else "auto")
     if choice not in ("auto", "none", "required"):
         raise RequestError(f"tool_choice is {choice!r:.100}; it must be auto, none or required")

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -36,6 +37,12 @@ def _rule(schema: dict[str, Any]) -> str:
     return f"%json {json.dumps(schema | {'x-guidance': _LAYOUT})}"
 
 
+def _explain(matcher: LLMatcher) -> str:
+    """The rest of llguidance's message lists the grammar as we wrote it, not as the client did."""
+    cause = re.split(r"\n\s*\d+ \||<non-verbose", matcher.get_error())[0]
+    return " ".join(cause.replace("NoExtensionBias", "nothing can match it").split())[:300]
+
+
 class Matcher:
     """One request's place in its grammar. Once the grammar is complete, only an end token fits."""
 
@@ -44,7 +51,7 @@ class Matcher:
 
     @property
     def error(self) -> str:
-        return self._matcher.get_error()
+        return _explain(self._matcher)
 
     def mask(self) -> bytes:
         return self._matcher.compute_bitmask()
@@ -76,7 +83,7 @@ class Grammars:
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
         matcher.compute_bitmask()  # the costliest mask, and some faults only show in it
         if matcher.is_error():
-            raise RequestError(f"{field} cannot be enforced: {matcher.get_error():.300}")
+            raise RequestError(f"{field} cannot be enforced: {_explain(matcher)}")
         for token_id in resumed:  # one at a time, so that the event loop gets its turns
             if not matcher.consume_token(token_id):
                 raise RequestError(f"resume_token_ids does not match {field}")

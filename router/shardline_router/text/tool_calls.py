@@ -95,7 +95,7 @@ class CallParser:
                 found = yield from self._object()
             else:
                 found = self._format.named_first and (yield from self._named())
-            if not found:
+            if not found and self._format is not ENFORCED:  # There it is a call that was cut short.
                 self._text += self._taken[fillers if self.calls > before else 0 :]
             self._taken.clear()
             if not found:

@@ -22,7 +22,6 @@ from shardline_router.api.openai.formats import ChatFormat, CompletionFormat
 from shardline_router.api.openai.generation import Generation
 from shardline_router.api.openai.logprobs import Vocabulary
 from shardline_router.api.openai.parsing import Shape, read_body
-from shardline_router.api.openai.request_ids import RequestIds
 from shardline_router.engine import Engine
 
 _BODIES: dict[str, type[Shape]] = {
@@ -42,7 +41,6 @@ def create_app(engine: Engine) -> FastAPI:
         # A request has one span, shardline.request, whichever API it came by.
         telemetry={"tracing": False, "metrics": False, "logs": False},
     )
-    app.add_middleware(RequestIds)
     add_error_handlers(app)
     model = engine.model
     vocabulary = Vocabulary(model.tokenizer)

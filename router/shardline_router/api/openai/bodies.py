@@ -32,6 +32,8 @@ class TextPart(Shape):
 class CalledFunction(Shape):
     name: str
     arguments: str
+    parsed_arguments: Any = None
+    """A copy of `arguments`, which the `openai` package adds."""
 
 
 class ToolCall(Shape):
@@ -50,6 +52,8 @@ class Message(Shape):
     name: str = ""
     tool_calls: List[ToolCall] = Field(default_factory=list)
     tool_call_id: str = ""
+    parsed: Any = None
+    """A copy of `content`, which the `openai` package adds."""
 
 
 class Function(Shape):
@@ -106,6 +110,7 @@ class Conversation(Shape):
     """What a chat template is given, besides the messages."""
 
     tools: List[Tool] = Field(default_factory=list)
+    tool_choice: Literal["auto", "none", "required"] | NamedTool | None = None
     chat_template_kwargs: Object = Field(default_factory=dict)
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
@@ -180,7 +185,6 @@ class ChatBody(GenerationBody, Conversation):
     """Takes the place of max_tokens. With neither, the end of the context ends the output."""
     logprobs: bool = False
     top_logprobs: Int32 = 0
-    tool_choice: Literal["auto", "none", "required"] | NamedTool | None = None
     parallel_tool_calls: bool | None = None
 
 

@@ -35,8 +35,8 @@ class Generation(Response):
                 await self._answer(send)
 
     async def _answer(self, send: Send) -> None:
-        self._engine.check_room()  # before any work is spent on tokenizing
-        requests = await self._build_requests()
+        with self._engine.preparing():
+            requests = await self._build_requests()
         choices = [Choice(index, request.prompt) for index, request in enumerate(requests)]
         kind = StreamedReply if self._form.body.stream else WholeReply
         reply = kind(self._form, self._engine.model.name, choices, send)

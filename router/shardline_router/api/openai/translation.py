@@ -24,13 +24,7 @@ def chat_request(body: bodies.ChatBody) -> api.GenerateRequest:
     )
     if body.max_completion_tokens is not None:
         request.max_tokens = body.max_completion_tokens
-    if isinstance(body.tool_choice, bodies.NamedTool):
-        if not body.tool_choice.function.name:
-            raise FieldError("tool_choice.function.name", "is empty")
-        request.tool_name = body.tool_choice.function.name
-    elif body.tool_choice in ("none", "required"):
-        request.tool_choice = body.tool_choice
-    else:
+    if not (request.tool_name or request.tool_choice):
         for index, tool in enumerate(body.tools):
             if tool.function.strict:
                 complaint = 'needs a tool_choice that is "required" or names a function'
@@ -86,6 +80,7 @@ def samples(request: api.GenerateRequest, n: int) -> Iterator[api.GenerateReques
 def reworded(error: RequestError, body: bodies.GenerationBody) -> RequestError:
     """Most refusals start with a field's name, and some fields have another name here."""
     names = {"prompt_token_ids": "prompt", "prompt_logprobs": "logprobs"}
+    names |= {field: name.partition(".")[0] for name, field, value in _constraints(body) if value}
     if isinstance(body, bodies.ChatBody):
         names["logprobs"] = "top_logprobs"
         names["tool_name"] = "tool_choice"
@@ -159,7 +154,12 @@ def _constraints(body: bodies.GenerationBody) -> Iterator[tuple[str, str, object
 def _conversation(body: bodies.ChatBody | bodies.TokenizeBody) -> dict[str, Any]:
     switches = {"add_generation_prompt", "continue_final_message"}
     variables = body.model_dump(include=switches, exclude_none=True) | body.chat_template_kwargs
+    choice = body.tool_choice
+    if isinstance(choice, bodies.NamedTool) and not choice.function.name:
+        raise FieldError("tool_choice.function.name", "is empty")
     return {
+        "tool_name": choice.function.name if isinstance(choice, bodies.NamedTool) else "",
+        "tool_choice": choice if choice in ("none", "required") else "",
         "messages": [_message(message) for message in body.messages],
         "tools": [_tool(tool.function) for tool in body.tools],
         "chat_template_kwargs": _json("chat_template_kwargs", variables) if variables else "",

@@ -113,14 +113,14 @@ class _Call:
         self._stopped = False
 
     async def run(self, engine: Engine) -> None:
-        engine.check_room()  # before any work is spent on tokenizing
-        ours, requests = translate(self._given, engine.model), []
-        for _ in range(self._given.sampling_params.n or 1):
-            # Built one by one, since a grammar holds the state of one sequence.
-            requests.append(request := await build_request(ours, engine.model))
-            ours.sampling.seed = (request.sampling.seed + 1) % 2**64
-            ours.ClearField("prompt")
-            ours.prompt_token_ids[:] = request.prompt
+        with engine.preparing():
+            ours, requests = translate(self._given, engine.model), []
+            for _ in range(self._given.sampling_params.n or 1):
+                # Built one by one, since a grammar holds the state of one sequence.
+                requests.append(request := await build_request(ours, engine.model))
+                ours.sampling.seed = (request.sampling.seed + 1) % 2**64
+                ours.ClearField("prompt")
+                ours.prompt_token_ids[:] = request.prompt
 
         with self._held:
             self._streams = [self._held.enter_context(engine.generate(r)) for r in requests]
