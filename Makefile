@@ -17,7 +17,7 @@ test: lint check-protos
 	$(BIN)/pytest
 
 test-full: $(VENV)/installed-dev
-	$(BIN)/pytest -m full
+	$(BIN)/pytest -m full --numprocesses 2
 
 test-gpu-offline: $(VENV)/installed-dev
 	$(BIN)/pytest -m triton

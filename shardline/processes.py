@@ -25,6 +25,7 @@ CRASHED, CANNOT_START = 1, 2  # exit codes
 _ENVIRONMENT = {
     "GRPC_VERBOSITY": "NONE",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",  # or even a start from the cache waits on the network
     "HF_HUB_VERBOSITY": "error",
     "TRANSFORMERS_VERBOSITY": "error",
     "TOKENIZERS_PARALLELISM": "false",

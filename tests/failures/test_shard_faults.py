@@ -24,8 +24,8 @@ STEADY = {"seed": 1, "max_tokens": 40, "ignore_eos": True, "logprobs": 1}
 
 @pytest.fixture(
     scope="module",
-    params=[(2,), pytest.param((4, GLOO), marks=pytest.mark.full), (2, GLOO)],
-    ids=["shm", "gloo-4", "gloo"],
+    params=[(2,), pytest.param((4, GLOO), marks=pytest.mark.full)],
+    ids=["shm", "gloo"],
 )
 def faulty(request, llama):
     flags = ("--shard-timeout", TIMEOUT, "--max-num-batched-tokens", 32)
@@ -177,9 +177,9 @@ def test_one_long_step_on_a_crowded_machine_is_not_taken_for_a_death(length):
         assert server.groups()["g0"].epoch == 1
 
 
-def test_a_first_start_survives_a_death_too(llama):
-    with FaultyServer(llama, "--tp", 2, armed=[("load", 0), ("form", 1)]) as server:
-        assert len(clean(server).token_ids) == 40
+def test_a_gloo_group_survives_deaths_from_its_first_start_on(llama):
+    with FaultyServer(llama, "--tp", 3, GLOO, armed=[("load", 0), ("form", 1)]) as server:
+        assert disturbed(server, [(120, 0)]) == clean(server)
 
 
 def test_a_shard_that_can_never_start_is_given_up_on(llama):
@@ -194,6 +194,7 @@ def test_a_shard_that_can_never_start_is_given_up_on(llama):
     assert re.search("gave up restarting rank 0.*ZeroDivisionError", server.output.splitlines()[-1])
 
 
+@pytest.mark.full
 def test_a_rank_with_other_weights_is_refused_and_the_other_replica_serves_on(llama, tmp_path):
     folder = shutil.copytree(llama, tmp_path / "model")
     with Server(folder, "--tp", 2, "--replicas", 2) as server:

@@ -171,6 +171,7 @@ def test_a_script_that_ends_badly_leaves_nothing(llama, tmp_path, ending, number
         assert script.output.count("Traceback") == (number != signal.SIGKILL)
 
 
+@pytest.mark.full
 def test_an_llm_works_as_in_a_notebook(llama, tmp_path):
     """Inside a running event loop, made by a thread that has ended, and after an interrupt."""
     cells = f"""

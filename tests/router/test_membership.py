@@ -96,6 +96,15 @@ def test_a_replacement_that_comes_before_the_death_is_noticed_waits_for_the_seat
     assert [type(event) for event in world.events] == [Opened, Closed, Opened]
 
 
+def test_a_rank_that_has_loaded_other_weights_is_refused(world):
+    world.shards[b"1"].weights = "old"
+    del world.shards[b"2"]
+    world.beat()
+    newcomer = world.start(1, weights="new")
+    world.beat()
+    assert "weight files or --dtype differ" in world.refusals[newcomer]
+
+
 def test_messages_of_an_old_epoch_have_no_sender(world):
     old = world.epochs[b"1"]
     assert world.membership.member(b"1", old)

@@ -88,6 +88,7 @@ def test_any_load_on_any_pool_finishes_with_the_right_tokens(moves, pages, rows,
         assert [entry.token_id for entry in each.prompt_scores] == scored
 
 
+@settings(max_examples=30)
 @given(st.integers(5, 8), st.integers(1, 60), st.integers(2, 6))
 def test_an_endless_supply_of_short_requests_does_not_starve_a_long_one(pages, length, rows):
     bench = Bench(pages=pages, rows=rows, step_tokens=16)

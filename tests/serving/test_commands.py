@@ -112,6 +112,11 @@ def test_a_router_and_shards_started_by_hand_serve_the_same_tokens(server, llama
             assert [process.stop() for process in (first, router, second)] == [0, 0, 0]
 
 
+def test_a_cpu_shard_does_not_spend_its_start_importing_compilers(server):
+    maps = psutil.Process(server.groups()["g0"].shards[0].pid).memory_maps()
+    assert not any("libtriton" in mapping.path for mapping in maps)  # torch._dynamo brings it
+
+
 def test_neither_the_router_nor_the_client_loads_torch(server):
     maps = psutil.Process(server.client.status().router_pid).memory_maps()
     assert not any("libtorch" in mapping.path for mapping in maps)

@@ -8,6 +8,7 @@ from shardline import AsyncClient, RequestError
 from shardline.outputs import join
 from shardline_protos import inference_pb2 as api
 from tests.rig.checkpoints import END, PROSE
+from tests.rig.faults import frozen
 from tests.rig.oracle import random_prompt, reference_tokenizer
 from tests.rig.processes import is_serving, wait_for
 
@@ -91,10 +92,14 @@ def test_a_deadline_frees_the_pages(server):
 
 
 def test_status_shows_a_running_request(server):
-    stream = server.client.generate("Hello", ignore_eos=True)
+    stream, shard = (
+        server.client.generate("Hello", ignore_eos=True),
+        server.groups()["g0"].shards[0],
+    )
     next(stream)
-    status = server.client.status()
-    stream.close()
+    with frozen(shard.pid):
+        status = server.client.status()
+        stream.close()
     assert (status.model, status.running, status.waiting) == ("tiny", 1, 0)
     assert 0 < status.kv_cache_usage < 0.1
     assert [(shard.rank, shard.device) for shard in status.groups[0].shards] == [

@@ -114,6 +114,7 @@ def test_closing_ends_every_process_and_spares_another_llm(llm, gpt2):
     assert llm.generate("a", GREEDY)[0].outputs[0].token_ids
 
 
+@pytest.mark.full
 def test_a_seed_repeats_a_script_and_a_dead_launcher_is_named_at_once(gpt2):
     with LLM(gpt2, seed=0) as first, LLM(gpt2, seed=0) as second:
         results = first.generate(["a", "a"], first.get_default_sampling_params())

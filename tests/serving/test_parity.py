@@ -55,7 +55,7 @@ def test_a_tiny_model_agrees_with_transformers_at_any_rank_count(request, family
 
 @pytest.mark.parametrize(
     ("model", "ranks"),
-    sampled([(m, n) for m in (SMOLLM, GPT2) for n in (1, 2, 3, 4)], few=[(SMOLLM, 2), (GPT2, 3)]),
+    sampled([(m, n) for m in (SMOLLM, GPT2) for n in (1, 2, 3, 4)], few=[(SMOLLM, 2)]),
 )
 def test_a_real_model_agrees_with_transformers(model, ranks):
     text = oracle.reference_tokenizer(model).encode(PROSE) * 60

@@ -1,5 +1,6 @@
 """All that a layer knows of where it runs."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -43,9 +44,17 @@ class Rank:
         )
 
     def matrix(self, *parts: Tensor) -> Matrix:
-        placed = [part.to(self.place, self.weight_dtype) for part in parts]
-        return self.kernels.pack(torch.cat(placed) if len(placed) > 1 else placed[0])
+        dtype = self.weight_dtype or parts[0].dtype
+        weight = self._join(parts, dtype) if len(parts) > 1 else parts[0].to(self.place, dtype)
+        return self.kernels.pack(weight)
 
     def vector(self, *parts: tuple[str, Share]) -> Tensor:
-        joined = torch.cat([self.checkpoint.read(name, share) for name, share in parts])
-        return joined.to(self.place, self.dtype)
+        return self._join([self.checkpoint.read(name, share) for name, share in parts], self.dtype)
+
+    def _join(self, parts: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+        # Not torch.cat: on the meta device it imports torch's compiler, which takes seconds.
+        sizes = [len(part) for part in parts]
+        joined = torch.empty(sum(sizes), *parts[0].shape[1:], dtype=dtype, device=self.place)
+        for target, part in zip(joined.split_with_sizes(sizes), parts, strict=True):
+            target.copy_(part)
+        return joined
