@@ -34,5 +34,6 @@ def server(llama):
     """Two ranks of the tiny Llama, for tests that leave it as they found it."""
     with Server(llama, "--tp", 2, "--served-model-name", "tiny") as server:
         yield server
-        assert server.groups()["g0"].epoch == 1, "a request broke the group"
+        epochs = {name: group.epoch for name, group in server.groups().items()}
+        assert epochs == {"g0": 1}, "a test broke the group, or left another behind"
         assert "Traceback" not in server.output

@@ -128,20 +128,18 @@ def test_requests_wait_for_a_recovery_within_bounds(start, llama):
     assert max(process.cpu_percent() for process in waiters) < 2
 
 
-@pytest.mark.parametrize(
-    "env",
-    [
-        {"RANK": "1", "WORLD_SIZE": "3"},
-        {"SLURM_PROCID": "1", "SLURM_NTASKS": "3", "SLURM_JOB_ID": "77"},
-        {"LWS_WORKER_INDEX": "1", "LWS_GROUP_SIZE": "3", "LWS_LEADER_ADDRESS": "a-0.a.default"},
-    ],
-    ids=["torchrun", "slurm", "lws"],
-)
-def test_rank_and_size_default_from_the_launcher(start, server, env):
-    start(Process("shard", "--router", server.endpoint, env=env))
-    name = env.get("SLURM_JOB_ID") or env.get("LWS_LEADER_ADDRESS") or "default"
-    group = wait_for(lambda: server.groups().get(name), "the shard to join")
-    assert (group.tp, [member.rank for member in group.shards]) == (3, [1])
+def test_rank_and_size_default_from_the_launcher(start, llama):
+    launchers = {
+        "default": {"RANK": "1", "WORLD_SIZE": "3"},
+        "77": {"SLURM_PROCID": "1", "SLURM_NTASKS": "3", "SLURM_JOB_ID": "77"},
+        "a-0.a": {"LWS_WORKER_INDEX": "1", "LWS_GROUP_SIZE": "3", "LWS_LEADER_ADDRESS": "a-0.a"},
+    }
+    router = start(Router(llama))
+    for env in launchers.values():
+        start(Process("shard", "--router", router.endpoint, env=env))
+    wait_for(lambda: router.groups().keys() == launchers.keys(), "the shards to join")
+    for group in router.groups().values():
+        assert (group.tp, [member.rank for member in group.shards]) == (3, [1])
 
 
 def test_junk_is_dropped_and_another_protocol_is_refused(server):

@@ -102,6 +102,7 @@ def test_tools_that_the_template_would_drop_are_refused(client):
         chat(client, tools=TOOLS)
 
 
+@pytest.mark.filterwarnings("ignore:Pydantic serializer")  # on the `parsed` that is put in here
 def test_a_message_that_the_package_has_parsed_can_be_sent_back(client):
     tool = {"type": "function", "function": {"name": "now", "strict": True}}
     answer = client.chat.completions.parse(
