@@ -111,7 +111,7 @@ def attention(sequences: int, tokens: int, context: int, shared: int = 0) -> Non
         torch.arange(sequences, dtype=torch.int32).repeat_interleave(tokens),
         torch.randperm(pages, dtype=torch.int32).view(sequences, -1),
         torch.arange(sequences + 1, dtype=torch.int32) * tokens,
-        decodes=sequences if tokens == 1 else 0,
+        decode_only=tokens == 1,
     )
     at.page_table[:, : shared // PAGE_TOKENS] = at.page_table[0, : shared // PAGE_TOKENS].clone()
     q, out = torch.randn(2, sequences * tokens, HEADS * HEAD_SIZE)

@@ -5,8 +5,8 @@ activations are `[tokens, width]`, dense along the width, with any stride betwee
 may be zero: where ranks outnumber heads, some hold none.
 """
 
-from dataclasses import dataclass
-from typing import Literal, Protocol
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
 
 import torch
 from torch import Tensor
@@ -40,13 +40,20 @@ class Groups:
 
 @dataclass(frozen=True)
 class Placement:
-    """Where each token of a step stands. A sequence's tokens are adjacent and in order."""
+    """Where each token of a step stands. A sequence's tokens are adjacent and in order.
+
+    The host knows only the shapes and `decode_only`, so one recording serves every step that fits
+    them. Spare entries of `starts` repeat the end of the last sequence. Tokens past that end are
+    padding: they have a valid row and position, and what attention gives them means nothing.
+    """
 
     positions: Tensor  # int32 [tokens]: its position in its sequence
     rows: Tensor  # int32 [tokens]: its sequence's row of the page table
     page_table: Tensor  # int32 [rows, pages]: each sequence's pages, in order
-    starts: Tensor  # int32 [sequences + 1]: each sequence's first token, then the number of tokens
-    decodes: int  # how many of the leading sequences have just one token each
+    starts: Tensor  # int32 [sequences + 1]: each sequence's first token, then the last one's end
+    decode_only: bool  # whether no sequence has more than one token
+    # What a backend works out for the first layer and keeps for the rest.
+    plans: dict[object, Any] = field(default_factory=dict, init=False)
 
 
 @dataclass(frozen=True)

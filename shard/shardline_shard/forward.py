@@ -51,7 +51,7 @@ class Forward:
             replay = self._recording(size)
             return lambda: replay()[:tokens]
         self._lay_out(rows, starts, counts)
-        decodes = len(list(takewhile(lambda count: count == 1, counts)))
+        decodes = tokens == len(rows)
         return partial(self._run, tokens, len(rows), decodes)
 
     def record_ahead(self, on_progress: Callable[[float], None]) -> None:
@@ -72,7 +72,7 @@ class Forward:
 
     def _recording(self, size: int) -> Callable[[], Tensor]:
         if size not in self._recordings:
-            self._recordings[size] = self._device.record(partial(self._run, size, size, size))
+            self._recordings[size] = self._device.record(partial(self._run, size, size, True))
         return self._recordings[size]
 
     def _lay_out(self, rows: list[int], starts: list[int], counts: list[int]) -> None:

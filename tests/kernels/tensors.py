@@ -49,5 +49,5 @@ def assert_same_bits(a, b):
 
 def placement(positions, rows, page_table):
     starts = [n for n, row in enumerate(rows) if n == 0 or row != rows[n - 1]] + [len(rows)]
-    decodes = sum(start == n for n, start in enumerate(starts)) - 1
-    return Placement(int32(positions), int32(rows), page_table, int32(starts), decodes)
+    decode_only = len(starts) > len(rows)
+    return Placement(int32(positions), int32(rows), page_table, int32(starts), decode_only)

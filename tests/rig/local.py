@@ -12,11 +12,12 @@ from shardline_router.model import resolve_model
 from shardline_router.scheduling.scheduler import Scheduler
 from shardline_router.scheduling.sequence import Sequence
 from shardline_router.settings import RouterSettings
-from shardline_shard.devices.cpu import CpuDevice
+from shardline_shard.devices import open_device
 from shardline_shard.loading import load
 from shardline_shard.settings import ShardSettings
 from shardline_shard.vitals import Vitals
 from tests.rig.lockstep import Lockstep
+from tests.rig.processes import wait_for
 
 
 @functools.cache
@@ -25,12 +26,12 @@ def served_model(folder, lora=()):
 
 
 class LocalEngine:
-    def __init__(self, folder, device=CpuDevice, ranks=1, lora=(), **settings):
+    def __init__(self, folder, device=open_device, ranks=1, lora=(), **settings):
         """`lora` has `NAME=PATH`s. Of a larger `tp` than `ranks`, only rank 0 is there."""
         self.model = served_model(folder, tuple(lora))
         runners = []
         for rank in reversed(range(ranks)):
-            own = ShardSettings(**{"tp": ranks, "rank": rank} | settings)
+            own = ShardSettings(**{"device": "cpu", "tp": ranks, "rank": rank} | settings)
             self.device = device(own)
             runners.insert(0, load(self.model.spec, own, self.device, Vitals()))
         self.device.use_threads(1)  # Tiny models gain nothing from more, and tests run two at once.
@@ -53,8 +54,9 @@ class LocalEngine:
         while self.scheduler.waiting or self.scheduler.running or self.scheduler.in_flight:
             while self.scheduler.plan():
                 pass
-            result = self._launch(self.scheduler.in_flight[0].encode()).result()
-            for output in self.scheduler.apply(result):
+            launched = self._launch(self.scheduler.in_flight[0].encode())
+            wait_for(launched.done, "the device", pause=1e-4)
+            for output in self.scheduler.apply(launched.result()):
                 whole = wholes[output.sequence]
                 whole.token_ids.append(output.token_id)
                 whole.logprobs.extend([output.scores] if output.scores else [])
