@@ -75,16 +75,16 @@ class Runner:
         self._forward.record_ahead(on_progress)
 
     def launch(self, step: wire.Step) -> Launched:
-        launched = Launched(step, stopwatch := Stopwatch(self._device, self._rank))
-        with stopwatch.timing_collectives(bool(step.traceparent or step.recorded)):
-            self._rows.update(step)
-            chunks = step.rows[:], step.starts[:], step.counts[:]
-            forward = self._forward.prepare(*chunks)
-            stopwatch.lap()
-            hidden = forward()
-            stopwatch.lap()
-            self._sample(hidden, *chunks, launched)
-            stopwatch.lap()
+        traced = bool(step.traceparent or step.recorded)
+        launched = Launched(step, stopwatch := Stopwatch(self._device, self.collective, traced))
+        self._rows.update(step)
+        chunks = step.rows[:], step.starts[:], step.counts[:]
+        forward = self._forward.prepare(*chunks)
+        stopwatch.lap()
+        hidden = forward()
+        stopwatch.lap()
+        self._sample(hidden, *chunks, launched)
+        stopwatch.lap()
         launched.done = self._device.fence()
         return launched
 

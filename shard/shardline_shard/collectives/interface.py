@@ -1,6 +1,7 @@
 """What ranks do together."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 from torch import Tensor
 
@@ -18,9 +19,14 @@ class Collective(ABC):
     recordable: bool  # whether a recorded step can hold its calls
 
     @property
-    def waited(self) -> int | None:
-        """Nanoseconds spent waiting for peers so far. None if its calls only queue work."""
-        return None
+    def waited(self) -> int:
+        """Nanoseconds that the host has spent waiting for peers so far."""
+        return 0
+
+    def read_waited(self, traced: bool) -> Callable[[], int]:
+        """All the waiting up to this point in the device's queue. Ask once the device is past it."""
+        waited = self.waited
+        return lambda: waited
 
     @abstractmethod
     def all_reduce(self, x: Tensor) -> None:
@@ -53,7 +59,6 @@ class Collective(ABC):
 class Alone(Collective):
     name = "none"
     recordable = True
-    waited = 0
 
     def all_reduce(self, x: Tensor) -> None:
         """One rank's part is already the sum."""
