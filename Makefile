@@ -5,8 +5,9 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 NATIVE := $(shell find kernels -name '*.cpp' -o -name '*.h')
 STUBS ?= protos
 GPU_PYTHON ?= 3.12
+STANDIN := STANDIN_VENV=$(abspath $(VENV)-standin) standin/python
 
-.PHONY: install demo test test-full test-gpu-offline gpu-wheels gpu-check chaos mesh-test conformance bench lint format protos check-protos clean
+.PHONY: install demo test test-full test-gpu-offline test-gpu-standin standin standin-counts gpu-wheels gpu-check chaos mesh-test conformance bench lint format protos check-protos clean
 
 install: $(VENV)/installed
 
@@ -21,6 +22,14 @@ test-full: $(VENV)/installed-dev
 
 test-gpu-offline: $(VENV)/installed-dev
 	$(BIN)/pytest -m triton
+
+test-gpu-standin: standin
+	$(STANDIN) -m pytest standin
+
+standin-counts: standin
+	@$(STANDIN) -m standin.counts $(COUNTS)
+
+standin: build/standin/libcuda.so.1
 
 gpu-wheels:
 	$(PYTHON) -m pip download --quiet --dest build/wheels --only-binary=:all: --python-version $(GPU_PYTHON) \
@@ -96,3 +105,21 @@ $(VENV)-protos/installed $(VENV)-conformance/installed $(VENV)-conformance-smg/i
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --constraint constraints.txt --requirement $<
 	touch $@
+
+# It has the GPU machine's torch, so not constraints.txt, and of this project only the dependencies.
+$(VENV)-standin/installed: standin/requirements.txt pyproject.toml
+	@echo 'Installing into $(@D). The first time downloads 3 GB.'
+	test -d $(@D) || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -c 'import sys, tomllib; print(*tomllib.load(sys.stdin.buffer)["project"]["dependencies"], sep="\n")' \
+		< pyproject.toml > $(@D)/dependencies.txt
+	$(@D)/bin/pip install --quiet --no-compile --requirement $< --requirement $(@D)/dependencies.txt
+	touch $@
+
+# CUDA's headers come with torch, but for the crt folder, which comes with Triton.
+build/standin/libcuda.so.1: $(wildcard standin/driver/*) | $(VENV)-standin/installed
+	mkdir -p $(@D)
+	packages=$$(echo $(VENV)-standin/lib/python*/site-packages) && \
+	$(CC) -std=gnu2x -O2 -Wall -Werror -shared -fPIC -Wl,-soname,$(@F),-Bsymbolic -o $@.new \
+		-isystem $$packages/nvidia/cu13/include -isystem $$packages/nvidia/nccl/include \
+		-idirafter $$packages/triton/backends/nvidia/include $(filter %.c,$^) -ldl -lpthread
+	mv $@.new $@
