@@ -54,7 +54,8 @@ class Step:
     def placement(self):
         positions, rows = self.column(self.tokens), self.column(self.tokens)
         table = self.column(300 * self.table_pages).view(300, -1)
-        return Placement(positions, rows, table, self.column(self.sequences + 1), self.decodes)
+        starts = self.column(self.sequences + 1)
+        return Placement(positions, rows, table, starts, decode_only=not self.prefills)
 
 
 def empty(*shape, dtype):

@@ -1,5 +1,5 @@
 from dataclasses import replace
-from itertools import accumulate, takewhile
+from itertools import accumulate
 
 import pytest
 import torch
@@ -32,8 +32,7 @@ def placement(step, page_table, device):
         [0, *accumulate(lengths)],
     )
     positions, rows, starts = (torch.tensor(c, dtype=torch.int32, device=device) for c in columns)
-    decodes = len(list(takewhile(lambda length: length == 1, lengths)))
-    return Placement(positions, rows, page_table.to(device), starts, decodes)
+    return Placement(positions, rows, page_table.to(device), starts, set(lengths) == {1})
 
 
 class Layer:

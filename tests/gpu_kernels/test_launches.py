@@ -41,7 +41,7 @@ def random_step(rng):
 
 @pytest.mark.parametrize("model", MODELS.values(), ids=MODELS)
 def test_no_step_needs_a_kernel_that_one_mixed_step_has_not_compiled(model):
-    compiled = {variant(launch) for launch in launches_of(model, Step(2, (5,)))}
+    compiled = {variant(launch) for launch in launches_of(model, Step(2, (50,)))}
     rng = random.Random(0)
     for step in (random_step(rng) for _ in range(60)):
         assert {variant(launch) for launch in launches_of(model, step)} <= compiled, step
@@ -68,7 +68,7 @@ def test_experts_have_a_program_for_each_processor_of_an_h100(model, tokens):
 
 def test_a_step_gives_its_kernels_no_tensor_from_the_host():
     """That it runs at all on meta tensors shows that it reads none."""
-    for launch in launches_of(MIXTRAL, Step(2, (5,))):
+    for launch in launches_of(MIXTRAL, Step(2, (50,))):
         assert all(x.is_meta for x in launch.args if isinstance(x, torch.Tensor)), launch
 
 

@@ -36,6 +36,7 @@ class Launch:
 @dataclass(frozen=True)
 class Compiled:
     name: str
+    constants: dict  # its keyword arguments
     registers: int  # of each thread
     spill_bytes: int
     shared_bytes: int
@@ -72,7 +73,8 @@ def compile_launch(launch, capability):
     binary = triton.compile(source, target=backend.target, options=options.__dict__)
     usage = _resource_usage(binary.asm["cubin"])
     spilled = usage["STACK"] + usage["LOCAL"]
-    return Compiled(launch.name, usage["REG"], spilled, binary.metadata.shared, binary.asm["ptx"])
+    shared, ptx = binary.metadata.shared, binary.asm["ptx"]
+    return Compiled(launch.name, launch.kwargs, usage["REG"], spilled, shared, ptx)
 
 
 def without_interpreter(function, *args):

@@ -1,9 +1,17 @@
-"""Paged attention for a step of decodes followed by prefills."""
+"""Paged attention: one kernel runs a plan's work items, and another merges those that are splits.
 
+The kernel is compiled twice: with few queries to a tile for decodes, which are bound by reading the
+cache, and with many for prefills, which are bound by the tensor cores.
+"""
+
+import torch
+import triton
+import triton.language as tl
 from torch import Tensor
 
-from shardline_kernels.gpu.decode import attend_decodes
-from shardline_kernels.gpu.prefill import attend_prefills
+from shardline_kernels.gpu.attention_plans import load_item, plan
+from shardline_kernels.gpu.fp8 import operand
+from shardline_kernels.gpu.softmax import add_keys, empty_sums
 from shardline_kernels.interface import Placement
 
 
@@ -20,8 +28,173 @@ def attend(
     """A query sees the last `window` keys, its own included, as `softcap * tanh(s / softcap)`."""
     if not q.numel():
         return
-    scale, softcap = float(scale), None if softcap is None else float(softcap)
-    if at.decodes:
-        attend_decodes(q, cache, at, scale, window, softcap, out)
-    if at.decodes < len(q):
-        attend_prefills(q, cache, at, scale, window, softcap, out)
+    _, kv_heads, _, page_tokens, head_size = cache.shape
+    group = q.shape[1] // (kv_heads * head_size)
+    like_layers = window, kv_heads, group, head_size
+    if like_layers not in at.plans:
+        at.plans[like_layers] = plan(q, cache, at, window)
+
+    for tile, items, most_splits in at.plans[like_layers]:
+        log_totals = q.new_empty(most_splits, kv_heads, tile.queries, dtype=torch.float32)
+        means = log_totals.new_empty(*log_totals.shape, head_size)
+        _attend[(len(items) * kv_heads,)](
+            items,
+            q,
+            q.stride(0),
+            operand(cache),
+            at.positions,
+            at.page_table,
+            at.page_table.stride(0),
+            float(scale),
+            window,
+            None if softcap is None else float(softcap),
+            means,
+            log_totals,
+            out,
+            out.stride(0),
+            KV_HEADS=kv_heads,
+            GROUP=group,
+            HEAD_SIZE=head_size,
+            PAGE_TOKENS=page_tokens,
+            QUERIES=tile.queries,
+            KEYS=tile.keys,
+            DIMS=tile.dims,
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+        )
+        _merge[(most_splits * kv_heads,)](
+            items,
+            means,
+            log_totals,
+            out,
+            out.stride(0),
+            KV_HEADS=kv_heads,
+            GROUP=group,
+            HEAD_SIZE=head_size,
+            QUERIES=tile.queries,
+            DIMS=tile.dims,
+            MERGED_QUERIES=tile.merged_queries,
+            MERGED_SPLITS=tile.merged_splits,
+            num_warps=tile.warps,
+        )
+
+
+@triton.jit(do_not_specialize=["positions", "page_table", "table_stride", "window"])
+def _attend(
+    items: tl.tensor,
+    q: tl.tensor,
+    q_stride: tl.tensor,
+    cache: tl.tensor,
+    positions: tl.tensor,
+    page_table: tl.tensor,
+    table_stride: tl.tensor,
+    scale: tl.tensor,
+    window: tl.tensor,
+    softcap: tl.tensor,
+    means: tl.tensor,
+    log_totals: tl.tensor,
+    out: tl.tensor,
+    out_stride: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    PAGE_TOKENS: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+    DIMS: tl.constexpr,
+) -> None:
+    """A split leaves each query's mean value and the log of its total weight, for `_merge`."""
+    program = tl.program_id(0)
+    token, count, row, first, start, end, _, splits = load_item(items, program // KV_HEADS)
+    if count == 0:
+        return
+
+    # A ragged tile repeats its last query, so that only the store needs a mask for it.
+    kv_head, indices = program % KV_HEADS, first + tl.arange(0, QUERIES)
+    tokens, heads = _locate(tl.minimum(indices, count - 1), token, kv_head, GROUP)
+    dims = tl.arange(0, DIMS)[None, :]
+    columns = heads[:, None] * HEAD_SIZE + dims
+    queries = tl.load(q + tokens[:, None] * q_stride + columns, dims < HEAD_SIZE, other=0.0)
+    position = tl.load(positions + tokens)
+
+    head_cache = cache + kv_head * 2 * PAGE_TOKENS * HEAD_SIZE
+    pages = page_table + row.to(tl.int64) * table_stride
+    sums = empty_sums(QUERIES, DIMS)
+    # Masks cost a decode less than starting a second loop would.
+    if window is None and QUERIES > 16:
+        diagonal = tl.load(positions + token + first // GROUP) // KEYS * KEYS
+        diagonal = tl.minimum(tl.maximum(diagonal, start), end)
+        sums = add_keys(
+            sums, queries, position, head_cache, pages, start, diagonal, scale, window, softcap,
+            KV_HEADS, HEAD_SIZE, PAGE_TOKENS, KEYS, MASKED=False,
+        )  # fmt: skip
+        start = diagonal
+    peak, total, weighted = add_keys(
+        sums, queries, position, head_cache, pages, start, end, scale, window, softcap,
+        KV_HEADS, HEAD_SIZE, PAGE_TOKENS, KEYS, MASKED=True,
+    )  # fmt: skip
+
+    mean = weighted / tl.where(total == 0, 1.0, total)[:, None]  # a query may see none of a split
+    inside = (indices < count)[:, None] & (dims < HEAD_SIZE)
+    if splits == 1:
+        tl.store(out + tokens[:, None] * out_stride + columns, mean, inside)
+    else:
+        parts = program * QUERIES + tl.arange(0, QUERIES)
+        tl.store(means + parts[:, None] * HEAD_SIZE + dims, mean, inside)
+        tl.store(log_totals + parts, peak + tl.log2(total), indices < count)
+
+
+@triton.jit
+def _merge(
+    items: tl.tensor,
+    means: tl.tensor,
+    log_totals: tl.tensor,
+    out: tl.tensor,
+    out_stride: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    QUERIES: tl.constexpr,
+    DIMS: tl.constexpr,
+    MERGED_QUERIES: tl.constexpr,
+    MERGED_SPLITS: tl.constexpr,
+) -> None:
+    """The programs of a tile's splits share out its queries, and sum their splits in order."""
+    program = tl.program_id(0)
+    token, count, _, first, _, _, split, splits = load_item(items, program // KV_HEADS)
+    if splits == 1:
+        return
+
+    between_splits = tl.cdiv(count, QUERIES) * KV_HEADS * QUERIES
+    first_part = program * QUERIES - split * between_splits
+    held, dims = tl.minimum(count - first, QUERIES), tl.arange(0, DIMS)
+    for first_query in range(split * MERGED_QUERIES, held, splits * MERGED_QUERIES):
+        indices = first_query + tl.arange(0, MERGED_QUERIES)
+        peak, total, weighted = empty_sums(MERGED_QUERIES, DIMS)
+        for first_split in range(0, splits, MERGED_SPLITS):
+            some = first_split + tl.arange(0, MERGED_SPLITS)[:, None]
+            parts = first_part + some * between_splits + indices[None, :]
+            present = (some < splits) & (indices < held)[None, :]
+            log_total = tl.load(log_totals + parts, present, other=float("-inf"))
+            mean = tl.load(
+                means + parts[:, :, None] * HEAD_SIZE + dims[None, None, :],
+                present[:, :, None] & (dims < HEAD_SIZE)[None, None, :],
+                other=0.0,
+            )
+            new_peak = tl.maximum(peak, tl.max(log_total, 0))
+            decay, weights = tl.exp2(peak - new_peak), tl.exp2(log_total - new_peak[None, :])
+            peak, total = new_peak, total * decay + tl.sum(weights, 0)
+            weighted = weighted * decay[:, None] + tl.sum(mean * weights[:, :, None], 0)
+
+        tokens, heads = _locate(first + indices, token, program % KV_HEADS, GROUP)
+        targets = out + (tokens * out_stride + heads * HEAD_SIZE)[:, None] + dims[None, :]
+        inside = (indices < held)[:, None] & (dims < HEAD_SIZE)[None, :]
+        tl.store(targets, weighted / total[:, None], inside)
+
+
+@triton.jit
+def _locate(
+    indices: tl.tensor, first_token: tl.tensor, kv_head: tl.tensor, GROUP: tl.constexpr
+) -> tl.tuple:
+    """The token and the head of some of a sequence's queries."""
+    return (first_token + indices // GROUP).to(tl.int64), kv_head * GROUP + indices % GROUP

@@ -14,6 +14,10 @@ class Tile(NamedTuple):
     dims: int  # the head size, padded to a power of two
     warps: int
     stages: int  # page numbers take half of the pipeline, so 5 keeps two tiles of keys in flight
+    resident: int = 1  # programs that an H100's SM holds at once
+    waves: int = 8  # of programs, for whose partial results there is room
+    merged_queries: int = 8  # the merge's own tile is of queries and splits
+    merged_splits: int = 8
 
 
 # Hopper's wgmma needs 64 queries for every four warps, and reads its operands from shared memory.
@@ -21,7 +25,10 @@ _HOPPER_PREFILL = [Tile(128, 64, 64, 8, 5), Tile(128, 64, 128, 8, 5), Tile(128, 
 # Other chips hold the operands in registers, and some have only 99 KiB of shared memory.
 _PREFILL = [Tile(128, 64, 64, 8, 5), Tile(128, 32, 128, 8, 5), Tile(32, 32, 256, 4, 5)]
 # A decode has only its group's heads for queries, and 16 is the least that a product takes.
-_DECODE = [Tile(16, 64, 64, 4, 5), Tile(16, 64, 128, 4, 5), Tile(16, 32, 256, 4, 5)]
+_DECODE = [
+    Tile(16, keys, dims, 4, 5, resident=3, waves=4, merged_queries=1, merged_splits=32)
+    for keys, dims in [(64, 64), (64, 128), (32, 256)]
+]
 
 
 def prefill_tile(q: Tensor, cache: Tensor) -> Tile:
@@ -32,10 +39,23 @@ def decode_tile(q: Tensor, cache: Tensor) -> Tile:
     return _fit(_DECODE, q, cache)
 
 
+def wave(tile: Tile, device: torch.device) -> int:
+    """How many programs run at once."""
+    return tile.resident * sm_count(device)
+
+
 @functools.cache
 def is_hopper(device: torch.device) -> bool:
     """Triton's interpreter stands in for one."""
     return device.type != "cuda" or torch.cuda.get_device_capability(device)[0] == 9
+
+
+@functools.cache
+def sm_count(device: torch.device) -> int:
+    """Triton's interpreter pays for every program in turn, so it stands in for a small chip."""
+    if device.type != "cuda":
+        return 4
+    return int(torch.cuda.get_device_properties(device).multi_processor_count)
 
 
 def _fit(table: list[Tile], q: Tensor, cache: Tensor) -> Tile:
