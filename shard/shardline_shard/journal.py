@@ -24,14 +24,18 @@ class Journal:
         self.work = wire.Work()  # replaced whole, since another thread reads it
         self._names = {"shardline.group": settings.group, "shardline.rank": settings.rank}
         self._last_end = 0
+        self._waited = 0  # how much of the collective's waiting is accounted for
 
-    def step(self, step: wire.Step, stopwatch: Stopwatch, send: Send) -> None:
+    def step(self, step: wire.Step, stopwatch: Stopwatch, waited: int, send: Send) -> None:
+        """`waited` is the collective's total, which on a GPU lags by some steps."""
         durations, work = stopwatch.read(), self.work
         total = sum(durations)
+        wait = max(0, waited - self._waited)
+        self._waited += wait
         self.work = wire.Work(
             steps=work.steps + 1,
             seconds=work.seconds + total / 1e9,
-            waiting_seconds=work.waiting_seconds + durations.wait / 1e9,
+            waiting_seconds=work.waiting_seconds + wait / 1e9,
         )
         # A GPU starts a step when it has been launched and the one before is done.
         start = min(max(stopwatch.launched, self._last_end), time.time_ns() - total)
@@ -48,8 +52,9 @@ class Journal:
         if step.recorded:
             send(wire.ToRouter(timeline=wire.Timeline(intervals=parts)))
 
-    def start(self, vitals: Vitals, traceparent: str, send: Send) -> None:
+    def start(self, vitals: Vitals, traceparent: str, waited: int, send: Send) -> None:
         """The phases that it has been through since it was born, or last served."""
+        self._waited = waited  # while the group formed, and so in no step
         if parts := _phases(vitals):
             self._trace("start", parts, traceparent)
             send(wire.ToRouter(timeline=wire.Timeline(intervals=parts)))

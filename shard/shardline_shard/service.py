@@ -131,9 +131,12 @@ class Shard:
         self._silence += BEAT_SECONDS
         vitals = self._worker.vitals
         phase = phase_name(vitals.phase)
-        if self._watchdog.is_stuck(self._worker.pulse(), vitals.phase, self._timeout):
+        aborts = vitals.aborts.copy()  # before the pulse, which grows as an abort ends
+        if why := self._watchdog.complaint(
+            aborts, self._worker.pulse(), vitals.phase, self._timeout
+        ):
             log.debug("the compute thread is at:\n%s", self._worker.stack())
-            raise Crash(f"stuck for {self._watchdog.stalled_for:.0f} s while {phase}")
+            raise Crash(why)
         starting = vitals.phase in (wire.PHASE_DOWNLOADING, wire.PHASE_LOADING)
         # A rank that waits for another's download of the same file has no progress of its own.
         if starting and vitals.progress and time.monotonic() >= self._next_progress_log:

@@ -21,31 +21,35 @@ class Durations(NamedTuple):
 
 
 class Stopwatch:
-    """It times from outside the forward pass, so a traced step replays the same graph as any."""
+    """It times from outside the forward pass, so a traced step replays the same graph as any.
+
+    A step that is not traced gets a mark at each end, and all of its time is under `forward`.
+    """
 
     def __init__(self, device: Device, collective: Collective, traced: bool) -> None:
         self.launched = time.time_ns()
         self._device, self._collective, self._traced = device, collective, traced
         self._laps = 0
-        self._readings: list[tuple[Mark, Callable[[], int]]] = []
-        self._take_reading()
+        self._marks: list[Mark] = []
+        self._waited: list[Callable[[], int]] = []
+        self._mark()
 
     def lap(self) -> None:
         """After preparing, after the forward pass and after sampling."""
         self._laps += 1
         if self._traced or self._laps == _LAPS:
-            self._take_reading()
+            self._mark()
 
     def read(self) -> Durations:
-        """Only once the step is done. An untraced step's own time is all under `forward`."""
-        own, waits = [], 0
-        for (start, waited), (end, waited_more) in pairwise(self._readings):
-            elapsed = self._device.between(start, end)
-            wait = min(waited_more() - waited(), elapsed)  # Two clocks, so they may disagree.
-            own.append(elapsed - wait)
-            waits += wait
-        prepare, forward, sample = own if self._traced else (0, own[0], 0)
-        return Durations(prepare, forward, waits, sample)
+        """Only once the step is done."""
+        laps = [self._device.between(*marks) for marks in pairwise(self._marks)]
+        if not self._traced:
+            return Durations(0, laps[0], 0, 0)
+        waits = [after() - before() for before, after in pairwise(self._waited)]
+        own = [max(0, lap - wait) for lap, wait in zip(laps, waits, strict=True)]
+        return Durations(own[0], own[1], sum(waits), own[2])
 
-    def _take_reading(self) -> None:
-        self._readings.append((self._device.mark(), self._collective.read_waited(self._traced)))
+    def _mark(self) -> None:
+        self._marks.append(self._device.mark())
+        if self._traced:
+            self._waited.append(self._collective.read_waited())

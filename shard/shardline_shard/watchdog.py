@@ -1,6 +1,6 @@
 """Tells a slow compute thread from a stuck one: a slow one still has a pulse."""
 
-from shardline_protos import BEAT_SECONDS
+from shardline_protos import BEAT_SECONDS, phase_name
 from shardline_protos import wire_pb2 as wire
 
 # Seconds without a pulse. A rank has none while another on its host downloads a file for both.
@@ -11,16 +11,25 @@ _START_DEADLINES = {
     wire.PHASE_LOADING: 120,
     wire.PHASE_WARMING_UP: 600,
 }
+# Half of the default --recovery-timeout, which leaves the rest for a restart.
+_ABORT_DEADLINE = 60
 
 
 class Watchdog:
     def __init__(self) -> None:
-        self.stalled_for = 0.0
+        self._stalled_for = 0.0
         self._pulse: int | None = None
 
-    def is_stuck(self, pulse: int | None, phase: wire.Phase.ValueType, timeout: float) -> bool:
-        """Call it once a beat."""
+    def complaint(
+        self, aborts: list[str], pulse: int | None, phase: wire.Phase.ValueType, timeout: float
+    ) -> str:
+        """Why the thread counts as stuck, or "" if it does not. Call it once a beat."""
         stalled = pulse is not None and pulse == self._pulse
-        self._pulse, self.stalled_for = pulse, self.stalled_for + BEAT_SECONDS if stalled else 0
+        self._pulse, self._stalled_for = pulse, self._stalled_for + BEAT_SECONDS if stalled else 0
         # A GPU's queue backs up behind a frozen peer, so the router's word on that must come first.
-        return self.stalled_for > _START_DEADLINES.get(phase, timeout + 2 * BEAT_SECONDS)
+        deadline, doing = _START_DEADLINES.get(phase, timeout + 2 * BEAT_SECONDS), phase_name(phase)
+        if aborts:
+            deadline, doing = max(deadline, _ABORT_DEADLINE), f"aborting {aborts[0]}"
+        if self._stalled_for <= deadline:
+            return ""
+        return f"stuck for {self._stalled_for:.0f} s while {doing}"

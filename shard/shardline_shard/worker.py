@@ -99,11 +99,16 @@ class Worker:
         self._enter(wire.PHASE_WAITING)
 
     def _form(self, epoch: Epoch, traceparent: str) -> None:
+        def advance(progress: float) -> None:
+            epoch.check()  # NCCL's abort waits for the graphs to go, so record no more.
+            self.vitals.advance(progress)
+
         self.vitals.enter(wire.PHASE_FORMING)
         self._runner.join(self._device.form(epoch))
-        self._runner.record_ahead(self.vitals.advance)
+        self._runner.record_ahead(advance)
+        waited = self._runner.collective.read_waited()
         self._wait(epoch, self._device.fence())
-        self.journal.start(self.vitals, traceparent, epoch.send)
+        self.journal.start(self.vitals, traceparent, waited(), epoch.send)
         epoch.all_reduce = self._runner.collective.name
         self._enter(wire.PHASE_SERVING)
 
@@ -120,7 +125,8 @@ class Worker:
             self._in_flight.popleft()
             if self._settings.rank == 0 and not epoch.ended:
                 epoch.send(wire.ToRouter(result=launched.result()))
-            self.journal.step(launched.step, launched.stopwatch, epoch.send)
+            waited = self._runner.collective.waited
+            self.journal.step(launched.step, launched.stopwatch, waited, epoch.send)
 
     def _wait(self, epoch: Epoch, ready: Callable[[], bool]) -> None:
         def ready_within(seconds: float) -> bool:

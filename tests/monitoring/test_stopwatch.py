@@ -1,54 +1,66 @@
 """A step's times as a GPU gives them: from marks in its queue, read when the step is done."""
 
-from types import SimpleNamespace
+import pytest
 
-from shardline_shard.collectives.interface import Collective
-from shardline_shard.stopwatch import Stopwatch
+from shardline_protos import wire_pb2 as wire
+from shardline_shard.journal import Journal
+from shardline_shard.settings import ShardSettings
+from shardline_shard.stopwatch import Durations, Stopwatch
+from shardline_shard.vitals import Vitals
 
 
 class Queue:
-    now, done = 0, False
+    """A device and its collective, which counts its own waiting."""
+
+    now = waited = launches = 0
+    done = False
 
     def mark(self):
+        self.launches += 1
         return self.now
 
     def between(self, start, end):
+        return self._once_done(end - start)
+
+    def read_waited(self):
+        self.launches += 1
+        waited = self.waited
+        return lambda: self._once_done(waited)
+
+    def _once_done(self, value):
         assert self.done, "that would wait for the device"
-        return end - start
+        return value
 
 
-class Queued(Collective):
-    recordable = True
-
-    def __init__(self, queue):
-        self._queue = queue
-
-    def all_reduce(self, x):
-        self._queue.now += x
-
-    def all_gather(self, x, out):
-        self._queue.now += x
-
-
-def test_time_in_collectives_is_taken_out_of_the_parts_that_it_fell_in():
-    queue = Queue()
-    rank = SimpleNamespace(collective=(collective := Queued(queue)))
-    stopwatch = Stopwatch(queue, rank)
-    with stopwatch.timing_collectives(True):
-        assert not rank.collective.recordable
-        queue.now += 1
-        stopwatch.lap()
-        queue.now += 20
-        rank.collective.all_reduce(300)
-        stopwatch.lap()
-        rank.collective.all_gather(4000, None)
-        queue.now += 50_000
+def run_step(queue, traced):
+    queue.done, stopwatch = False, Stopwatch(queue, queue, traced)
+    for work, wait in ((1, 0), (20, 300), (50_000, 4000)):
+        queue.now += work + wait
+        queue.waited += wait
         stopwatch.lap()
     queue.done = True
-    assert stopwatch.read()._asdict() == {
-        "prepare": 1,
-        "forward": 20,
-        "wait": 4300,
-        "sample": 50_000,
-    }
-    assert rank.collective is collective
+    return stopwatch
+
+
+def test_waits_are_taken_out_of_the_parts_that_they_fell_in():
+    run_step(queue := Queue(), traced=False)
+    durations = run_step(queue, traced=True).read()
+    assert durations == Durations(prepare=1, forward=20, wait=4300, sample=50_000)
+
+
+def test_a_step_that_is_not_traced_costs_two_marks():
+    assert sum(run_step(queue := Queue(), traced=False).read()) == 54_321
+    assert queue.launches == 2
+
+
+def test_totals_hold_every_wait_in_a_step_however_late_it_is_told():
+    journal, step = Journal(ShardSettings()), wire.Step()
+    for _ in range(2):  # epochs, in each of which the collective counts from nothing
+        queue = Queue()
+        queue.waited = 10**6  # while the group formed
+        journal.start(Vitals(), "", queue.waited, lambda _: None)
+        for told in (0, 0, 10**6 + 4300, 10**6 + 4 * 4300):
+            journal.step(step, run_step(queue, traced=False), told, lambda _: None)
+    assert journal.work.steps == 8
+    assert journal.work.seconds == pytest.approx(8 * 54_321e-9)
+    assert journal.work.waiting_seconds == pytest.approx(8 * 4300e-9)

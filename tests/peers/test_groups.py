@@ -37,7 +37,7 @@ class Shard:
         if self.real:
             self.device = torch.device("cuda", rank.index % torch.cuda.device_count())
             torch.cuda.set_device(self.device)
-            self.width, self.sizes = 4096, [1, 3, 200, 1040, 1]
+            self.width, self.sizes = 4096, [1, 3, 4200, 200, 1]
         else:
             fake_cuda.install(rank.index % fake_gpus, fake_gpus)
             cuda.Layout = partial(cuda.Layout, half_bytes=1)  # so that 17 rows are too many
@@ -97,8 +97,13 @@ def two_epochs(rank, name):
         assert collective.name == name, shard.log
         shard.call_everything(collective)
         graphs = {rows: shard.recorded(collective, rows) for rows in shard.sizes[:3]}
-        for rows in 2 * [*graphs]:
+        for rows in 2 * [*graphs]:  # The largest holds a call to NCCL, even in a custom group.
             shard.sums.all_reduce(graphs[rows], rows, in_rank_order=False)
+        waited = collective.read_waited()
+        for _ in range(100):
+            torch.cuda.synchronize()
+            lagging = collective.waited
+        assert lagging == waited()
         exchange(epoch, "done", rank.index, rank.size, b"")
         epoch.end()
         del graphs
@@ -152,8 +157,8 @@ def test_a_rank_outlives_a_killed_peer_and_joins_its_replacement(tmp_path, fake,
     assert names == [None, name, name]
 
 
-def form_once(rank, gpus=2, faulty_rank=None):
-    shard = Shard(rank, fake_gpus=gpus)
+def form_once(rank, faulty_rank=None):
+    shard = Shard(rank)
     if rank.index == faulty_rank:
         os.environ["DRIVER_FAULT"] = "no-import"
     collective = shard.collectives.form(epoch := rank.next_epoch())
@@ -176,16 +181,28 @@ def form_once(rank, gpus=2, faulty_rank=None):
     ],
 )
 def test_one_failure_means_nccl_for_all_and_one_line(tmp_path, fake, fault, faulty_rank, words):
-    ranks = run_ranks(form_once, 2, tmp_path, 2, faulty_rank, env=fake(fault))
+    ranks = run_ranks(form_once, 2, tmp_path, faulty_rank, env=fake(fault))
     assert [rank["name"] for rank in ranks] == ["nccl", "nccl"]
     line = f"using NCCL rather than the custom all-reduce: {words}"
     assert [rank["log"] for rank in ranks] == [[line], []]
     assert not any("NCCL_HOSTID" in rank for rank in ranks)
 
 
+def form_twice_on_one_gpu(rank):
+    shard = Shard(rank, fake_gpus=1)
+    for _ in range(2):
+        collective = shard.collectives.form(epoch := rank.next_epoch())
+        shard.call_everything(collective)
+        exchange(epoch, "done", rank.index, rank.size, b"")
+        collective.close()
+    return {"name": collective.name, "log": shard.log, "NCCL_HOSTID": os.environ["NCCL_HOSTID"]}
+
+
 @full
-def test_ranks_on_one_gpu_pose_as_different_hosts(tmp_path, fake):
-    first, second = run_ranks(form_once, 2, tmp_path, 1, env=fake())
+def test_ranks_on_one_gpu_get_one_warning_and_pose_as_different_hosts(tmp_path, fake):
+    first, second = run_ranks(form_twice_on_one_gpu, 2, tmp_path, env=fake())
+    (warning,) = first["log"] + second["log"]
+    assert warning.startswith("more ranks than GPUs: ranks 0 and 1 share GPU-0.")
     assert first["name"] == second["name"] == "custom"
     assert first["NCCL_HOSTID"] != second["NCCL_HOSTID"]
 

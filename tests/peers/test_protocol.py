@@ -16,6 +16,7 @@ from shardline_shard.collectives.mailbox import pass_around
 from shardline_shard.collectives.store import exchange
 from tests.peers.ranks import run_ranks
 from tests.peers.sums import Sums
+from tests.rig.processes import wait_for
 
 pytestmark = pytest.mark.triton
 
@@ -26,9 +27,11 @@ full = pytest.mark.full
 def join(rank, width=40, dtype=torch.float32, programs=3, patience=10**9):
     """A group that takes 16 rows in a launch, and two shots from 4 rows up."""
     from shardline_kernels.peers import Layout, PeerGroup
+    from shardline_kernels.peers.layout import THRESHOLDS
 
     slot = Layout(rank.size, width, dtype).slot_bytes
-    layout = Layout(rank.size, width, dtype, 16 * slot, 3 * slot * (rank.size - 1))
+    layout = Layout(rank.size, width, dtype, 16 * slot)
+    THRESHOLDS[rank.size] = THRESHOLDS[rank.size]._replace(one_shot=3 * slot)
     os.ftruncate(own := os.memfd_create("window"), rank.size * layout.region_bytes)
     rank.epoch = rank.next_epoch()
     with pass_around(rank.epoch, rank.index, rank.size, own) as arrived:
@@ -82,6 +85,29 @@ def calls_with_a_slow_reader(rank, programs):
 @pytest.mark.parametrize(("size", "programs"), [(2, 1), pytest.param(3, 3, marks=full)])
 def test_fast_ranks_never_overwrite_what_a_slow_one_is_still_reading(tmp_path, size, programs):
     run_ranks(calls_with_a_slow_reader, size, tmp_path, programs, env=INTERPRETED)
+
+
+def calls_that_rank_1_comes_to_last(rank):
+    """The waits that this rank has counted after each call, and how long the calls took."""
+    group, counts = join(rank, programs=1), []
+    arrivals = torch.frombuffer(rank.memory, dtype=torch.int64, count=1)
+    start = time.monotonic_ns()
+    for call in range(2):
+        if rank.index == 1:
+            wait_for(lambda: arrivals > 2 * call, "rank 0")  # noqa: B023
+            time.sleep(0.1)
+        if call:
+            group.all_gather(torch.ones(1, 2), torch.ones(1, 4))
+        else:
+            group.all_reduce(torch.ones(1, 40))
+        counts.append(group.read_waited())
+    return [*map(int, counts), time.monotonic_ns() - start]
+
+
+def test_only_the_rank_that_comes_first_counts_a_wait(tmp_path):
+    early, late = run_ranks(calls_that_rank_1_comes_to_last, 2, tmp_path, env=INTERPRETED)
+    assert 0 < early[0] < early[1] < early[2]
+    assert late[:2] == [0, 0]
 
 
 def calls_without_the_last_rank(rank):

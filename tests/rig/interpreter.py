@@ -1,11 +1,12 @@
 """Triton's interpreter, mended so that it gives a GPU's answers in bfloat16 and FP8.
 
 It holds bfloat16 as raw 16-bit integers. Left alone, it adds and multiplies those, and truncates
-where a GPU rounds. Rounding to FP8, it loses the carry into the exponent.
+where a GPU rounds. Rounding to FP8, it loses the carry into the exponent. It has no clock.
 """
 
 import os
 import sys
+import time
 from dataclasses import replace
 from functools import cache
 
@@ -28,6 +29,7 @@ def interpret_without_a_gpu():
     _mend_bfloat16(interpreter, tl)
     _mend_fp8(interpreter, tl)
     _mend_loop_bounds(interpreter)
+    _mend_clock(interpreter, tl)
     _drop_overheads(interpreter)
 
 
@@ -89,6 +91,16 @@ def _mend_loop_bounds(interpreter):
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
     interpreter._patch_lang_tensor = patch_index_too
+
+
+def _mend_clock(interpreter, tl):
+    """A GPU's is read by inline assembly, which the interpreter cannot run."""
+
+    def globaltimer():
+        now = interpreter.TensorHandle(np.int64([time.monotonic_ns()]), tl.int64)
+        return tl.tensor(now, tl.int64)
+
+    tl.extra.cuda.globaltimer = globaltimer
 
 
 def _drop_overheads(interpreter):

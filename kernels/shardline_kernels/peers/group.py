@@ -31,7 +31,8 @@ class PeerGroup:
         self.layout = layout
         self._programs = programs
         self._ledger = torch.zeros(meeting.LEDGER_WORDS, dtype=torch.int64, device=device)
-        status = torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
+        self._waited = self._ledger[meeting.WAITED.value :]
+        status = self._host_word(torch.int32)
         self._status = status.numpy()
         self._leading = (window, self._ledger, status, rank, patience)
         self._reducing, self._gathering = reduce_constants(layout), gather_constants(layout)
@@ -53,6 +54,11 @@ class PeerGroup:
             kernels.all_gather[self._grid(triton.cdiv(end - start, piece))](
                 *self._leading, x, out, start, end, x.shape[1], out.stride(0), **self._gathering
             )
+
+    def read_waited(self, out: Tensor | None = None) -> Tensor:
+        """Queues a copy to the host of the nanoseconds that the calls so far spend waiting."""
+        out = self._host_word(torch.int64) if out is None else out
+        return out.copy_(self._waited, non_blocking=True)
 
     def release(self) -> None:
         """Ends every wait, now and later. It calls no CUDA function, so any thread may do it."""
@@ -99,15 +105,24 @@ class PeerGroup:
     def _grid(self, slots: int) -> tuple[int]:
         return (min(slots, self._programs),)
 
+    def _host_word(self, dtype: torch.dtype) -> Tensor:
+        return torch.zeros(1, dtype=dtype, device="cpu", pin_memory=self._ledger.is_cuda)
+
 
 def precompile(layout: Layout, device: torch.device) -> None:
-    """Compiles and loads every variant, by launching it in a group that has already given up."""
+    """Compiles and loads every variant, by launching it in a group that has already given up.
+
+    Triton also has variants for pointers that are not aligned to 16 bytes. None is compiled:
+    activations start where their buffers do.
+    """
     group = PeerGroup(layout, window=0, rank=0, device=device, programs=1, patience=0)
     group._ledger.fill_(1)
     x = torch.zeros(1, layout.width, dtype=layout.dtype, device=device)
     for two_shot in {False, layout.takes_two_shots(layout.slots)}:
-        for norm in (False, True):
-            group._launch(x, x, x, x, 0.0, norm, two_shot)
+        group._launch(x, x, x, x, 0.0, False, two_shot)
+        for gains in {layout.dtype, torch.float32}:  # Gemma keeps its norms' weights in float32.
+            weight = torch.zeros(layout.width, dtype=gains, device=device)
+            group._launch(x, x, weight, x, 0.0, True, two_shot)
     logits = torch.zeros(1, layout.ranks, dtype=torch.float32, device=device)
     group.all_gather(logits[:, :1], logits)
 

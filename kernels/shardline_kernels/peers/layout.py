@@ -5,8 +5,10 @@ Each rank sees one window: all ranks' regions end to end, in rank order. A regio
     a counter for each program | half 0: a slot for each row | half 1: the same
 """
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 
@@ -17,6 +19,26 @@ HEADER_BYTES = MOST_PROGRAMS * COUNTER_BYTES
 
 _PAGE_BYTES = 2 << 20  # what GPU memory is mapped in
 _VECTOR = 16  # in elements or in bytes, a multiple of this keeps loads 16 bytes wide
+_KIB, _MIB = 1 << 10, 1 << 20
+
+
+class Thresholds(NamedTuple):
+    """The largest message for each method, in bytes. NCCL takes anything larger."""
+
+    one_shot: float
+    two_shots: float
+
+
+# By rank count, after vLLM's and SGLang's figures for Hopper: see docs/collectives.md.
+THRESHOLDS = {
+    2: Thresholds(math.inf, 32 * _MIB),  # A second shot would read no less.
+    3: Thresholds(1 * _MIB, 16 * _MIB),
+    4: Thresholds(384 * _KIB, 16 * _MIB),
+    5: Thresholds(192 * _KIB, 8 * _MIB),
+    6: Thresholds(128 * _KIB, 2 * _MIB),
+    7: Thresholds(128 * _KIB, 1 * _MIB),
+    8: Thresholds(128 * _KIB, 512 * _KIB),
+}
 
 
 @dataclass(frozen=True)
@@ -24,8 +46,7 @@ class Layout:
     ranks: int
     width: int
     dtype: torch.dtype
-    half_bytes: int = 8 << 20  # about the most that one launch can take
-    one_shot_bytes: int = 2 << 20  # the most that a rank reads from its peers in one shot
+    half_bytes: int = 32 * _MIB  # about the most that one launch can take
 
     @cached_property
     def slot_bytes(self) -> int:
@@ -51,8 +72,12 @@ class Layout:
         return min(self.slot_bytes // 4, 2048)
 
     def takes_two_shots(self, rows: int) -> bool:
-        """Two shots cost a second meeting, and read 2 / ranks as much: no less, for two ranks."""
-        return self.ranks > 2 and rows * self.slot_bytes * (self.ranks - 1) > self.one_shot_bytes
+        """Two shots cost a second meeting, and read 2 / ranks as much."""
+        return rows * self.slot_bytes > THRESHOLDS[self.ranks].one_shot
+
+    def prefers_nccl(self, rows: int) -> bool:
+        """By shape alone, so that all ranks choose alike, and a graph can hold the choice."""
+        return rows > self.slots or rows * self.slot_bytes > THRESHOLDS[self.ranks].two_shots
 
 
 def _round_up(count: int, multiple: int) -> int:

@@ -17,8 +17,10 @@ from shardline_kernels.peers import layout
 RELEASED = tl.constexpr(1)
 TIMED_OUT = tl.constexpr(2)
 
-# The ledger, in a rank's private memory: whether it has given up, then each program's meetings.
-LEDGER_WORDS = 1 + layout.MOST_PROGRAMS
+# The ledger, in a rank's private memory: whether it has given up, then each program's meetings,
+# then the nanoseconds that program 0, which is in every launch, has spent waiting.
+WAITED = tl.constexpr(1 + layout.MOST_PROGRAMS)
+LEDGER_WORDS = WAITED.value + 1
 
 _MOST_RANKS = tl.constexpr(layout.MOST_RANKS)
 _COUNTER_BYTES = tl.constexpr(layout.COUNTER_BYTES)
@@ -75,6 +77,7 @@ def meet(
         counter + peers * (REGION_BYTES // 8), 1, mask=peers < RANKS, sem="release", scope="sys"
     )
 
+    arrived = tl.extra.cuda.globaltimer()
     counter += rank * (REGION_BYTES // 8)
     polls = tl.zeros((), tl.int64)
     met = _read(counter, "acquire") >= meeting * RANKS
@@ -89,6 +92,8 @@ def meet(
         met = _read(counter, "acquire") >= meeting * RANKS
     tl.debug_barrier()  # One thread acquired, and the others must not read before it has.
 
+    if (program == 0) & (polls > 0):  # An atomic, since nothing has to wait for its result.
+        tl.atomic_add(ledger + WAITED, tl.extra.cuda.globaltimer() - arrived, sem="relaxed")
     if met:
         tl.store(ledger + 1 + program, meeting)
     else:

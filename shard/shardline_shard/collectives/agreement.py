@@ -46,6 +46,25 @@ def objection(cards: list[Card]) -> str:
     return ""
 
 
+def sharing_warning(cards: list[Card]) -> str:
+    """What to tell the operator if some ranks share a GPU, or "" if none do."""
+    by_gpu: dict[str, list[str]] = {}
+    for rank, card in enumerate(cards):
+        by_gpu.setdefault(card.gpu, []).append(str(rank))
+    shared = [
+        f"ranks {', '.join(others)} and {last} share {gpu}"
+        for gpu, (*others, last) in by_gpu.items()
+        if others
+    ]
+    if not shared:
+        return ""
+    return (
+        f"more ranks than GPUs: {'; '.join(shared)}. They split its memory and take turns on it at "
+        "every all-reduce, which is far slower than one rank to a GPU. "
+        f"Lower --tp to {len(by_gpu)}, or give each rank its own (CUDA_VISIBLE_DEVICES, --gpu)"
+    )
+
+
 def first_complaint(epoch: Epoch, topic: str, rank: int, size: int, complaint: str) -> str:
     """The same answer on every rank: the lowest rank's complaint, or "" if none has one."""
     complaints = exchange(epoch, topic, rank, size, complaint.encode())

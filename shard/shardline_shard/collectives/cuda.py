@@ -24,7 +24,7 @@ class CudaCollectives:
     ) -> None:
         self._rank, self._size, self._device = settings.rank, settings.tp, device
         self._layout = Layout(settings.tp, width, dtype)
-        self._last_reason = ""
+        self._last_reason = self._last_sharing = ""
 
         size, free = dev_shm.measure()
         self._shm_advice = ""
@@ -41,8 +41,11 @@ class CudaCollectives:
 
     def form(self, epoch: Epoch) -> Collective:
         cards = agreement.exchange_cards(epoch, self._rank, self._size, self._card)
-        if sharing := len({card.gpu for card in cards}) < len(cards):
+        if sharing := agreement.sharing_warning(cards):
             nccl.pose_as_another_host()
+            if self._rank == 0 and sharing != self._last_sharing:
+                log.warning("%s", sharing)
+        self._last_sharing = sharing
         try:
             custom = self._custom(epoch, cards)
         except Unavailable as reason:

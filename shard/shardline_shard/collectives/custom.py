@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 
 import torch
@@ -17,6 +18,7 @@ from shardline_shard.collectives.mailbox import pass_around
 # More than a GPU can do, so that a kernel outwaits the host, which can tell its peers to stop too.
 _POLLS_PER_SECOND = 10_000_000
 _REHEARSAL_SHARE = 0.25  # of the epoch's time-out, so that peers outwait a failed one
+_ASKS_PER_COPY = 32  # The device counts the waiting, and a copy of its count costs a launch.
 
 
 class Unavailable(Exception):
@@ -30,7 +32,7 @@ class Custom(Collective):
     def __init__(
         self, epoch: Epoch, rank: int, layout: Layout, device: torch.device, programs: int
     ) -> None:
-        self.bulk: Collective | None = None  # takes what does not fit in one launch, if set
+        self.bulk: Collective | None = None  # takes the large messages, if set
         self._layout = layout
         with ExitStack() as undo:
             window = _map_regions(epoch, rank, layout, undo)
@@ -40,10 +42,22 @@ class Custom(Collective):
             undo.callback(self._group.release)
             epoch.on_end(self._group.release)
             _agree(epoch, "rehearsed", rank, layout, self._rehearse(epoch, rank, device))
+            self._waited, self._asks = self._group.read_waited(), 0
             self._undo = undo.pop_all()
 
+    @property
+    def waited(self) -> int:
+        self._asks += 1
+        if self._asks % _ASKS_PER_COPY == 0:
+            self._group.read_waited(out=self._waited)
+        return int(self._waited)
+
+    def read_waited(self) -> Callable[[], int]:
+        waited = self._group.read_waited()
+        return lambda: int(waited)
+
     def all_reduce(self, x: Tensor) -> None:
-        if self.bulk and len(x) > self._layout.slots:
+        if self.bulk and self._layout.prefers_nccl(len(x)):
             self.bulk.all_reduce(x)
         else:
             self._group.all_reduce(x)
@@ -57,7 +71,7 @@ class Custom(Collective):
         eps: float,
         out: Tensor,
     ) -> None:
-        if self.bulk and len(partial) > self._layout.slots:
+        if self.bulk and self._layout.prefers_nccl(len(partial)):
             self.bulk.reduce_and_norm(kernels, residual, partial, weight, eps, out)
         else:
             self._group.reduce_and_norm(residual, partial, weight, eps, out)

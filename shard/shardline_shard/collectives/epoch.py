@@ -15,11 +15,11 @@ class Epoch:
     ) -> None:
         self.key = key
         self.timeout = timeout  # for any one wait on a peer
+        self.vitals = vitals
         self.ended = False
         self.all_reduce = ""  # set once formed
         self.broken = ""  # set if this rank gives up on its peers
         self._send = send
-        self._vitals = vitals
         self._entries: dict[str, bytes] = {}
         self._endings: list[Callable[[], None]] = []
         self._changed = threading.Condition()
@@ -44,14 +44,17 @@ class Epoch:
             self._entries[entry.key] = entry.value
             self._changed.notify_all()
 
+    def check(self) -> None:
+        if self.ended:
+            raise ConnectionError("the epoch has ended")
+
     def wait(self, done_within: Callable[[float], bool], what: str) -> None:
         """Waits in slices and counts them, so a pause of the whole machine costs just one."""
         for _ in range(round(self.timeout / _SLICE_SECONDS)):
-            if self.ended:
-                raise ConnectionError("the epoch has ended")
+            self.check()
             if done_within(_SLICE_SECONDS):
                 return
-            self._vitals.pulse += 1
+            self.vitals.pulse += 1
         raise ConnectionError(f"waited {self.timeout:g} s for {what}")
 
     def on_end(self, callback: Callable[[], None]) -> None:

@@ -20,11 +20,11 @@ class Collective(ABC):
 
     @property
     def waited(self) -> int:
-        """Nanoseconds that the host has spent waiting for peers so far."""
+        """Nanoseconds spent waiting for peers, as far as the host knows. NCCL does not tell."""
         return 0
 
-    def read_waited(self, traced: bool) -> Callable[[], int]:
-        """All the waiting up to this point in the device's queue. Ask once the device is past it."""
+    def read_waited(self) -> Callable[[], int]:
+        """The same, as of this point in the device's queue. Ask once the device is past it."""
         waited = self.waited
         return lambda: waited
 

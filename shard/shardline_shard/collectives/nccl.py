@@ -17,6 +17,7 @@ from shardline_shard.collectives import background
 from shardline_shard.collectives.epoch import Epoch
 from shardline_shard.collectives.interface import Collective
 from shardline_shard.collectives.store import RelayedStore
+from shardline_shard.errors import Crash
 
 _CONNECT_SECONDS = 120  # Finding and connecting a topology takes far longer than any step.
 
@@ -31,6 +32,8 @@ _REQUIRED = {
     "TORCH_NCCL_PROPAGATE_ERROR": "0",
     # After an error its watchdog sleeps four times this, holding a lock that every call takes.
     "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0",
+    # Sampling calls NCCL directly while the step's graph, which holds calls too, is still running.
+    "NCCL_GRAPH_MIXING_SUPPORT": "1",
 }
 _DEFAULTS = {
     "TORCH_NCCL_NONBLOCKING_TIMEOUT": str(_CONNECT_SECONDS),  # An abort waits behind a connection.
@@ -62,7 +65,7 @@ class Nccl(Collective):
     recordable = True
 
     def __init__(self, epoch: Epoch, rank: int, size: int, device: torch.device) -> None:
-        self._size = size
+        self._size, self._device, self._vitals = size, device, epoch.vitals
         self._store = RelayedStore(epoch)
         self._ended = threading.Event()
         self._calling = threading.Lock()
@@ -74,7 +77,7 @@ class Nccl(Collective):
         options.config.blocking = 0
         self._group = nccl(self._store, rank, size, options)  # It connects at its first call.
 
-        connected = background.start(partial(self._connect, device))
+        connected = background.start(self._connect)
         self._aborted = background.start(partial(self._abort, connected))
         epoch.on_end(self._ended.set)
         try:
@@ -104,7 +107,10 @@ class Nccl(Collective):
 
     def close(self) -> None:
         self._ended.set()
-        self._aborted.result()  # If the abort failed, kernels may still spin: only a restart helps.
+        with self._vitals.aborting("NCCL"):
+            if error := self._aborted.exception():  # Kernels may still spin: only a restart helps.
+                raise Crash(f"could not abort NCCL: {_one_line(error)}")
+            torch.cuda.synchronize(self._device)  # for whatever was queued behind its kernels
 
     @contextmanager
     def _call(self) -> Iterator[None]:
@@ -114,10 +120,11 @@ class Nccl(Collective):
                     raise ConnectionError("NCCL was aborted")
                 yield
         except RuntimeError as error:
-            raise ConnectionError(f"NCCL: {' '.join(str(error).split())}") from None
+            raise ConnectionError(f"NCCL: {_one_line(error)}") from None
 
-    def _connect(self, device: torch.device) -> None:
+    def _connect(self) -> None:
         """One call of each kind, so that nothing is left to set up while a graph is captured."""
+        device = self._device
         stream = torch.cuda.Stream(device)  # If these calls are abandoned, they hold up no others.
         with torch.cuda.device(device), torch.cuda.stream(stream):
             x = torch.ones(2, 2, dtype=torch.float32, device=device)
@@ -128,13 +135,18 @@ class Nccl(Collective):
     def _abort(self, connected: Future[None]) -> None:
         """Ends the kernels at once, but returns only when no graph holds them any more."""
         self._ended.wait()
-        # The abort frees what a call under way is using, so that gets a moment to return.
-        # If it does not, it is waiting for a peer, and only the abort will end it.
-        if self._calling.acquire(timeout=1):
-            self._calling.release()
-        was_connecting = not connected.done()
-        self._group.abort()
-        if was_connecting:  # Its communicator may have been made too late for the first abort.
-            wait([connected])
+        with self._vitals.aborting("NCCL"):
+            # NCCL allows no call during an abort, so one that is under way gets a moment to return.
+            # If it does not, it is waiting for a peer, and only the abort can free the device.
+            if self._calling.acquire(timeout=1):
+                self._calling.release()
+            was_connecting = not connected.done()
             self._group.abort()
-        del self._group  # here, since its destructor joins threads
+            if was_connecting:  # Its communicator may have been made too late for the first abort.
+                wait([connected])
+                self._group.abort()
+            del self._group  # here, since its destructor joins threads
+
+
+def _one_line(error: BaseException) -> str:
+    return " ".join(str(error).split())
