@@ -1,0 +1,89 @@
+"""Real servers: one rank, and two over each collective."""
+
+import os
+import signal
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from shardline.outputs import join
+from standin.counts import MOST_LAUNCHES
+from standin.watched import steps_in
+from tests.rig.processes import NEVER_FROZEN, Server
+
+WATCHED = [sys.executable, "-m", "standin.watched"]
+SMALL = "--device", "cuda", "--max-num-seqs", 4, "--max-num-batched-tokens", 32, *NEVER_FROZEN
+GROUPS = {  # their collective, their GPUs and their flags
+    "one rank": ("none", "0", ()),
+    "two ranks": ("custom", "0,1", ("--tp", 2)),
+    "two ranks over NCCL": ("nccl", "0,1", ("--tp", 2, "--disable-custom-all-reduce")),
+    "two ranks on one GPU": ("custom", "0", ("--tp", 2)),
+}
+
+
+@pytest.fixture(scope="module", params=GROUPS)
+def server(request, llama):
+    collective, gpus, flags = GROUPS[request.param]
+    env = {"CUDA_VISIBLE_DEVICES": gpus}
+    with Server(llama, *SMALL, *flags, command=WATCHED, env=env) as server:
+        yield server
+        shards = server.wait_until_ready().shards
+        assert {shard.all_reduce for shard in shards} == {collective}
+        assert {shard.device for shard in shards} == {f"cuda:{gpu}" for gpu in gpus.split(",")}
+        assert server.stop() == 0
+        assert "Traceback" not in server.output
+        assert "stand-in driver: error" not in server.output
+
+
+def assert_every_step_replayed(server):
+    for shard in server.wait_until_ready().shards:
+        steps = steps_in(server.output, shard.pid)
+        assert steps
+        for step in steps:
+            assert step.graphs, step
+            assert step.launches < MOST_LAUNCHES, step
+            assert (step.modules, step.captures, step.waits) == (0, 0, 0), step
+
+
+def test_prompts_and_streams_are_served_together(server):
+    options = [{"temperature": 0}, {"top_p": 0.9, "logprobs": 2}, {"repetition_penalty": 1.2}]
+
+    def generate(n):
+        asked = {"max_tokens": 20, "ignore_eos": True} | options[n % 3]
+        return join(server.client.generate([n] * 25 * n, **asked))
+
+    with ThreadPoolExecutor(4) as pool:
+        assert [len(whole.token_ids) for whole in pool.map(generate, range(1, 7))] == [20] * 6
+    assert_every_step_replayed(server)
+
+
+def test_traced_steps_are_timed(server):
+    stream = server.client.generate([1] * 5, max_tokens=2000, ignore_eos=True)
+    next(stream)
+    names = {interval.name for interval in server.client.trace(0.5)}
+    stream.close()
+    assert names >= {"step", "prepare", "forward", "sample"}
+    server.wait_until_idle()
+    assert_every_step_replayed(server)
+
+
+def test_a_stream_survives_the_death_of_a_shard(server):
+    before = server.wait_until_ready()
+    stream = server.client.generate([1] * 5, max_tokens=2000, ignore_eos=True)
+    first = next(stream)
+    os.kill(before.shards[-1].pid, signal.SIGKILL)
+    assert len(join([first, *stream]).token_ids) == 2000
+
+    after = server.wait_until_ready(after_epoch=before.epoch)
+    kept = [old.pid == new.pid for old, new in zip(before.shards, after.shards, strict=True)]
+    assert kept == [True] * (len(kept) - 1) + [False]
+    assert_every_step_replayed(server)  # So the new shard ran some: the stream was not yet over.
+
+
+def test_a_wrong_trial_sum_leaves_the_group_with_nccl(llama):
+    with Server(llama, *SMALL, "--tp", 2, env={"CUDA_VISIBLE_DEVICES": "0,1"}) as server:
+        assert {shard.all_reduce for shard in server.wait_until_ready().shards} == {"nccl"}
+        server.expect("its trial run gave a wrong sum")
+        assert len(join(server.client.generate([1], max_tokens=3, ignore_eos=True)).token_ids) == 3
+        assert server.stop() == 0
