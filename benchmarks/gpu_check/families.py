@@ -1,40 +1,48 @@
-"""Every family and format, in this process, with graphs on."""
+"""Every family and format, with no server around it, and with graphs on."""
 
 import json
+import re
 import shutil
 
 import torch
 from safetensors.torch import save_file
 
-from benchmarks.gpu_check.correctness import compare
-from shardline_shard.devices import open_device
+from benchmarks.gpu_check import accuracy
+from shardline_kernels.gpu import fp8
 from tests.rig.checkpoints import edit_weights
 from tests.rig.families import FAMILIES
 from tests.rig.local import LocalEngine
 from tests.rig.oracle import random_prompt
 
-GREEDY = {"temperature": 0, "logprobs": 0, "max_tokens": 6}
+CASES = [*FAMILIES, "lora", "fp8 cache"]
 SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 64, "kv_cache_tokens": 4096}
-# FP8 has 4 bits of precision to bfloat16's 8, and a near tie between experts may go either way.
-FP8_ALLOWANCE, ALLOWANCE = 24, 3
 
 
 def families(stage):
-    def check(what, folder, source=None, model="", **settings):
-        with stage.attempt(what):
-            engine = LocalEngine(folder, open_device, **SMALL | settings)
-            prompts = [random_prompt(length) for length in (1, 30, 150)]
-            wholes = engine.run([engine.request(p, model=model, **GREEDY) for p in prompts])
-            allowance = FP8_ALLOWANCE if "fp8" in what else ALLOWANCE
-            stage.report(what, compare(stage, source or folder, prompts, wholes, allowance))
+    # FP8, experts and adapters come last in the list, and have the most kernels of their own.
+    stage.each(check, [case for case in reversed(CASES) if re.search(stage.mode.families, case)])
 
-    for name, save in FAMILIES.items():
-        check(name, save(stage.folder / name, dtype=torch.bfloat16, spread=0.1))
-    llama = stage.folder / "llama"
-    adapter, merged = adapt(llama, stage.folder / "adapter")
-    check("lora", llama, merged, model="a", lora=[f"a={adapter}"])
-    # The CPU's own kernels have no such cache, so a rehearsal takes the plain one.
-    check("fp8 cache", llama, kv_cache_dtype="auto" if stage.rehearsal else "fp8")
+
+def check(stage, case):
+    with stage.attempt(case):
+        lengths, output = stage.mode.family_prompts, stage.mode.output
+        found = measure(case, stage.folder / case, lengths, output, **stage.settings())
+        stage.check(case, str(found), found.is_right, errors=found.errors)
+
+
+def measure(case, folder, lengths, output, **settings):
+    save = FAMILIES.get(case, FAMILIES["llama"])
+    source = folder = save(folder / "model", dtype=torch.bfloat16, spread=0.1)
+    options = accuracy.SCORED | {"max_tokens": output}
+    if case == "lora":
+        adapter, source = adapt(folder, folder.with_name("adapter"))
+        settings["lora"], options["model"] = [f"a={adapter}"], "a"
+    if fp8_cache := case == "fp8 cache":
+        settings["kv_cache_dtype"] = "fp8"
+    engine = LocalEngine(folder, **SMALL | settings)
+    prompts = [random_prompt(length) for length in lengths]
+    wholes = engine.run([engine.request(prompt, **options) for prompt in prompts])
+    return accuracy.compare(source, prompts, wholes, fp8.has_units(engine.device.place), fp8_cache)
 
 
 def adapt(base, folder, width=8):

@@ -1,52 +1,27 @@
-"""One stage, in this process: python -m benchmarks.gpu_check.stages NAME ROWS [--rehearse]"""
+"""One stage, in this process: python -m benchmarks.gpu_check.stages NAME MODE FOLDER"""
 
-import json
 import sys
-import tempfile
-import traceback
-from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
+from pkgutil import resolve_name
 
-from benchmarks.gpu_check import correctness, families, speeds
+from benchmarks.gpu_check.modes import MODES
+from benchmarks.gpu_check.report import Record
+from benchmarks.gpu_check.stage import Stage, prepare_process
 
+# By name, so that a stage neither waits for the imports of another nor dies of them.
 STAGES = {
-    "kernels": correctness.kernels,
-    "collectives": correctness.collectives,
-    "serving": correctness.serving,
-    "families": families.families,
-    "ranks": correctness.ranks,
-    "speeds": speeds.speeds,
+    "serving": "serving:serving",
+    "kernels": "suites:kernels",
+    "families": "families:families",
+    "compile": "speeds:compile_ahead",
+    "speeds": "speeds:speeds",
+    "timings": "timings:timings",
+    "ranks": "serving:ranks",
+    "collectives": "suites:collectives",
+    "flashinfer": "flashinfer_timings:flashinfer_timings",
 }
 
-
-@dataclass
-class Stage:
-    rehearsal: bool
-    folder: Path
-    rows: Path
-
-    @property
-    def device(self):
-        return "cpu" if self.rehearsal else "cuda"
-
-    def report(self, what, result, verdict="ok", **figures):
-        with self.rows.open("a") as rows:
-            print(
-                json.dumps({"what": what, "result": result, "verdict": verdict} | figures),
-                file=rows,
-            )
-
-    @contextmanager
-    def attempt(self, what):
-        """A failure in the block becomes a row, and the stage carries on."""
-        try:
-            yield
-        except Exception as error:
-            traceback.print_exc()
-            self.report(what, repr(error)[:120], "FAILED")
-
-
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        STAGES[sys.argv[1]](Stage("--rehearse" in sys.argv, Path(folder), Path(sys.argv[2])))
+    name, mode, folder = sys.argv[1], MODES[sys.argv[2]], Path(sys.argv[3])
+    prepare_process(mode)
+    resolve_name(f"benchmarks.gpu_check.{STAGES[name]}")(Stage(mode, Record(name, folder)))

@@ -62,8 +62,8 @@ def run(*arguments, env=None, **options):
 class Process:
     """One command, with its output in a file so that it can never block on a pipe."""
 
-    def __init__(self, *arguments, env=None, command=SHARDLINE, cwd=None):
-        self._log = tempfile.NamedTemporaryFile("a")  # noqa: SIM115
+    def __init__(self, *arguments, env=None, command=SHARDLINE, cwd=None, log=None):
+        self._log = log.open("a") if log else tempfile.NamedTemporaryFile("a")  # noqa: SIM115
         self.popen = subprocess.Popen(
             [*command, *map(str, arguments)],
             stdin=subprocess.DEVNULL,
