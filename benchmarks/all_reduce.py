@@ -27,7 +27,7 @@ def run_rank(rank, memory, store):
     group = cpu.SharedMemoryGroup(memory, rank, 2, 10)
     for tokens in (1, 4, 16):
         x = torch.zeros(tokens, WIDTH)
-        ours = cpu.record(lambda: [group.all_reduce(x) for _ in range(60)])  # noqa: B023
+        ours = cpu.Recording(lambda: [group.all_reduce(x) for _ in range(60)])  # noqa: B023
         rounds = [
             (microseconds(ours, 50) / 60, microseconds(lambda: distributed.all_reduce(x), 200))  # noqa: B023
             for _ in range(ROUNDS)

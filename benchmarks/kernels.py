@@ -53,7 +53,7 @@ def matrix_products() -> None:
         xs = {inputs: torch.randn(tokens, inputs) for _, inputs in set(MATRICES)}
         outs = {outputs: torch.empty(tokens, outputs) for outputs, _ in set(MATRICES)}
         return best_ms(
-            cpu.record(
+            cpu.Recording(
                 lambda: [cpu.linear(xs[w.inputs], w, None, outs[w.outputs]) for w in weights]
             )
         )
@@ -95,9 +95,11 @@ def experts(count: int, k: int, tokens: int, layers: int = 8) -> None:
             cpu.grouped_linear(x, weights, groups, slots)
             cpu.mix(slots, shares, out)
 
-    ours = best_ms(cpu.record(step))
+    ours = best_ms(cpu.Recording(step))
     wide = slots.view(tokens, -1)
-    ideal = best_ms(cpu.record(lambda: [cpu.linear(x, weights, None, wide) for weights in dense]))
+    ideal = best_ms(
+        cpu.Recording(lambda: [cpu.linear(x, weights, None, wide) for weights in dense])
+    )
     active = len(choices.unique())
     print(f"| {count} | {k} | {tokens} | {active} | {ours:.2f} ms | {ideal:.2f} ms |")
 
@@ -119,7 +121,7 @@ def attention(sequences: int, tokens: int, context: int, shared: int = 0) -> Non
     for cache in caches:
         cache.uniform_(-1, 1)
     ours = best_ms(
-        cpu.record(lambda: [cpu.attend(q, cache, at, HEAD_SIZE**-0.5, out) for cache in caches])
+        cpu.Recording(lambda: [cpu.attend(q, cache, at, HEAD_SIZE**-0.5, out) for cache in caches])
     )
 
     queries = q.view(sequences, tokens, HEADS, HEAD_SIZE).transpose(1, 2)

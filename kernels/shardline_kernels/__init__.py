@@ -1,5 +1,27 @@
-"""The ops that models are made of: `interface` names them, `cpu` and `reference` implement them."""
+"""The ops that models are made of: `interface` names them, and each backend has them all."""
 
-from shardline_kernels.interface import Activation, Draws, Groups, Kernels, Matrix, Placement
+from shardline_kernels.interface import (
+    Activation,
+    Biases,
+    Chunks,
+    Draws,
+    Groups,
+    Inputs,
+    Kernels,
+    Matrix,
+    Penalties,
+    Placement,
+)
 
-__all__ = ["Activation", "Draws", "Groups", "Kernels", "Matrix", "Placement"]
+__all__ = [
+    "Activation",
+    "Biases",
+    "Chunks",
+    "Draws",
+    "Groups",
+    "Inputs",
+    "Kernels",
+    "Matrix",
+    "Penalties",
+    "Placement",
+]

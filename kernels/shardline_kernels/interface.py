@@ -37,6 +37,33 @@ class Groups:
     order: Tensor  # int32 [slots]; what lies past the last bound means nothing
     bounds: Tensor  # int32 [count + 1]: weight i has the slots order[bounds[i] : bounds[i + 1]]
 
+    def of(self, slots: int) -> "Groups":
+        """The same room, for fewer slots."""
+        return Groups(self.order[:slots], self.bounds)
+
+
+@dataclass(frozen=True)
+class Chunks:
+    """A step as the host describes it: a run of tokens for each sequence.
+
+    Each tensor is int32 `[sequences + 1]`, and the last entry of each is for padding.
+    """
+
+    starts: Tensor  # where in the step its tokens start; spare entries repeat the last one's end
+    rows: Tensor  # its sequence's row of the tables of tokens and pages
+    positions: Tensor  # of its first token in its sequence
+    adapters: Tensor  # its adapter's index, or -1
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """A step token by token. Each tensor is int32 `[tokens]`."""
+
+    ids: Tensor
+    rows: Tensor
+    positions: Tensor
+    adapters: Tensor
+
 
 @dataclass(frozen=True)
 class Placement:
@@ -68,7 +95,32 @@ class Draws:
     position: Tensor  # int32: where in its sequence the drawn token will stand
 
 
+@dataclass(frozen=True)
+class Penalties:
+    """An entry for each row of logits that has any. Every tensor is dense."""
+
+    draws: Tensor  # int32: the row of logits
+    rows: Tensor  # int32: its sequence's row of the table of tokens
+    prompt_tokens: Tensor  # int32
+    repetition: Tensor  # float32, like the next two
+    presence: Tensor
+    frequency: Tensor
+
+
+@dataclass(frozen=True)
+class Biases:
+    """An entry for each logit that is biased or banned, and never two. Every tensor is dense."""
+
+    draws: Tensor  # int32: the row of logits
+    token_ids: Tensor  # int32
+    values: Tensor  # float32
+    banned_until: Tensor  # int32: at earlier positions the token cannot be drawn
+
+
 class Kernels(Protocol):
+    def expand_chunks(self, chunks: Chunks, tokens: Tensor, out: Inputs) -> None:
+        """Reads ids from `tokens`, an int32 `[rows, length]`. Padding stands at position 0."""
+
     def new_matrix(
         self,
         count: int,
@@ -183,6 +235,27 @@ class Kernels(Protocol):
         """Causal attention over cached pages. Adjacent query heads share a KV head.
 
         A query sees the last `window` positions, its own included. Scores are capped after `scale`.
+        """
+
+    def penalize(
+        self, logits: Tensor, penalties: Penalties, positions: Tensor, tokens: Tensor
+    ) -> None:
+        """Penalizes the tokens that a sequence has before the position being drawn.
+
+        Repetition divides a positive logit and multiplies a negative one, if the token is anywhere
+        there. Then presence and frequency are subtracted, for those that come after the prompt.
+        """
+
+    def add_biases(self, logits: Tensor, biases: Biases, positions: Tensor) -> None:
+        """`positions` has one for each row of logits, as in `Draws`."""
+
+    def apply_masks(self, logits: Tensor, draws: Tensor, masks: Tensor) -> None:
+        """In row `draws[n]`, bit i % 8 of `masks[n, i // 8]` allows token i. The rest get -inf."""
+
+    def score(self, logits: Tensor, token_ids: Tensor, logprobs: Tensor, ids: Tensor) -> None:
+        """For each row: the log-probability and id of the given token, then of the likeliest ones.
+
+        `logprobs` (float32) and `ids` (int32) are dense `[rows, 1 + alternatives]`.
         """
 
     def sample(

@@ -8,7 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shardline_kernels.interface import Activation, Draws, Groups, Matrix, Placement
+from shardline_kernels.interface import Activation, Chunks, Draws, Groups, Inputs, Matrix, Placement
+from shardline_kernels.logits import add_biases as add_biases
+from shardline_kernels.logits import apply_masks as apply_masks
+from shardline_kernels.logits import penalize as penalize
+from shardline_kernels.logits import score as score
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -16,6 +20,16 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "relu": functional.relu,
 }
+
+
+def expand_chunks(chunks: Chunks, tokens: Tensor, out: Inputs) -> None:
+    places = torch.arange(len(out.ids), dtype=torch.int32)
+    chunk = torch.searchsorted(chunks.starts.contiguous(), places, right=True) - 1
+    positions = chunks.positions[chunk] + places - chunks.starts[chunk]
+    out.positions.copy_(positions.masked_fill(places >= chunks.starts[-1], 0))
+    out.rows.copy_(chunks.rows[chunk])
+    out.adapters.copy_(chunks.adapters[chunk])
+    out.ids.copy_(tokens[out.rows, out.positions])
 
 
 def new_matrix(

@@ -15,7 +15,7 @@ from shardline_shard.errors import StartError
 from shardline_shard.layers.rank import Rank
 from shardline_shard.models import architecture_of
 from shardline_shard.models.interface import Config, Model
-from shardline_shard.runner import SCORE_AT_ONCE, Runner
+from shardline_shard.runner import Runner
 from shardline_shard.settings import ShardSettings
 from shardline_shard.vitals import Vitals
 from shardline_shard.warming import warm_up_steps
@@ -25,6 +25,8 @@ from shardline_shard.weights.files import weight_files
 from shardline_shard.weights.fp8 import FP8, quantization_of
 
 log = logging.getLogger(__name__)
+
+_LEAST_LOGIT_ROWS = 32  # A prompt is scored in parts, and each part reads all of the head.
 
 
 def load(spec: wire.Model, settings: ShardSettings, device: Device, vitals: Vitals) -> Runner:
@@ -73,7 +75,7 @@ def _load_model(
         kernels=reference,
         checkpoint=tally,
         step_tokens=capacity.step_tokens,
-        logit_rows=max(capacity.rows, SCORE_AT_ONCE),
+        logit_rows=max(capacity.rows, _LEAST_LOGIT_ROWS),
         sequence_tokens=capacity.sequence_tokens,
         weight_dtype=weight_dtype,
         dtype=dtype,

@@ -1,26 +1,20 @@
 """Queues one step on the device: run the model, score, sample. It never waits for the device."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from itertools import accumulate
+from dataclasses import dataclass
 
-import numpy as np
 from torch import Tensor
 
 from shardline_protos import wire_pb2 as wire
-from shardline_shard.adjustments import Draw
 from shardline_shard.collectives.interface import Collective
 from shardline_shard.devices.interface import Device
 from shardline_shard.forward import Forward
-from shardline_shard.layers.lora import choose_adapters
 from shardline_shard.layers.rank import Rank
 from shardline_shard.models.interface import Model
-from shardline_shard.rows import Row, RowTable
+from shardline_shard.rows import Array, Batch, RowTable
 from shardline_shard.sampler import Sampler
-from shardline_shard.scoring import Scores
+from shardline_shard.scoring import PromptScorer, Scores
 from shardline_shard.stopwatch import Stopwatch
-
-SCORE_AT_ONCE = 32  # prompt tokens, each of which takes a whole vocabulary of logits
 
 
 @dataclass
@@ -29,21 +23,20 @@ class Launched:
 
     step: wire.Step
     stopwatch: Stopwatch
-    done: Callable[[], bool] = field(init=False)
-    counts: list[int] = field(default_factory=list)
-    token_ids: Tensor | None = None
-    prompt_scores: list[tuple[int, Scores]] = field(default_factory=list)  # by row
-    scored_rows: list[int] = field(default_factory=list)
-    output_scores: Scores | None = None
+    done: Callable[[], bool]
+    samples: Array  # whether each chunk does
+    token_ids: Tensor | None
+    scores: list[Scores]
 
     def result(self) -> wire.StepResult:
         """Only once it is done."""
-        token_ids = [] if self.token_ids is None else self.token_ids.tolist()
-        result = wire.StepResult(number=self.step.number, counts=self.counts, token_ids=token_ids)
-        for row, scores in self.prompt_scores:
-            result.scores[row].prompt.extend(scores)
-        for row, entry in zip(self.scored_rows, self.output_scores or (), strict=True):
-            result.scores[row].output.append(entry)
+        result = wire.StepResult(
+            number=self.step.number,
+            counts=self.samples.astype(int).tolist(),
+            token_ids=[] if self.token_ids is None else self.token_ids.tolist(),
+        )
+        for scores in self.scores:
+            scores.add_to(result)
         return result
 
 
@@ -55,10 +48,11 @@ class Runner:
         digests = [rank.checkpoint.fingerprint, *(a.checkpoint.fingerprint for a in rank.adapters)]
         types = rank.weight_dtype, rank.dtype, rank.cache_dtype, rank.place.type
         self.weights = " ".join([*digests, *map(str, types)])
-        self._model, self._rank, self._device = model, rank, device
+        self._rank, self._device = rank, device
         self._rows = RowTable(capacity, device)
         self._forward = Forward(model, rank, device, self._rows, capacity, eager)
-        self._sampler = Sampler(rank, device, model.output, self._rows.tokens)
+        self._sampler = Sampler(rank, device, model.output, self._rows)
+        self._score_prompts = PromptScorer(rank, device, model.output, self._rows.tokens)
 
     @property
     def collective(self) -> Collective:
@@ -76,55 +70,20 @@ class Runner:
 
     def launch(self, step: wire.Step) -> Launched:
         traced = bool(step.traceparent or step.recorded)
-        launched = Launched(step, stopwatch := Stopwatch(self._device, self.collective, traced))
+        stopwatch = Stopwatch(self._device, self.collective, traced)
         self._rows.update(step)
-        chunks = step.rows[:], step.starts[:], step.counts[:]
-        forward = self._forward.prepare(*chunks)
+        batch = Batch.of(step, self._rows)
+        forward = self._forward.prepare(batch)
         stopwatch.lap()
         hidden = forward()
         stopwatch.lap()
-        self._sample(hidden, *chunks, launched)
+
+        prompt_scores, output_scores, token_ids = self._score_prompts(hidden, batch), None, None
+        lengths = batch.positions + batch.counts
+        if (samples := lengths >= batch.options["admitted_tokens"]).any():
+            draws = batch.ends[samples] - 1, batch.rows[samples], lengths[samples]
+            token_ids, output_scores = self._sampler(hidden, *draws, step.masks)
+            token_ids = self._device.download(token_ids)
         stopwatch.lap()
-        launched.done = self._device.fence()
-        return launched
-
-    def _sample(
-        self,
-        hidden: Tensor,
-        rows: list[int],
-        starts: list[int],
-        counts: list[int],
-        launched: Launched,
-    ) -> None:
-        draws, last_tokens, masks = [], [], dict(launched.step.masks)
-        for index, start, count, end in zip(rows, starts, counts, accumulate(counts), strict=True):
-            row = self._rows[index]
-            if row.prompt_logprobs is not None:
-                self._score_prompt(row, start, hidden[end - count : end], launched)
-            samples = start + count >= row.admitted_tokens
-            launched.counts.append(int(samples))
-            if samples:
-                draws.append(Draw(row, start + count, masks.get(index)))
-                last_tokens.append(end - 1)
-        if draws:
-            if len(draws) < len(hidden):
-                hidden = hidden[self._device.upload(np.array(last_tokens))]
-            self._adapt_logits([draw.row for draw in draws])
-            token_ids, launched.output_scores = self._sampler(hidden, draws)
-            launched.token_ids = self._device.download(token_ids)
-            launched.scored_rows = [d.row.index for d in draws if d.row.logprobs is not None]
-
-    def _adapt_logits(self, rows: list[Row]) -> None:
-        if self._rank.adapters:
-            choices = np.array([row.adapter for row in rows], np.int32)
-            choose_adapters(self._rank, self._device.upload(choices))
-
-    def _score_prompt(self, row: Row, start: int, hidden: Tensor, launched: Launched) -> None:
-        predicted = self._rows.tokens[row.index, start + 1 : row.prompt_tokens][: len(hidden)]
-        for first in range(0, len(predicted), SCORE_AT_ONCE):
-            token_ids = predicted[first : first + SCORE_AT_ONCE]
-            self._adapt_logits([row] * len(token_ids))
-            logits = self._model.output.all_logits(hidden[first : first + len(token_ids)])
-            alternatives = [row.prompt_logprobs or 0] * len(token_ids)
-            scores = Scores(logits.log_softmax(1), token_ids, alternatives, self._device)
-            launched.prompt_scores.append((row.index, scores))
+        scores = [each for each in (prompt_scores, output_scores) if each]
+        return Launched(step, stopwatch, self._device.fence(), samples, token_ids, scores)

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 from shardline_protos import wire_pb2 as wire
 from shardline_protos.inference_pb2 import Sampling
-from shardline_shard.runner import SCORE_AT_ONCE
 
 
 def warm_up_steps(capacity: wire.Capacity) -> Iterator[wire.Step]:
@@ -24,7 +23,6 @@ def warm_up_steps(capacity: wire.Capacity) -> Iterator[wire.Step]:
         start = longest - count if row == 0 else 0
         admission = _add(step, row, start, count, costly)
         admission.logprobs = admission.prompt_logprobs = 1
-        admission.prompt_tokens = min(admission.prompt_tokens, SCORE_AT_ONCE + 1)
         step.masks[row] = b"\xff"
     yield step
 

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 
@@ -122,6 +124,31 @@ def test_fp8_linear_matches_its_widened_weight(inputs, block, fp8_units, dtype, 
     gpu.linear(fenced(x, device), matrix, bias.to(device), out)
     assert matrix.data.dtype == FP8
     assert_matches(out, expected)
+
+
+@pytest.mark.parametrize("fp8_units", [True], indirect=True)
+@pytest.mark.parametrize(
+    ("tokens", "outputs", "inputs", "block", "through_torch"),
+    [
+        (33, 48, 64, 64, True),
+        (32, 48, 64, 64, False),
+        full(33, 40, 64, 64, False),
+        full(33, 48, 64, 32, False),
+        realistic(1001, 6144, 4096, 4096, True),
+    ],
+)
+def test_dense_fp8_goes_to_scaled_mm_where_that_takes_it_and_wins(
+    tokens, outputs, inputs, block, through_torch, fp8_units, device
+):
+    x, bias = lossless(tokens, inputs, block, torch.bfloat16), random(outputs, dtype=torch.bfloat16)
+    weight, scales = weights_of(1, outputs, inputs, FP8, block)
+    out = x.new_empty(tokens, outputs, device=device)
+    expected, matrix = exact(out), pack(gpu, weight.to(device), scales, block)
+    reference.linear(exact(x), pack(reference, weight, scales, block), exact(bias), expected)
+    with mock.patch.object(torch, "_scaled_mm", wraps=torch._scaled_mm) as scaled_mm:
+        gpu.linear(fenced(x, device), matrix, bias.to(device), out)
+    assert scaled_mm.called == through_torch
+    assert_close(out, expected)
 
 
 @pytest.mark.full

@@ -107,7 +107,7 @@ def test_a_token_has_the_same_bits_in_any_replayed_batch_on_any_threads(dtype, b
     for threads, tokens in [(1, 1), (2, 1), (3, 5), (2, 37)]:
         cpu.set_threads(threads)
         part = Experts(whole.weights, tokens)
-        replay = cpu.record(part.step)
+        replay = cpu.Recording(part.step)
         for first in [0, 41, 163]:
             part.x.copy_(whole.x[first : first + tokens])
             replay()
@@ -130,9 +130,9 @@ def test_a_replay_refuses_an_index_out_of_range(tensor, index, value, message):
     choices, weights = int32([1, -1, 0]), pack(cpu, torch.zeros(2, 4, 4))
     groups, (x, out) = grouped(cpu, choices, 2), torch.zeros(2, 3, 4)
     if tensor == "choices":
-        replay = cpu.record(lambda: cpu.group(choices, groups))
+        replay = cpu.Recording(lambda: cpu.group(choices, groups))
     else:
-        replay = cpu.record(lambda: cpu.grouped_linear(x, weights, groups, out))
+        replay = cpu.Recording(lambda: cpu.grouped_linear(x, weights, groups, out))
     getattr(groups, tensor, choices)[index] = value
     with pytest.raises(IndexError, match=message):
         replay()

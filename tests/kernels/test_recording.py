@@ -1,7 +1,10 @@
+import subprocess
+import sys
+
 import pytest
 import torch
 
-from shardline_kernels import Draws, cpu
+from shardline_kernels import Draws, Groups, cpu
 from tests.kernels.tensors import assert_same_bits, int32, placement
 from tests.rig.matrices import pack
 
@@ -41,7 +44,7 @@ class Model:
 @pytest.mark.usefixtures("instruction_set")
 def test_a_replay_reads_fresh_contents_and_gives_the_bits_of_a_direct_run():
     direct, recorded = Model(), Model()
-    replay = cpu.record(recorded.step)
+    replay = cpu.Recording(recorded.step)
     for _ in range(40):
         direct.step()
         replay()
@@ -51,16 +54,64 @@ def test_a_replay_reads_fresh_contents_and_gives_the_bits_of_a_direct_run():
         recorded.advance()
 
 
+@pytest.mark.parametrize("tokens", [1, 3, 8])
+def test_a_replay_of_fewer_tokens_computes_those_and_leaves_the_rest(tokens):
+    weights = pack(cpu, torch.randn(3, 8, 8))
+    x, choices = torch.randn(8, 8), torch.randint(3, (16,), dtype=torch.int32)
+
+    def experts(count, out):
+        groups = Groups(order[: 2 * count], bounds)
+        cpu.group(choices[: 2 * count], groups)
+        cpu.grouped_linear(x[:count], weights, groups, out[: 2 * count])
+
+    order, bounds = int32([0] * 16), int32([0] * 4)
+    direct, replayed = torch.zeros(2, 16, 8)
+    experts(tokens, direct)
+    cpu.Recording(lambda: experts(8, replayed), tokens=8)(tokens)
+    assert_same_bits(replayed, direct)
+    assert replayed[2 * tokens - 1].any()
+
+
+@pytest.mark.parametrize(
+    ("stray", "message"),
+    [
+        (lambda x: x.mul_(2), "cannot hold aten.mul_"),
+        (lambda x: x.T.contiguous(), "cannot hold aten.clone"),
+        (lambda x: torch.empty(4, 2), "cannot hold aten.empty"),
+        (lambda x: x[0, 0].item(), "cannot hold aten._local_scalar_dense"),
+        (lambda x: cpu.add(x[:3], x[:3]), "4 tokens cannot hold an operand of size 3"),
+    ],
+)
+def test_an_op_that_a_recording_cannot_hold_is_an_error(stray, message):
+    x = torch.ones(4, 2)
+    with pytest.raises((RuntimeError, ValueError), match=message):
+        cpu.Recording(lambda: stray(x), tokens=4)
+    assert x.mul_(3).sum() == 24
+
+
+def test_a_replay_cannot_be_longer_than_its_recording():
+    with pytest.raises(IndexError, match="2 tokens cannot replay 3"):
+        cpu.Recording(Model().step, tokens=2)(3)
+
+
+def test_recording_does_not_import_torchs_compiler():
+    script = (
+        "import sys, torch; from shardline_kernels import cpu; x = torch.ones(2, 2);"
+        "cpu.Recording(lambda: x[:1]); sys.exit('torch._dynamo' in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
 def test_recording_runs_nothing():
     model = Model()
-    cpu.record(model.step)
+    cpu.Recording(model.step)
     assert not model.x.any()
 
 
 def test_ops_run_directly_again_after_a_recording_fails():
     model = Model()
     with pytest.raises(RuntimeError, match="already"):
-        cpu.record(lambda: cpu.record(model.step))
+        cpu.Recording(lambda: cpu.Recording(model.step))
     model.step()
     assert model.logits.any()
 
@@ -76,7 +127,7 @@ def test_ops_run_directly_again_after_a_recording_fails():
 )
 def test_a_replay_refuses_a_placement_out_of_range(tensor, value, message):
     model = Model()
-    replay = cpu.record(model.step)
+    replay = cpu.Recording(model.step)
     getattr(model.at, tensor)[1] = value
     with pytest.raises(IndexError, match=message):
         replay()

@@ -81,7 +81,7 @@ def test_abort_fails_a_waiting_replay_and_every_later_collective(memory):
     group, x = cpu.SharedMemoryGroup(memory, 0, 2, 100), torch.ones(4)
     before = cpu.pulse()
     with ThreadPoolExecutor(1) as thread:
-        waiting = thread.submit(cpu.record(lambda: group.all_reduce(x)))
+        waiting = thread.submit(cpu.Recording(lambda: group.all_reduce(x)))
         wait_until(lambda: cpu.pulse() > before + 1)
         group.abort()
         with pytest.raises(ConnectionError, match="aborted"):
@@ -97,7 +97,7 @@ def test_the_memory_stays_mapped_for_as_long_as_a_recording_needs_it(memory):
 
     before = mappings()
     x, out = torch.randn(2, 3), torch.empty(2, 3)
-    replay = cpu.record(lambda: cpu.SharedMemoryGroup(memory, 0, 1, 1).all_gather(x, out))
+    replay = cpu.Recording(lambda: cpu.SharedMemoryGroup(memory, 0, 1, 1).all_gather(x, out))
     assert mappings() == before + 1
     replay()
     assert torch.equal(out, x)

@@ -45,7 +45,7 @@ def test_threads_start_on_demand_sleep_when_idle_and_start_afresh_after_a_fork()
 
 def products(weight, x, repeats):
     outs = torch.full((repeats, len(x), weight.outputs), torch.nan)
-    cpu.record(lambda: [cpu.linear(x, weight, None, out) for out in outs])()
+    cpu.Recording(lambda: [cpu.linear(x, weight, None, out) for out in outs])()
     return outs
 
 

@@ -26,19 +26,21 @@ def served_model(folder, lora=()):
 
 
 class LocalEngine:
-    def __init__(self, folder, device=open_device, ranks=1, lora=(), **settings):
+    def __init__(self, folder, make_device=open_device, ranks=1, lora=(), **settings):
         """`lora` has `NAME=PATH`s. Of a larger `tp` than `ranks`, only rank 0 is there."""
         self.model = served_model(folder, tuple(lora))
         runners = []
         for rank in reversed(range(ranks)):
             own = ShardSettings(**{"device": "cpu", "tp": ranks, "rank": rank} | settings)
-            self.device = device(own)
+            self.device = make_device(own)
             runners.insert(0, load(self.model.spec, own, self.device, Vitals()))
         self.device.use_threads(1)  # Tiny models gain nothing from more, and tests run two at once.
         self.runner = runners[0]
-        self.runner.record_ahead(lambda _: None)
-        self._launch = Lockstep(runners).launch if ranks > 1 else self.runner.launch
-        self.scheduler = Scheduler(self.runner.capacity)
+        native = self.device.kernels.__name__.endswith(".cpu")
+        self._launch = Lockstep(runners, native).launch if ranks > 1 else self.runner.launch
+        for runner in runners:
+            runner.record_ahead(lambda _: None)
+        self.scheduler, self.steps = Scheduler(self.runner.capacity), 0
 
     def request(self, prompt, grammar=None, **options):
         given = SamplingParams(**{"ignore_eos": True} | options).request(prompt)
@@ -55,6 +57,7 @@ class LocalEngine:
             while self.scheduler.plan():
                 pass
             launched = self._launch(self.scheduler.in_flight[0].encode())
+            self.steps += 1
             wait_for(launched.done, "the device", pause=1e-4)
             for output in self.scheduler.apply(launched.result()):
                 whole = wholes[output.sequence]

@@ -1,29 +1,39 @@
 """Several ranks in one process, which starts far sooner than a server."""
 
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import torch
 
 from shardline_shard.collectives.interface import Collective
+from shardline_shard.collectives.shared_memory import SharedMemory
 
 
 class Lockstep:
-    """Each rank has a thread, and only one runs at a time: Triton's interpreter needs that."""
+    """Each rank has a thread. With the CPU's own kernels they sum, and replay, as a server's do.
 
-    def __init__(self, runners):
+    With any others only one runs at a time: Triton's interpreter needs that.
+    """
+
+    def __init__(self, runners, native):
         self._runners = runners
-        self.turn = threading.Lock()
+        self.turn = nullcontext() if native else threading.Lock()
         self.barrier = threading.Barrier(len(runners))
         self.posted = [None] * len(runners)
-        for rank, runner in enumerate(runners):
-            runner.join(_Member(self, rank))
+        members = (
+            _sharing(len(runners)) if native else (_Member(self, n) for n in range(len(runners)))
+        )
+        for runner, member in zip(runners, members, strict=True):
+            runner.join(member)
 
     def launch(self, step):
         with ThreadPoolExecutor(len(self._runners)) as pool:
             futures = [pool.submit(self._launch, runner, step) for runner in self._runners]
         for future in futures:
-            if not isinstance(future.exception(), threading.BrokenBarrierError):
+            if not isinstance(future.exception(), threading.BrokenBarrierError | ConnectionError):
                 assert future.result().result() == futures[0].result().result()
         return futures[0].result()
 
@@ -33,7 +43,18 @@ class Lockstep:
                 return runner.launch(step)
             except BaseException:
                 self.barrier.abort()
+                for each in self._runners:
+                    each.collective.close()
                 raise
+
+
+def _sharing(ranks):
+    from shardline_kernels.cpu import SharedMemoryGroup
+
+    epoch = SimpleNamespace(timeout=120, on_end=lambda _: None)
+    with os.fdopen(os.memfd_create("lockstep"), "wb") as memory:
+        memory.truncate(SharedMemoryGroup.bytes_needed(ranks))
+        return [SharedMemory(memory.fileno(), epoch, rank, ranks) for rank in range(ranks)]
 
 
 class _Member(Collective):

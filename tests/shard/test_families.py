@@ -5,6 +5,7 @@ import functools
 import pytest
 
 from shardline.outputs import join
+from shardline_shard.models.interface import Model
 from tests.rig import oracle
 from tests.rig.checkpoints import save_llama
 from tests.rig.families import FAMILIES, WINDOW, compressed_config, fp8_config, save_fp8, save_opt
@@ -31,10 +32,18 @@ def matrix(is_sampled):
 
 
 @matrix(lambda family, ranks: ranks == 2)
-def test_the_cpu_kernels_agree_with_transformers(saved, family, ranks):
-    engine = LocalEngine(saved(family), ranks=ranks, max_num_batched_tokens=77)
+def test_replays_agree_with_transformers_and_have_the_bits_of_eager_steps(
+    saved, family, ranks, monkeypatch
+):
     prompts = [oracle.random_prompt(length) for length in (1, WINDOW, 200)]
-    wholes = engine.run([engine.request(prompt, **SCORED) for prompt in prompts])
+    eager, replaying = (
+        LocalEngine(saved(family), ranks=ranks, max_num_batched_tokens=77, enforce_eager=eager)
+        for eager in (True, False)
+    )
+    requests = [eager.request(prompt, **SCORED) for prompt in prompts]
+    wholes = eager.run(requests)
+    monkeypatch.delattr(Model, "__call__")  # so that no step can run from Python
+    assert replaying.run(requests) == wholes
     for prompt, whole in zip(prompts, wholes, strict=True):
         oracle.assert_agrees(saved(family), prompt, whole)
 

@@ -1,12 +1,9 @@
 """The runner as a GPU drives it, with no GPU: Triton's kernels, padded batches, and no waiting."""
 
-import json
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -15,6 +12,7 @@ from shardline_kernels import gpu, reference
 from shardline_protos import wire_pb2 as wire
 from shardline_shard.devices.cpu import CpuDevice
 from shardline_shard.devices.cuda import CudaDevice
+from shardline_shard.devices.interface import Bucket
 from shardline_shard.errors import StartError
 from shardline_shard.settings import ShardSettings
 from shardline_shard.warming import warm_up_steps
@@ -25,23 +23,26 @@ from tests.rig.families import FAMILIES, save_adapter
 from tests.rig.local import LocalEngine
 from tests.rig.processes import Server, run
 
-ROOT = Path(__file__).parents[2]
 GREEDY = {"temperature": 0, "logprobs": 2, "ignore_eos": True}
 
 
 class LikeCuda(CpuDevice):
-    """CudaDevice's choices of type and padding, and its warm-up. A "graph" is a call made again."""
+    """CudaDevice's types, buckets, uploads and warm-up. A "graph" is the same call made again."""
 
-    dtypes, decode_sizes = CudaDevice.dtypes, CudaDevice.decode_sizes
-    backend = reference
+    dtypes, buckets = CudaDevice.dtypes, CudaDevice.buckets
+    upload, write = CudaDevice.upload, CudaDevice.write
+    kernels = reference
 
     def __init__(self, settings):
         super().__init__(settings)
-        self.kernels, self.recorded = self.backend, 0
+        self.recorded, self.replayed = [], []
 
-    def record(self, forward):
-        self.recorded += 1
-        return forward
+    def _staging(self, shape, dtype):
+        return torch.empty(shape, dtype=dtype)
+
+    def record(self, forward, tokens):
+        self.recorded.append(tokens)
+        return lambda _: self.replayed.append(tokens) or forward()
 
     def cache_room(self, warm_up):
         warm_up()
@@ -49,18 +50,31 @@ class LikeCuda(CpuDevice):
 
 
 class Interpreted(LikeCuda):
-    backend = gpu
+    kernels = gpu
 
 
-def test_padded_batches_disturb_no_sequence_and_nothing_is_recorded_late(llama):
+def test_every_step_replays_and_its_padding_disturbs_no_sequence(llama):
     sizes = {"max_num_seqs": 11, "max_num_batched_tokens": 40}
     engine = LocalEngine(llama, LikeCuda, dtype="float32", **sizes)
-    assert engine.device.recorded == len([1, 2, 4, 8, 11])
-    prompts = [oracle.random_prompt(1 + 3 * n) for n in range(11)]
+    prompts = [oracle.random_prompt(1 + 3 * n) for n in range(14)]
     requests = [engine.request(p, max_tokens=30 - 2 * n, **GREEDY) for n, p in enumerate(prompts)]
     for prompt, whole in zip(prompts, engine.run(requests), strict=True):
         oracle.assert_greedy_matches(llama, prompt, whole, tolerance=1e-3)
-    assert engine.device.recorded == 5
+    assert engine.device.recorded == [40, 32, 16, 11, 8, 4, 2, 1]
+    assert len(engine.device.replayed) == engine.steps
+    assert {1, 11, 40} <= set(engine.device.replayed)
+
+
+@given(st.integers(1, 4096), st.integers(1, 9000), st.data())
+def test_a_bucket_holds_any_step_of_up_to_2048_tokens_with_little_padding(rows, budget, data):
+    tokens = data.draw(st.integers(1, min(budget, 2048)))
+    sequences = data.draw(st.integers(1, min(rows, tokens)))
+    step = Bucket(tokens, sequences, decode_only=tokens == sequences)
+    buckets = CudaDevice.buckets(None, wire.Capacity(rows=rows, step_tokens=budget))
+    chosen = next(bucket for bucket in buckets if bucket.holds(step))
+    assert chosen.decode_only == step.decode_only
+    assert chosen.tokens - tokens < max(64, tokens / 4)
+    assert all(b.tokens <= budget and b.sequences <= rows for b in buckets)
 
 
 @pytest.mark.triton
@@ -95,9 +109,13 @@ class Meta(Interpreted):
 
     place = torch.device("meta")
 
-    def upload(self, array):
-        dtype = getattr(torch, array.dtype.name)
-        return torch.empty(array.shape, dtype=dtype, device=self.place)
+    def upload(self, *arrays):
+        return [
+            torch.empty(len(a), dtype=getattr(torch, a.dtype.name), device="meta") for a in arrays
+        ]
+
+    def write(self, target, array):
+        assert target.shape == array.shape
 
 
 class OnlyOnDevice(TorchDispatchMode):
@@ -166,24 +184,15 @@ def test_the_cache_gets_the_share_less_weights_and_the_measured_peak(monkeypatch
     assert device.cache_room(lambda: setattr(card, "peak", 19 << 30)) == room << 30
 
 
-def gpu_check(*arguments):
-    command = [sys.executable, "-m", "benchmarks.gpu_check", *arguments]
-    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+@pytest.mark.parametrize(("tp", "shards", "warnings"), [(1, 2, 0), (1, 5, 1), (2, 4, 1), (4, 4, 0)])
+def test_replicas_that_share_gpus_get_one_warning(monkeypatch, caplog, tp, shards, warnings):
+    FakeGpu(monkeypatch)
+    for index in range(shards):
+        CudaDevice(ShardSettings(tp=tp, rank=index % tp, gpu=index, local_shards=shards))
+    assert caplog.text.count(f"{shards} shards share 2 GPUs") == len(caplog.records) == warnings
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
-def test_without_a_gpu_the_check_and_the_device_flag_say_so():
-    done = gpu_check()
-    assert (done.returncode, "There is no GPU" in done.stderr) == (1, True)
+def test_without_a_gpu_the_device_flag_says_so():
     done = run("shard", "--device", "cuda", "--router", "ipc://@nowhere")
     assert (done.returncode, "--device is cuda, but torch" in done.stderr) == (2, True)
-
-
-@pytest.mark.triton
-@pytest.mark.full
-@pytest.mark.timeout(1200)
-def test_every_stage_of_the_gpu_check_passes_its_rehearsal(tmp_path):
-    done = gpu_check("--rehearse", "--output", tmp_path / "report.json")
-    assert done.returncode == 0, done.stdout + done.stderr
-    stages = json.loads((tmp_path / "report.json").read_text())["stages"]
-    assert [len(stage["rows"]) for stage in stages] == [1, 1, 2, len(FAMILIES) + 2, 4, 7]

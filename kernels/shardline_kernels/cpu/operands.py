@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from shardline_kernels.cpu import _native
-from shardline_kernels.interface import Draws, Groups, Matrix, Placement
+from shardline_kernels.interface import Chunks, Draws, Groups, Inputs, Matrix, Placement
 
 PAGE_TOKENS = 16
 WEIGHT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float8_e4m3fn)
@@ -95,6 +95,26 @@ def cache(x: Tensor) -> tuple[int, int, int, int]:
         _refuse("cache", x, "made by new_cache")
     pages, kv_heads, _, head_size, _ = x.shape
     return array("cache", x, *cache_shape(pages, kv_heads, head_size)), pages, kv_heads, head_size
+
+
+def chunks(step: Chunks) -> tuple[int, int, int, int, int]:
+    entries = max(step.starts.numel(), 1)
+    return (
+        array("starts", step.starts, entries, dtype=torch.int32),
+        array("rows", step.rows, entries, dtype=torch.int32),
+        array("positions", step.positions, entries, dtype=torch.int32),
+        array("adapters", step.adapters, entries, dtype=torch.int32),
+        entries - 1,
+    )
+
+
+def inputs(step: Inputs, tokens: int) -> tuple[int, int, int, int]:
+    return (
+        array("ids", step.ids, tokens, dtype=torch.int32),
+        array("rows", step.rows, tokens, dtype=torch.int32),
+        array("positions", step.positions, tokens, dtype=torch.int32),
+        array("adapters", step.adapters, tokens, dtype=torch.int32),
+    )
 
 
 def placement(at: Placement, tokens: int) -> tuple[int, int, int, int, int, int]:

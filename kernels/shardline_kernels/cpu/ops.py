@@ -1,7 +1,6 @@
 """The ops of `Kernels`, which documents them. All but weights and ids are float32."""
 
 import math
-from collections.abc import Callable
 from typing import TypeVar
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from shardline_kernels.cpu import _native, memory, operands
 from shardline_kernels.cpu.operands import PAGE_TOKENS, array, rows, shape, strided
-from shardline_kernels.interface import Activation, Draws, Groups, Matrix, Placement
+from shardline_kernels.interface import Activation, Chunks, Draws, Groups, Inputs, Matrix, Placement
 
 _Number = TypeVar("_Number", int, float)
 
@@ -18,13 +17,14 @@ _NO_WINDOW = 2**31  # past every position
 _weights = memory.HugePages()
 
 
-def record(step: Callable[[], object]) -> Callable[[], None]:
-    """Captures the ops that `step` issues, unrun, and returns a function that runs them all.
-
-    Shapes and addresses are fixed, and contents are read at each replay. The caller keeps the
-    tensors alive. Only this backend's ops are captured: torch's run at once, and never again.
-    """
-    return _native.Recording(step).replay
+def expand_chunks(chunks: Chunks, tokens: Tensor, out: Inputs) -> None:
+    count = out.ids.numel()
+    _native.expand_chunks(
+        operands.chunks(chunks),
+        rows("tokens", tokens, *shape("tokens", tokens), torch.int32),
+        operands.inputs(out, count),
+        (count,),
+    )
 
 
 def new_matrix(

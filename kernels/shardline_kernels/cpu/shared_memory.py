@@ -29,7 +29,7 @@ class SharedMemoryGroup:
 
     def all_reduce(self, x: Tensor) -> None:
         """Sums `x` in place, in rank order, so that every rank gets the same bits."""
-        self._group.all_reduce(array("x", x, *x.shape), x.numel())
+        self._group.all_reduce(array("x", x, *x.shape), (x.numel(),))
 
     def all_gather(self, x: Tensor, out: Tensor) -> None:
         """Sets the ranks' `[n, w]` tensors side by side in `out`, which is `[n, size * w]`."""

@@ -6,8 +6,11 @@ step can be captured in a CUDA graph. Whatever varies between steps is listed un
 """
 
 from shardline_kernels.gpu.activations import activate, soft_cap
+from shardline_kernels.gpu.adjustments import add_biases, apply_masks, penalize
 from shardline_kernels.gpu.attention import attend
 from shardline_kernels.gpu.cache import new_cache, rotate_and_cache
+from shardline_kernels.gpu.inputs import expand_chunks
+from shardline_kernels.gpu.logprobs import score
 from shardline_kernels.gpu.matrices import embed, fill, grouped_linear, linear, new_matrix
 from shardline_kernels.gpu.norms import add, layer_norm, norm_heads, rms_norm
 from shardline_kernels.gpu.routing import choose, group, mix
@@ -16,9 +19,12 @@ from shardline_kernels.gpu.sampling import sample
 __all__ = [
     "activate",
     "add",
+    "add_biases",
+    "apply_masks",
     "attend",
     "choose",
     "embed",
+    "expand_chunks",
     "fill",
     "group",
     "grouped_linear",
@@ -28,8 +34,10 @@ __all__ = [
     "new_cache",
     "new_matrix",
     "norm_heads",
+    "penalize",
     "rms_norm",
     "rotate_and_cache",
     "sample",
+    "score",
     "soft_cap",
 ]

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from shardline_kernels.gpu.products import multiply
+from shardline_kernels.gpu.scaled_mm import scaled_mm, wins
 from shardline_kernels.interface import Groups, Matrix
 
 _BLOCK = 1024
@@ -33,7 +34,9 @@ def fill(
 
 def linear(x: Tensor, weight: Matrix, bias: Tensor | None, out: Tensor) -> None:
     columns = weight.data[0].T
-    if weight.block:
+    if weight.block and out.dtype == x.dtype and out.is_contiguous() and wins(x, weight):
+        scaled_mm(x, weight, bias, out)
+    elif weight.block:
         multiply(x, weight, None, bias, out, accumulate=False)
     elif out.dtype != x.dtype:
         if x.is_cpu:  # under Triton's interpreter; torch has `out_dtype` only for CUDA

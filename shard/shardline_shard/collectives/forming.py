@@ -10,11 +10,12 @@ from shardline_shard.collectives.shared_memory import form_shared_memory
 from shardline_shard.settings import ShardSettings
 
 
-def form_collective(epoch: Epoch, settings: ShardSettings) -> Collective:
+def form_collective(epoch: Epoch, settings: ShardSettings, can_share_memory: bool) -> Collective:
     rank, size = settings.rank, settings.tp
     if size == 1:
         return Alone()
-    shared = form_shared_memory(epoch, rank, size, wanted=not settings.disable_custom_all_reduce)
+    wanted = can_share_memory and not settings.disable_custom_all_reduce
+    shared = form_shared_memory(epoch, rank, size, wanted)
     return shared or Gloo(epoch, rank, size, settings.advertise_host or _towards(settings.router))
 
 

@@ -6,14 +6,17 @@ does not matter.
 
 import os
 from contextlib import ExitStack, suppress
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from shardline_kernels.cpu import SharedMemoryGroup
 from shardline_shard.collectives.epoch import Epoch
 from shardline_shard.collectives.interface import Collective
 from shardline_shard.collectives.mailbox import pass_around
 from shardline_shard.collectives.store import exchange
+
+if TYPE_CHECKING:
+    from shardline_kernels.cpu import SharedMemoryGroup
 
 
 class SharedMemory(Collective):
@@ -21,7 +24,7 @@ class SharedMemory(Collective):
     recordable = True
 
     def __init__(self, fd: int, epoch: Epoch, rank: int, size: int) -> None:
-        self._group = SharedMemoryGroup(fd, rank, size, epoch.timeout)
+        self._group = _native_group()(fd, rank, size, epoch.timeout)
         epoch.on_end(self.close)
 
     @property
@@ -42,13 +45,20 @@ def form_shared_memory(epoch: Epoch, rank: int, size: int, wanted: bool) -> Shar
     """None, on every rank, unless all of them want it and the memory has reached them all."""
     with ExitStack() as stack:
         memory = None
-        if rank == 0:
+        if rank == 0 and wanted:
             with suppress(OSError):  # A sandbox forbids memfd.
                 stack.callback(os.close, empty := os.memfd_create("shardline-all-reduce"))
-                os.ftruncate(empty, SharedMemoryGroup.bytes_needed(size))
+                os.ftruncate(empty, _native_group().bytes_needed(size))
                 memory = empty
         arrived = stack.enter_context(pass_around(epoch, rank, size, memory))
         vote = b"yes" if wanted and 0 in arrived else b"no"
         if b"no" in exchange(epoch, "shares", rank, size, vote):
             return None
         return SharedMemory(arrived[0], epoch, rank, size)
+
+
+def _native_group() -> type["SharedMemoryGroup"]:
+    """Imported late: a rank that does not want this collective may lack the C++ extension."""
+    from shardline_kernels.cpu import SharedMemoryGroup
+
+    return SharedMemoryGroup

@@ -3,6 +3,7 @@
 import torch
 
 from shardline_shard.devices.interface import Device
+from shardline_shard.devices.interpreter import InterpreterDevice
 from shardline_shard.errors import StartError
 from shardline_shard.settings import ShardSettings
 
@@ -15,6 +16,8 @@ def open_device(settings: ShardSettings) -> Device:
     if settings.device == "cuda":
         cause = "sees no GPU" if torch.version.cuda else "is a build without CUDA"
         raise StartError(f"--device is cuda, but torch {cause}; `shardline doctor` says more")
-    from shardline_shard.devices.cpu import CpuDevice
+    if settings.kernels == "triton":
+        return InterpreterDevice(settings)
+    from shardline_shard.devices.cpu import CpuDevice  # needs the C++ extension
 
     return CpuDevice(settings)

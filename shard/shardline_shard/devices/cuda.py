@@ -1,29 +1,37 @@
 """One NVIDIA GPU."""
 
+import logging
 from collections.abc import Callable
 from typing import Any
 from weakref import WeakSet
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from shardline_kernels import gpu
+from shardline_protos import wire_pb2 as wire
 from shardline_shard.collectives.cuda import CudaCollectives
 from shardline_shard.collectives.epoch import Epoch
 from shardline_shard.collectives.interface import Alone, Collective
-from shardline_shard.devices.interface import Device, Mark
+from shardline_shard.devices.interface import Bucket, Device, Mark, Replay
 from shardline_shard.errors import StartError, gibibytes
 from shardline_shard.settings import ShardSettings
+
+log = logging.getLogger(__name__)
 
 # What torch's allocator does not count, or has not seen when the peak is measured: the context,
 # loaded kernels and graphs; and for a group, NCCL's buffers and the custom all-reduce's.
 _OVERHEAD_ALONE, _OVERHEAD_IN_GROUP = 1 << 30, 2 << 30
+# Past the last of these, the GPU takes longer over a step than Python takes to launch it.
+_MIXED_BUCKETS = 16, 32, 64, *range(128, 512, 64), *range(512, 2048 + 1, 128)
+_ALIGNMENT = 16  # of each uploaded array, in bytes
+_DTYPES = {np.dtype(n): getattr(torch, n) for n in ("uint8", "int32", "int64", "float32")}
 
 
 class CudaDevice(Device):
     kernels = gpu
-    can_record = True
     step_tokens, rows, cache_tokens = 8192, 256, None
 
     def __init__(self, settings: ShardSettings) -> None:
@@ -39,6 +47,14 @@ class CudaDevice(Device):
             )
         self._settings = settings
         sharers = len(range(self.place.index, settings.local_shards, torch.cuda.device_count()))
+        # A group that has more ranks than there are GPUs says so itself, as it forms.
+        if settings.tp <= index == torch.cuda.device_count() < settings.local_shards:
+            log.warning(
+                "%d shards share %d GPUs, so they take turns and divide the memory; run no more "
+                "shards on this host than it has GPUs",
+                settings.local_shards,
+                torch.cuda.device_count(),
+            )
         self._share = settings.gpu_memory_utilization / max(1, sharers)
         self._overhead = _OVERHEAD_ALONE if settings.tp == 1 else _OVERHEAD_IN_GROUP
         self._collectives: CudaCollectives | None = None
@@ -77,7 +93,19 @@ class CudaDevice(Device):
         torch.cuda.empty_cache()  # The last epoch's graphs have left their pool.
         return self._collectives.form(epoch) if self._collectives else Alone()
 
-    def record(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    def buckets(self, capacity: wire.Capacity) -> list[Bucket]:
+        """Decodes have graphs of their own, whose attention allows for no prompt."""
+        tokens, rows = capacity.step_tokens, min(capacity.rows, capacity.step_tokens)
+        decodes = 1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, rows + 32, 32)
+        return [
+            *(Bucket(n, n, True) for n in sorted({min(n, rows) for n in decodes})),
+            *(
+                Bucket(n, min(n, rows), False)
+                for n in sorted({min(n, tokens) for n in _MIXED_BUCKETS})
+            ),
+        ]
+
+    def record(self, forward: Callable[[], Tensor], tokens: int) -> Replay:
         graph, main = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
         # Graphs never run at once, so they share one pool of memory. It dies with the last of them.
         pool = next((other.pool() for other in self._graphs), None)
@@ -94,22 +122,30 @@ class CudaDevice(Device):
         main.wait_stream(self._capture_stream)
         self._graphs.add(graph)
 
-        def replay() -> Tensor:
+        def replay(_: int) -> Tensor:
             graph.replay()
             return hidden
 
         return replay
 
-    def decode_sizes(self, most: int) -> list[int]:
-        sizes = [1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, most, 32)]
-        return [*(size for size in sizes if size < most), most]
+    def upload(self, *arrays: NDArray[Any]) -> list[Tensor]:
+        """In one copy."""
+        sizes = [size for array in arrays for size in (array.nbytes, -array.nbytes % _ALIGNMENT)]
+        staged = self._staging((sum(sizes),), torch.uint8)
+        raw, start = staged.numpy(), 0
+        for array in arrays:
+            np.ndarray(len(array), array.dtype, raw, start)[:] = array
+            start += array.nbytes + -array.nbytes % _ALIGNMENT
+        parts = staged.to(self.place, non_blocking=True).split_with_sizes(sizes)[::2]
+        return [part.view(_DTYPES[a.dtype]) for part, a in zip(parts, arrays, strict=True)]
 
-    def upload(self, array: NDArray[Any]) -> Tensor:
-        # Torch reuses a pinned buffer only once its copy is done, so steps in flight never share.
-        return torch.from_numpy(array).pin_memory().to(self.place, non_blocking=True)
+    def write(self, target: Tensor, array: NDArray[Any]) -> None:
+        staged = self._staging(array.shape, target.dtype)
+        staged.numpy()[:] = array
+        target.copy_(staged, non_blocking=True)
 
     def download(self, x: Tensor) -> Tensor:
-        return torch.empty(x.shape, dtype=x.dtype, pin_memory=True).copy_(x, non_blocking=True)
+        return self._staging(x.shape, x.dtype).copy_(x, non_blocking=True)
 
     def fence(self) -> Callable[[], bool]:
         event = torch.cuda.Event()
@@ -123,6 +159,10 @@ class CudaDevice(Device):
 
     def between(self, start: Mark, end: Mark) -> int:
         return round(1e6 * float(start.elapsed_time(end)))
+
+    def _staging(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        # Torch reuses a pinned buffer only once its copy is done, so steps in flight never share.
+        return torch.empty(shape, dtype=dtype, pin_memory=True)
 
     def _room(self) -> int:
         """What is left of this rank's share of the GPU, or of the GPU if others have taken more."""

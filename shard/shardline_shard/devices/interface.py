@@ -3,18 +3,34 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from shardline_kernels import Kernels
+from shardline_protos import wire_pb2 as wire
 from shardline_shard.collectives.epoch import Epoch
 from shardline_shard.collectives.interface import Collective
 
 Mark = Any
 """A point in a device's queue of work."""
+
+Replay = Callable[[int], Tensor]
+"""Runs a recording again, for a step of so many tokens."""
+
+
+class Bucket(NamedTuple):
+    """The shape of a step, as far as the host need know it."""
+
+    tokens: int
+    sequences: int
+    decode_only: bool
+
+    def holds(self, step: "Bucket") -> bool:
+        fits = step.tokens <= self.tokens and step.sequences <= self.sequences
+        return fits and (step.decode_only or not self.decode_only)
 
 
 class Device(ABC):
@@ -22,7 +38,6 @@ class Device(ABC):
 
     place: torch.device
     kernels: Kernels
-    can_record: bool
     # Defaults, for settings that are not given.
     step_tokens: int
     rows: int
@@ -47,16 +62,20 @@ class Device(ABC):
     @abstractmethod
     def form(self, epoch: Epoch) -> Collective: ...
 
-    @abstractmethod
-    def record(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        """Captures the kernels that `forward` calls, and returns a function that replays them."""
-
-    def decode_sizes(self, most: int) -> list[int]:
-        """Batch sizes to record ahead, which others are padded to. With none, each is its own."""
+    def buckets(self, capacity: wire.Capacity) -> list[Bucket]:
+        """The shapes to record, in order of preference. A step that none holds runs from Python."""
         return []
 
-    def upload(self, array: NDArray[Any]) -> Tensor:
-        return torch.from_numpy(array)
+    def record(self, forward: Callable[[], Tensor], tokens: int) -> Replay:
+        """Captures the kernels that `forward` calls for a bucket of so many tokens."""
+        raise NotImplementedError
+
+    def upload(self, *arrays: NDArray[Any]) -> list[Tensor]:
+        """Dense copies of one-dimensional arrays."""
+        return [torch.from_numpy(array.copy()) for array in arrays]
+
+    def write(self, target: Tensor, array: NDArray[Any]) -> None:
+        target.copy_(torch.from_numpy(array))
 
     def download(self, x: Tensor) -> Tensor:
         """A copy on the host, which may be read once a later `fence` has been passed."""

@@ -1,7 +1,6 @@
 """A mixture of experts. Each rank holds a share of every expert, so all have the same work."""
 
 from collections.abc import Sequence
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -40,7 +39,7 @@ class Experts:
         self._up = rank.matrix(*([Cut(f"{e}.{p}", share, width) for p in gate_up] for e in experts))
         self._down = rank.matrix(*([Cut(f"{e}.{down}", width, share)] for e in experts))
 
-        self._groups = partial(rank.groups, "expert", count, per_token=active)
+        self._groups = rank.groups("expert", count, per_token=active)
         self._choices = rank.buffer("expert choices", active, dtype=torch.int32)
         self._shares = rank.buffer("expert shares", active, dtype=torch.float32)
         self._projected = rank.buffer("expert projections", 2 * len(share), active)
@@ -50,7 +49,11 @@ class Experts:
 
     def __call__(self, x: Tensor) -> Tensor:
         kernels, tokens, slots = self._kernels, len(x), len(x) * self._active
-        choices, shares, groups = self._choices[:tokens], self._shares[:tokens], self._groups(slots)
+        choices, shares, groups = (
+            self._choices[:tokens],
+            self._shares[:tokens],
+            self._groups.of(slots),
+        )
         projected, activated = self._projected[:slots], self._activated[:slots]
         results, out = self._results[:slots], self._out[:tokens]
         gate, up = projected.split_with_sizes([activated.shape[1]] * 2, dim=1)

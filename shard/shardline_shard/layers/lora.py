@@ -19,14 +19,14 @@ _ALIGNMENT = 16  # of the inner width, for a GPU's sake
 
 def choose_adapters(rank: Rank, choices: Tensor) -> None:
     """Says whose each row is in the products that follow: an adapter's index, or -1."""
-    rank.kernels.group(choices, _groups(rank, len(choices)))
+    rank.kernels.group(choices, _groups(rank).of(len(choices)))
 
 
 class Lora:
     """For the cuts of one fused product. Their factors stand side by side in one pair."""
 
     def __init__(self, rank: Rank, cuts: Sequence[Cut], role: Role = "projection") -> None:
-        self._rank = rank
+        self._rank, self._groups = rank, _groups(rank)
         downs, ups = [], []
         for adapter in rank.adapters:
             down, blocks, columns = torch.empty(0, len(cuts[0].inputs)), [], {}
@@ -48,7 +48,7 @@ class Lora:
 
     def __call__(self, x: Tensor, out: Tensor) -> None:
         if self._width:
-            low, groups = self._low[: len(x)], _groups(self._rank, len(x))
+            low, groups = self._low[: len(x)], self._groups.of(len(x))
             self._rank.kernels.grouped_linear(x, self._down, groups, low)
             self._rank.kernels.grouped_linear(low, self._up, groups, out, accumulate=True)
 
@@ -57,7 +57,7 @@ class EmbeddingLora:
     """One table holds every adapter's first factor, and each second factor picks out its own."""
 
     def __init__(self, rank: Rank, cut: Cut) -> None:
-        self._rank = rank
+        self._rank, self._groups = rank, _groups(rank)
         table, ups = torch.empty(len(cut.inputs), 0), []
         for adapter in rank.adapters:
             factors = adapter.factors(cut, rank.checkpoint, "embedding")
@@ -71,13 +71,13 @@ class EmbeddingLora:
 
     def __call__(self, ids: Tensor, first_id: int, scale: float, out: Tensor) -> None:
         if self._width:
-            low, groups = self._low[: len(ids)], _groups(self._rank, len(ids))
+            low, groups = self._low[: len(ids)], self._groups.of(len(ids))
             self._rank.kernels.embed(ids, self._table, first_id, low, scale)
             self._rank.kernels.grouped_linear(low, self._up, groups, out, accumulate=True)
 
 
-def _groups(rank: Rank, slots: int) -> Groups:
-    return rank.groups("adapter", len(rank.adapters), slots)
+def _groups(rank: Rank) -> Groups:
+    return rank.groups("adapter", len(rank.adapters))
 
 
 def _aligned(width: int) -> int:

@@ -39,9 +39,9 @@ class Rank:
         """Room for one step's activations. Layers take turns, so those with one role share it."""
         return self._shared(role, self.step_tokens * per_token, width, dtype or self.dtype)
 
-    def groups(self, role: str, count: int, slots: int, per_token: int = 1) -> Groups:
+    def groups(self, role: str, count: int, per_token: int = 1) -> Groups:
         """Room to sort a step's slots among `count` weights."""
-        order = self.buffer(f"{role} order", 1, per_token, torch.int32)[:slots, 0]
+        order = self.buffer(f"{role} order", 1, per_token, torch.int32)[:, 0]
         return Groups(order, self._shared(f"{role} bounds", 1, count + 1, torch.int32)[0])
 
     def logit_buffer(self, width: int) -> Tensor:

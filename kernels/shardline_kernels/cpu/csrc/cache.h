@@ -58,7 +58,7 @@ void write_slot(const Cache& cache, Index page, Index slot, const float* k, cons
   }
 }
 
-void rotate_and_cache(Rows q, Rows k, Rows v, Rows rope, Placement at, Cache cache) {
+void rotate_and_cache(Rows q, Rows k, Rows v, Table<float> rope, Placement at, Cache cache) {
   check_placement(at, q.count, cache);
   if (rope) check_positions(at, q.count, rope);
   parallel_rows(q.count, q.width + k.width + v.width, [&](Index token) {

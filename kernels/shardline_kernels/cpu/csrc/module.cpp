@@ -1,26 +1,21 @@
 // The extension module. It runs each op without the GIL, or adds it to the recording being made.
 #include <pybind11/pybind11.h>
 
-#include <functional>
 #include <memory>
 #include <string>
 #include <system_error>
-#include <utility>
-#include <vector>
 
 #include "casters.h"
 #include "group.h"
 #include "instruction_sets.h"
+#include "placement.h"
 #include "pool.h"
+#include "recording.h"
 
 namespace py = pybind11;
 
 namespace shardline {
 namespace {
-
-struct Recording {
-  std::vector<std::function<void()>> ops;
-};
 
 const Kernels* kernels = nullptr;
 thread_local Recording* recording = nullptr;
@@ -40,20 +35,29 @@ void without_gil(const Op& op) {
   if (error) std::rethrow_exception(error);
 }
 
-template <class Op>
-void issue(Op op) {
-  if (!recording) return without_gil(op);
-  recording->ops.emplace_back(std::move(op));
+template <class Op, class... Operands>
+void issue(Op op, Operands... operands) {
+  if (recording) return recording->add(op, operands...);
+  without_gil([&] { op(operands...); });
 }
 
 template <class... Operands>
 auto issuer_of(void (*Kernels::*op)(Operands...)) {
-  return [op](Operands... operands) { issue([=, kernel = kernels->*op] { kernel(operands...); }); };
+  return [op](Operands... operands) { issue(kernels->*op, operands...); };
 }
 
-Recording record(const py::function& step) {
+template <class... Operands>
+auto issuer_of(void (*op)(Operands...)) {
+  return [op](Operands... operands) { issue(op, operands...); };
+}
+
+void refuse_while_recording(const char* what) {
+  if (recording) throw std::runtime_error(std::string("a recording cannot hold ") + what);
+}
+
+Recording record(const py::function& step, Index tokens) {
   if (recording) throw std::runtime_error("a recording is already being made");
-  Recording result;
+  Recording result(tokens);
   struct Stop {
     ~Stop() { recording = nullptr; }
   } stop;
@@ -62,11 +66,9 @@ Recording record(const py::function& step) {
   return result;
 }
 
-void replay(const Recording& recorded) {
-  if (recording) throw std::runtime_error("a replay cannot be recorded");
-  without_gil([&] {
-    for (const auto& op : recorded.ops) op();
-  });
+void replay(const Recording& recorded, Index tokens) {
+  refuse_while_recording("a replay");
+  without_gil([&] { recorded.replay(tokens); });
 }
 
 py::list instruction_set_names() {
@@ -111,8 +113,10 @@ PYBIND11_MODULE(_native, module) {
 
   module.def("fill", [](Matrix matrix, Index index, Index first_output, Index outputs, Strided rows,
                         Strided scales) {
+    refuse_while_recording("fill");
     without_gil([&] { kernels->fill(matrix, index, first_output, outputs, rows, scales); });
   });
+  module.def("expand_chunks", issuer_of(&expand_chunks));
   module.def("linear", issuer_of(&Kernels::linear));
   module.def("choose", issuer_of(&Kernels::choose));
   module.def("group", issuer_of(&Kernels::group));
@@ -135,10 +139,14 @@ PYBIND11_MODULE(_native, module) {
   py::class_<Group, Shared>(module, "Group")
       .def(py::init<int, Index, Index, double>())
       .def_static("bytes_needed", Group::bytes_needed)
-      .def("all_reduce", [](Shared group, Array<float> x,
-                            Index count) { issue([=] { group->all_reduce(x.data, count); }); })
+      .def("all_reduce",
+           [](Shared group, Array<float> x, Count count) {
+             issue([=](Count some) { group->all_reduce(x.data, some.value); }, count);
+           })
       .def("all_gather",
-           [](Shared group, Rows x, Rows out) { issue([=] { group->all_gather(x, out); }); })
+           [](Shared group, Rows x, Rows out) {
+             issue([=](Rows own, Rows all) { group->all_gather(own, all); }, x, out);
+           })
       .def("waited", &Group::waited)
       .def("abort", &Group::abort);
 }

@@ -22,13 +22,28 @@ struct Array {
   T& operator[](Index i) const { return data[i]; }
 };
 
-// A float32 matrix, dense along its width. An optional one that is absent has no data.
+// How many tokens, or elements of tokens, an op takes.
+struct Count {
+  Index value;
+};
+
+// Activations: a float32 matrix, dense along its width. An optional one that is absent has no data.
 struct Rows {
   float* data;
   Index count, width, stride;
 
   explicit operator bool() const { return data; }
   float* operator[](Index row) const { return data + row * stride; }
+};
+
+// A matrix that is looked up, so its size does not depend on the step's. It too may be absent.
+template <class T>
+struct Table {
+  const T* data;
+  Index count, width, stride;
+
+  explicit operator bool() const { return data; }
+  const T* operator[](Index row) const { return data + row * stride; }
 };
 
 // A weight, or its scales, as the checkpoint has it.
@@ -73,6 +88,15 @@ struct Placement {
   }
 };
 
+struct Chunks {
+  const std::int32_t *starts, *rows, *positions, *adapters;
+  Index count;
+};
+
+struct Inputs {
+  std::int32_t *ids, *rows, *positions, *adapters;
+};
+
 struct Draws {
   const float* temperature;
   const std::int32_t* top_k;
@@ -100,7 +124,7 @@ struct Kernels {
   void (*layer_norm)(Rows residual, Rows update, Array<float> weight, Array<float> bias, float eps,
                      Rows out);
   void (*activate)(Activation kind, Rows x, Rows up, Rows out);
-  void (*rotate_and_cache)(Rows q, Rows k, Rows v, Rows rope, Placement at, Cache cache);
+  void (*rotate_and_cache)(Rows q, Rows k, Rows v, Table<float> rope, Placement at, Cache cache);
   void (*attend)(Rows q, Cache cache, Placement at, float scale, Rows out, Index window,
                  float softcap);
   void (*sample)(Rows logits, Index first_id, Draws draws, Array<float> scores,

@@ -14,6 +14,21 @@ void check_range(const char* what, Index value, const char* where, Index size) {
 
 }  // namespace
 
+void expand_chunks(Chunks chunks, Table<std::int32_t> tokens, Inputs inputs, Count count) {
+  for (Index token = 0, chunk = 0; token < count.value; ++token) {
+    while (chunk < chunks.count && token >= chunks.starts[chunk + 1]) ++chunk;
+    const bool padding = chunk == chunks.count;
+    const Index row = chunks.rows[chunk];
+    const Index position = padding ? 0 : chunks.positions[chunk] + token - chunks.starts[chunk];
+    check_range("row", row, "the table of tokens", tokens.count);
+    check_range("position", position, "its row of tokens", tokens.width);
+    inputs.ids[token] = tokens[row][position];
+    inputs.rows[token] = row;
+    inputs.positions[token] = position;
+    inputs.adapters[token] = chunks.adapters[chunk];
+  }
+}
+
 void check_placement(const Placement& at, Index tokens, const Cache& cache) {
   Index checked = 0;  // pages of the current sequence
   for (Index token = 0; token < tokens; ++token) {
@@ -27,7 +42,7 @@ void check_placement(const Placement& at, Index tokens, const Cache& cache) {
   }
 }
 
-void check_positions(const Placement& at, Index tokens, const Rows& rope) {
+void check_positions(const Placement& at, Index tokens, const Table<float>& rope) {
   for (Index token = 0; token < tokens; ++token) {
     check_range("position", at.positions[token], "the rope table", rope.count);
   }

@@ -6,11 +6,14 @@
 
 namespace shardline {
 
+// Throws std::out_of_range unless each chunk lies within the table of tokens.
+void expand_chunks(Chunks chunks, Table<std::int32_t> tokens, Inputs inputs, Count count);
+
 // Throws std::out_of_range unless each token's row, position and pages so far all exist.
 void check_placement(const Placement& at, Index tokens, const Cache& cache);
 
 // Throws std::out_of_range unless the rope table has each token's position.
-void check_positions(const Placement& at, Index tokens, const Rows& rope);
+void check_positions(const Placement& at, Index tokens, const Table<float>& rope);
 
 // Throws std::out_of_range unless each slot's choice is a group or -1.
 void check_choices(Array<std::int32_t> choices, const Groups& groups);

@@ -1,0 +1,26 @@
+"""The GPU's kernels in Triton's interpreter: very slow, but with no GPU and no C++ extension."""
+
+import os
+
+import torch
+
+from shardline_shard.collectives.epoch import Epoch
+from shardline_shard.collectives.forming import form_collective
+from shardline_shard.collectives.interface import Collective
+from shardline_shard.devices.host import HostDevice
+from shardline_shard.settings import ShardSettings
+
+
+class InterpreterDevice(HostDevice):
+    def __init__(self, settings: ShardSettings) -> None:
+        super().__init__(settings)
+        os.environ["TRITON_INTERPRET"] = "1"  # read as the kernels are defined
+        from shardline_kernels import gpu
+
+        self.kernels = gpu
+
+    def dtypes(self, stored: torch.dtype) -> tuple[torch.dtype, torch.dtype]:
+        return torch.float32, torch.float32  # Its bfloat16 arithmetic is wrong.
+
+    def form(self, epoch: Epoch) -> Collective:
+        return form_collective(epoch, self._settings, can_share_memory=False)
