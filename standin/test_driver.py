@@ -73,6 +73,17 @@ def test_what_a_graph_holds_is_counted_apart():
     assert replaying == Counts(graphs=1)
 
 
+def test_a_graph_may_not_outlive_its_input():
+    x, graph = torch.empty(32 << 20, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        _clear[1,](x)
+    graph.replay()
+    del x
+    torch.cuda.empty_cache()
+    with pytest.raises(torch.AcceleratorError, match="illegal memory access"):
+        graph.replay()
+
+
 def test_reading_a_tensor_waits_and_gives_zeros():
     x = torch.ones(2, device="cuda")
     with counting() as counts:

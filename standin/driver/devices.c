@@ -161,6 +161,11 @@ CUresult cuDeviceGetP2PAttribute(int *value, CUdevice_P2PAttribute, CUdevice gpu
   return *value = 1, 0;  // as over NVLink
 }
 
+// NVIDIA's own libraries ask for the driver's private interfaces. NVRTC can do without them.
+CUresult cuGetExportTable(const void **table, const CUuuid *) {
+  return *table = NULL, CUDA_ERROR_NOT_SUPPORTED;
+}
+
 CUresult cuGetProcAddress(const char *name, void **function, int, cuuint64_t,
                           CUdriverProcAddressQueryResult *status) {
   char newer[128];

@@ -15,6 +15,7 @@ typedef struct {
   size_t size;
   Space space;
   int gpu;
+  bool freed;  // Graphs may still point to it.
 } Block;
 
 static void *blocks;  // a tree, by address
@@ -28,6 +29,13 @@ static int compare(const void *first, const void *second) {
 static Block block_at(const void *address) {
   LOCKED;
   Block **found = tfind(&(Block){(char *)address, 1}, &blocks, compare);
+  return found ? **found : (Block){.space = PAGEABLE};
+}
+
+static Block block_in_use(const void *address) {
+  LOCKED;
+  Block **found = tfind(&(Block){(char *)address, 1}, &blocks, compare);
+  if (found) need_at_replay(&(*found)->freed);
   return found ? **found : (Block){.space = PAGEABLE};
 }
 
@@ -46,8 +54,7 @@ static int forget(void *start, Space space) {
     return refuse(cudaErrorInvalidValue, "freeing what was not allocated");
   if (space == DEVICE) used[block->gpu] -= block->size;
   tdelete(block, &blocks, compare);
-  free(block);
-  return 0;
+  return block->freed = true, 0;
 }
 
 static void *reserve(size_t size, int protection) {
@@ -71,7 +78,7 @@ static int release(void *start, Space space) {
 
 static size_t free_bytes(void) { return GPU_BYTES - CONTEXT_BYTES - used[current_gpu()]; }
 
-bool gpu_can_reach(const void *address) { return block_at(address).space != PAGEABLE; }
+bool gpu_can_reach(const void *address) { return block_in_use(address).space != PAGEABLE; }
 
 static int check_range(Block block, const void *start, size_t size) {
   if (block.space == PAGEABLE || (char *)start + size <= block.start + block.size) return 0;
@@ -79,7 +86,7 @@ static int check_range(Block block, const void *start, size_t size) {
 }
 
 static int copy(void *to, const void *from, size_t size, CUstream stream) {
-  Block target = block_at(to), source = block_at(from);
+  Block target = block_in_use(to), source = block_in_use(from);
   TRY(check_range(target, to, size) ?: check_range(source, from, size));
   const char *name = source.space < DEVICE ? "upload" : target.space < DEVICE ? "download" : "copy";
   TRY(enqueue(stream, COPIES, name));
@@ -89,7 +96,7 @@ static int copy(void *to, const void *from, size_t size, CUstream stream) {
 }
 
 static int fill(void *to, int byte, size_t size, CUstream stream) {
-  Block target = block_at(to);
+  Block target = block_in_use(to);
   if (size && target.space == PAGEABLE)
     return refuse(cudaErrorInvalidValue, "a memset of memory that the GPU cannot reach");
   TRY(check_range(target, to, size) ?: enqueue(stream, MEMSETS, "memset"));
@@ -142,6 +149,11 @@ cudaError_t cudaMemcpy(void *to, const void *from, size_t size, enum cudaMemcpyK
 
 cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t size, enum cudaMemcpyKind,
                             cudaStream_t stream) {
+  return noted(copy(to, from, size, stream));
+}
+
+cudaError_t cudaMemcpyPeerAsync(void *to, int, const void *from, int, size_t size,
+                                cudaStream_t stream) {
   return noted(copy(to, from, size, stream));
 }
 

@@ -1,5 +1,5 @@
 // NCCL's calls, under torch's real process group. No rank talks to another.
-// The real library has a CUDA runtime linked into it, which needs the real driver.
+// The real library has a CUDA runtime linked into it, which needs the driver's private interfaces.
 #include "standin.h"
 
 // nccl.h needs nothing of these two headers, and they need one that no wheel of torch's has.

@@ -12,7 +12,7 @@
 #include <string.h>
 
 // A function of any signature that has nothing to do.
-#define SUCCEEDS(name)                     \
+#define SUCCEEDS(name)                      \
   int succeeds_##name(void) __asm__(#name); \
   int succeeds_##name(void) { return 0; }
 
@@ -42,11 +42,12 @@ int refuse(int error, const char *why);  // says why on stderr, and returns the 
 int noted(int error);                    // keeps it for cudaGetLastError, and returns it
 
 // memory.c
-bool gpu_can_reach(const void *address);
+bool gpu_can_reach(const void *address);  // for work that is about to be queued
 
 // streams.c
 int enqueue(CUstream stream, Kind kind, const char *name);
 void hold_while_captured(CUstream stream, int *holders);  // adds one, until the graph is destroyed
+void need_at_replay(const bool *freed);  // if this thread is capturing
 int unsafe_in_capture(const char *why);
 int wait_for_gpu(const char *why);
 

@@ -40,7 +40,7 @@ struct CUgraph_st {
   bool spoiled;
   int references;  // the graph itself, and each executable made from it
   size_t nodes;
-  Link *streams, *events, *holders;
+  Link *streams, *events, *holders, *memory;
   Graph *next;  // of the captures under way
 };
 
@@ -96,6 +96,15 @@ void hold_while_captured(Stream *stream, int *holders) {
   if (capture) push(&capture->holders, holders), ++*holders;
 }
 
+void need_at_replay(const bool *freed) {
+  Graph *capture = captures;
+  while (capture && !pthread_equal(capture->thread, pthread_self())) capture = capture->next;
+  if (!capture) return;
+  for (Link *link = capture->memory; link; link = link->next)
+    if (link->item == freed) return;
+  push(&capture->memory, (void *)freed);
+}
+
 int unsafe_in_capture(const char *why) {
   LOCKED;
   if (thread_mode == cudaStreamCaptureModeRelaxed) return 0;
@@ -131,7 +140,8 @@ cudaError_t cudaStreamSynchronize(Stream *stream) {
   LOCKED;
   const char *why = "waiting for a stream during a capture";
   Graph *capture = resolve(stream)->capture;
-  return noted(capture ? spoil(capture, cudaErrorStreamCaptureUnsupported, why) : wait_for_gpu(why));
+  if (capture) return noted(spoil(capture, cudaErrorStreamCaptureUnsupported, why));
+  return noted(wait_for_gpu(why));
 }
 
 cudaError_t cudaStreamQuery(Stream *stream) { return cudaStreamSynchronize(stream); }
@@ -161,7 +171,7 @@ cudaError_t cudaStreamWaitEvent(Stream *stream, Event *event, unsigned flags) {
   if (stream->capture && stream->capture != capture)
     return noted(spoil(capture, cudaErrorStreamCaptureMerge, "one capture waits for another"));
   if (stream == &default_streams[stream->gpu])
-    return noted(spoil(capture, cudaErrorStreamCaptureImplicit, "the default stream joins a capture"));
+    return noted(spoil(capture, cudaErrorStreamCaptureImplicit, "capturing the default stream"));
   if (!stream->capture) stream->capture = capture, push(&capture->streams, stream);
   if (stream != event->stream && event->captured > event->stream->joined)
     event->stream->joined = event->captured;
@@ -200,7 +210,7 @@ cudaError_t cudaEventRecord(Event *event, Stream *stream) {
 
 static int check_readable(Event *event) {
   if (event->capture)
-    return spoil(event->capture, cudaErrorCapturedEvent, "reading an event that a capture recorded");
+    return spoil(event->capture, cudaErrorCapturedEvent, "reading an event of a capture");
   return unsafe_in_capture("reading an event during a capture");
 }
 
@@ -296,6 +306,9 @@ cudaError_t cudaGraphExecDestroy(cudaGraphExec_t exec) { return cudaGraphDestroy
 cudaError_t cudaGraphLaunch(cudaGraphExec_t exec, Stream *stream) {
   LOCKED;
   TRY(noted(enqueue(stream, GRAPHS, "graph")));
+  for (Link *link = ((Graph *)exec)->memory; link; link = link->next)
+    if (*(bool *)link->item)
+      return noted(refuse(cudaErrorIllegalAddress, "a graph uses memory that was freed"));
   long time = now();
   for (Link *link = ((Graph *)exec)->events; link; link = link->next) {  // the last first
     Event *event = link->item;
