@@ -1,6 +1,7 @@
 """What the kernels become on sm_80 and sm_90."""
 
 import re
+from unittest import mock
 
 import pytest
 import torch
@@ -82,8 +83,10 @@ def test_no_family_needs_a_kernel_that_was_not_compiled_beforehand(tmp_path, fam
     from tests.rig.compiling import captured_launches, variant
     from tests.rig.local import LocalEngine
 
-    engine = LocalEngine(FAMILIES[family](tmp_path), tp=2, enforce_eager=True)
-    layout, device = Layout(2, engine.runner._model.width, torch.float32), torch.device("cpu")
+    with mock.patch("shardline_shard.devices.cpu.CpuDevice.prepare") as prepare:
+        engine = LocalEngine(FAMILIES[family](tmp_path), tp=2, enforce_eager=True)
+    _, dtype, width = prepare.call_args.args  # all that a GPU knows when it compiles
+    layout, device = Layout(2, width, dtype), torch.device("cpu")
     group = PeerGroup(layout, 0x7F00_0000_0000, 0, device, 128, patience=1)
 
     class Launching(Alone):
