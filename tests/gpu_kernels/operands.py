@@ -1,8 +1,12 @@
 """Operands that expose a kernel's stray reads and writes. Random values are drawn on the CPU."""
 
+from itertools import accumulate
+
 import pytest
 import torch
 import triton
+
+from shardline_kernels import Placement
 
 DEVICE = torch.device("cpu" if triton.knobs.runtime.interpret else "cuda")
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
@@ -44,6 +48,21 @@ def vast(shape, dtype, device, folder):
         return torch.empty(shape, dtype=dtype, device=device)
     size = torch.Size(shape).numel()
     return torch.from_file(str(folder / "vast"), True, size, dtype=dtype).view(shape)
+
+
+def placement(step, page_table, device, tokens=0, sequences=0):
+    """A step maps each sequence's row to the positions of its new tokens. It is padded to `tokens`
+    and `sequences`, and is decode-only if its shapes allow."""
+    lengths = [len(positions) for positions in step.values()]
+    padding = [0] * (tokens - sum(lengths))
+    columns = (
+        [position for positions in step.values() for position in positions] + padding,
+        [row for row, positions in step.items() for _ in positions] + padding,
+        [0, *accumulate(lengths + [0] * (sequences - len(step)))],
+    )
+    positions, rows, starts = (torch.tensor(c, dtype=torch.int32, device=device) for c in columns)
+    decode_only = set(lengths) == {1} and len(starts) - 1 == len(rows)
+    return Placement(positions, rows, page_table.to(device), starts, decode_only)
 
 
 def random(*shape, dtype):

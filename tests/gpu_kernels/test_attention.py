@@ -1,10 +1,9 @@
 from dataclasses import replace
-from itertools import accumulate
 
 import pytest
 import torch
 
-from shardline_kernels import Placement, gpu, reference
+from shardline_kernels import gpu, reference
 from shardline_kernels.gpu import tiles
 from tests.gpu_kernels.operands import (
     assert_close,
@@ -15,24 +14,13 @@ from tests.gpu_kernels.operands import (
     full,
     moved,
     on_a_gpu,
+    placement,
     random,
     realistic,
     vast,
 )
 
 pytestmark = pytest.mark.triton
-
-
-def placement(step, page_table, device):
-    """A step maps each sequence's row to the positions of its new tokens."""
-    lengths = [len(positions) for positions in step.values()]
-    columns = (
-        [position for positions in step.values() for position in positions],
-        [row for row, positions in step.items() for _ in positions],
-        [0, *accumulate(lengths)],
-    )
-    positions, rows, starts = (torch.tensor(c, dtype=torch.int32, device=device) for c in columns)
-    return Placement(positions, rows, page_table.to(device), starts, set(lengths) == {1})
 
 
 class Layer:
@@ -72,13 +60,20 @@ class Layer:
         assert torch.equal(self.slots().isnan().cpu(), self.oracle.isnan())
         assert_close(self.slots().nan_to_num(), exact(self.oracle.nan_to_num()))
 
-    def check_attention(self, step, spread=1, **options):
-        at, oracle_at = (placement(step, self.table, device) for device in (self.device, "cpu"))
+    def check_attention(self, step, spread=1, padded=(0, 0), **options):
+        """Returns the most splits that each kind of tile took."""
+        at = placement(step, self.table, self.device, *padded)
         q = fenced(spread * random(len(at.rows), self.widths[0], dtype=self.dtype), self.device)
-        out, expected = blank(*q.shape, self.dtype, self.device), exact(q)
-        reference.attend(exact(q), self.oracle, oracle_at, self.scale, expected, **options)
+        out, expected = blank(*q.shape, self.dtype, self.device), self.expected(q, step, **options)
         gpu.attend(q, self.cache, at, self.scale, out, **options)
-        assert_matches(out, expected)
+        assert_matches(out[: len(expected)], expected)
+        return [int(plan.items[:, -1].max()) for plans in at.plans.values() for plan in plans]
+
+    def expected(self, q, step, **options):
+        at = placement(step, self.table, "cpu")
+        q, out = exact(q[: len(at.rows)]), exact(q[: len(at.rows)])
+        reference.attend(q, self.oracle, at, self.scale, out, **options)
+        return out
 
 
 def mixed(heads, kv_heads, head_size, dtype, device):
@@ -183,19 +178,74 @@ def test_every_prefill_gets_its_tiles_wherever_it_starts(lengths, device):
     layer.check_attention({row: range(length) for row, length in enumerate(lengths)})
 
 
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_size", "dtype", "options"),
+    [
+        (6, 2, 20, torch.float16, {}),
+        full(4, 1, 16, torch.bfloat16, {"window": 700, "softcap": 4}),
+        full(4, 1, 16, torch.float32, {}),
+        full(1, 1, 256, torch.float16, {"window": 650}),
+        full(17, 1, 8, torch.float16, {}),
+        realistic(32, 8, 128, torch.bfloat16, {}),
+    ],
+)
+def test_chunks_drafts_and_decodes_on_long_prefixes_are_split_and_merged(
+    heads, kv_heads, head_size, dtype, options, device, monkeypatch
+):
+    """The long chunk has two tiles, and crosses into a tile of keys that its start cannot see."""
+    monkeypatch.setattr(tiles, "sm_count", lambda device: 16 * kv_heads)
+    step = {2: range(12), 0: range(810, 855), 4: range(3, 4), 1: range(700, 707), 3: [449]}
+    layer = Layer(heads, kv_heads, head_size, [855, 707, 12, 450, 4], dtype, device)
+    assert min(layer.check_attention(step, spread=3, padded=(70, 9), **options)) > 1
+
+
+@pytest.mark.parametrize("tokens", [1, full(9)])
+def test_more_splits_than_the_merge_takes_at_once(tokens, device, monkeypatch):
+    monkeypatch.setattr(tiles, "sm_count", lambda device: 40)
+    context = 2500 if tokens == 1 else 1500
+    layer = Layer(4, 1, 16, [context], torch.float16, device)
+    splits = layer.check_attention({0: range(context - tokens, context)}, spread=3)
+    assert splits[-1] > (32 if tokens == 1 else 8)
+
+
+def test_a_split_may_lie_wholly_outside_some_queries_windows(device, monkeypatch):
+    monkeypatch.setattr(tiles, "sm_count", lambda device: 16)
+    layer = Layer(1, 1, 16, [1100], torch.float16, device)
+    assert layer.check_attention({0: range(970, 1100)}, window=400, softcap=4)[-1] >= 4
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), full((3, 2, 1, 0)), full((1, 3, 0, 2))])
+def test_sequences_of_every_kind_come_in_any_order(order, device):
+    chunks = [range(20, 29), range(70, 71), range(30, 38), range(5, 7)]
+    layer = Layer(4, 1, 16, [chunk.stop for chunk in chunks], torch.float16, device)
+    layer.check_attention({row: chunks[row] for row in order}, padded=(32, 32))
+
+
+@pytest.mark.parametrize("padded", [(4, 4), (40, 3)], ids=["decode-only", "mixed"])
+def test_padding_is_left_alone_even_if_there_is_nothing_else(padded, device):
+    layer = Layer(2, 1, 16, [0, 200, 9], torch.float16, device)
+    layer.check_attention({1: [199], 2: [8]}, padded=padded)
+    layer.check_attention({}, padded=padded)
+
+
 def test_padding_tokens_may_share_one_slot(device):
-    layer = Layer(2, 1, 16, [40, 0], torch.float16, device)
-    at = placement({0: range(39, 40), 1: [0, 0, 0]}, layer.table, device)
-    at = replace(at, starts=torch.arange(5, dtype=torch.int32, device=device), decodes=4)
+    layer, step = Layer(2, 1, 16, [0, 40], torch.float16, device), {1: [39]}
+    at = placement(step, layer.table, device, tokens=4, sequences=4)
     q, k, v = random(4, 64, dtype=torch.float16).to(device).split(layer.widths, dim=1)
     out = torch.empty_like(q)
     gpu.rotate_and_cache(q, k, v, layer.rope.to(device), at, layer.cache)
     gpu.attend(q, layer.cache, at, layer.scale, out)
+    layer.oracle = exact(layer.slots())
+    assert_close(out[:1], layer.expected(q, step))
 
-    expected, alone = exact(q[:1]), placement({0: range(39, 40)}, layer.table, "cpu")
-    reference.attend(exact(q[:1]), exact(layer.slots()), alone, layer.scale, expected)
-    assert_close(out[:1], expected)
-    assert out.isfinite().all()
+
+def test_layers_with_different_windows_share_a_placement(device):
+    layer, step = Layer(2, 1, 16, [200], torch.float16, device), {0: [199]}
+    at, q = placement(step, layer.table, device), random(1, 32, dtype=torch.float16).to(device)
+    out = torch.empty_like(q)
+    for window in (20, None, 20):
+        gpu.attend(q, layer.cache, at, layer.scale, out, window=window)
+        assert_close(out, layer.expected(q, step, window=window))
 
 
 @pytest.mark.parametrize("rotary", [False, True])
@@ -224,7 +274,7 @@ def test_attention_over_an_fp8_cache_matches_the_reference(head_size, fp8_units,
     layer, step = mixed(2, 1, head_size, dtype, device)
     layer.cache = layer.cache.to(torch.float8_e4m3fn)
     layer.oracle = layer.oracle.to(torch.float8_e4m3fn).to(dtype)
-    layer.check_attention(step)
+    assert layer.check_attention(step)[0] > 1
 
 
 def test_a_head_too_large_is_refused_by_name(device):
@@ -258,18 +308,33 @@ def test_long_prefills_of_llamas_shape_match_the_reference(window, device):
     layer.check_attention(step, spread=3, window=window)
 
 
+DECODE_STEPS = [{0: [8999]}, {1: [5], 0: [1024], 2: [2999]}, {}, {3: [0]}]
+MIXED_STEPS = [
+    {0: range(8984, 9000)},
+    {1: [2000], 2: range(120), 0: [8999], 3: range(50, 55)},
+    {},
+    {2: range(2900, 3000), 0: range(7000, 7008), 1: range(20)},
+]
+
+
 @on_a_gpu
-def test_a_captured_decode_replays_at_any_context_length(device):
-    layer = Layer(32, 8, 128, [9000], torch.bfloat16, device)
-    at = placement({0: [0]}, layer.table, device)
-    q = 3 * random(1, 4096, dtype=torch.bfloat16).to(device)
-    out, graph = torch.empty_like(q), torch.cuda.CUDAGraph()
-    gpu.attend(q, layer.cache, at, layer.scale, out)
+@pytest.mark.parametrize(
+    ("padded", "steps"), [((4, 4), DECODE_STEPS), ((128, 64), MIXED_STEPS)], ids=["decode", "mixed"]
+)
+def test_a_step_captured_empty_replays_with_any_contents(padded, steps, device):
+    layer = Layer(32, 8, 128, [9000, 3000, 3000, 60], torch.bfloat16, device)
+    at = replace(placement({}, layer.table, device, *padded), decode_only=steps is DECODE_STEPS)
+    q = 3 * random(padded[0], 4096, dtype=torch.bfloat16).to(device)
+    out, eager, graph = torch.empty_like(q), torch.empty_like(q), torch.cuda.CUDAGraph()
+    gpu.attend(q, layer.cache, replace(at), layer.scale, out)
     with torch.cuda.graph(graph):
-        gpu.attend(q, layer.cache, at, layer.scale, out)
-    for position in (8999, 5, 1024):
-        at.positions.fill_(position)
+        gpu.attend(q, layer.cache, replace(at), layer.scale, out)
+    for step in steps:
+        contents = placement(step, layer.table, device, *padded)
+        for column in ("positions", "rows", "starts"):
+            getattr(at, column).copy_(getattr(contents, column))
         graph.replay()
-        expected, oracle_at = exact(q), placement({0: [position]}, layer.table, "cpu")
-        reference.attend(exact(q), layer.oracle, oracle_at, layer.scale, expected)
-        assert_close(out, expected)
+        gpu.attend(q, layer.cache, replace(at), layer.scale, eager)
+        expected = layer.expected(q, step)
+        assert_close(out[: len(expected)], expected)
+        assert torch.equal(out[: len(expected)], eager[: len(expected)])

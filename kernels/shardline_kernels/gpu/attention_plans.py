@@ -50,8 +50,10 @@ def plan(q: Tensor, cache: Tensor, at: Placement, window: int | None) -> list[Pl
             takers * triton.cdiv(longest * group, tile.queries),
             (len(q) * group + takers * (tile.queries - 1)) // tile.queries,
         )
-        # Even a program with no work takes time, and a few tiles divide one wave well enough.
-        at_once, waves = wave(tile, q.device), min(triton.cdiv(tiles, 4), tile.waves)
+        # Even a program with no work takes time. So there are only enough waves that splitting
+        # every tile once more would add a sixteenth.
+        at_once = wave(tile, q.device)
+        waves = min(triton.cdiv(16 * tiles * kv_heads, at_once), tile.waves)
         key_tiles = triton.cdiv(at.page_table.shape[1] * page_tokens, tile.keys)
         most_splits = min(waves * at_once // kv_heads, tiles * key_tiles)
         items = at.starts.new_empty(tiles + most_splits, _FIELDS.value)
@@ -62,17 +64,18 @@ def plan(q: Tensor, cache: Tensor, at: Placement, window: int | None) -> list[Pl
             sequences,
             shortest,
             longest,
+            group,
+            tile.queries,
+            tile.keys,
+            tile.merged_splits,
             window,
             at_once / kv_heads,
             most_splits,
             items,
             len(items),
-            GROUP=group,
             PAGE_TOKENS=page_tokens,
-            QUERIES=tile.queries,
-            KEYS=tile.keys,
-            MERGED_SPLITS=tile.merged_splits,
             num_warps=8,
+            maxnreg=255,  # left to itself, ptxas would rather spill than pass 128
         )
         plans.append(Plan(tile, items, most_splits))
     return plans
@@ -92,19 +95,13 @@ def load_item(items: tl.tensor, item: tl.tensor) -> tl.tuple:
     )  # fmt: skip
 
 
+# It runs only once a step, so one binary serves both tiles, which saves time at start-up.
 @triton.jit(
     do_not_specialize=[
-        "starts",
-        "positions",
-        "rows",
-        "sequences",
-        "shortest",
-        "longest",
-        "window",
-        "most_splits",
-        "room",
+        "starts", "positions", "rows", "sequences", "shortest", "longest", "group", "queries",
+        "keys", "merged_splits", "window", "most_splits", "room",
     ]
-)
+)  # fmt: skip
 def _plan(
     starts: tl.tensor,
     positions: tl.tensor,
@@ -112,23 +109,21 @@ def _plan(
     sequences: tl.tensor,
     shortest: tl.tensor,
     longest: tl.tensor,
+    group: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    merged_splits: tl.tensor,
     window: tl.tensor,
     wave_items: tl.tensor,
     most_splits: tl.tensor,
     items: tl.tensor,
     room: tl.tensor,
-    GROUP: tl.constexpr,
     PAGE_TOKENS: tl.constexpr,
-    QUERIES: tl.constexpr,
-    KEYS: tl.constexpr,
-    MERGED_SPLITS: tl.constexpr,
 ) -> None:
     """Lists the sequences of `shortest` to `longest` tokens. Every program chooses the same span,
     and then writes its own block of items."""
-    step = starts, positions, sequences, shortest, longest
-    span, listed = _choose_span(
-        step, window, wave_items, most_splits, GROUP, PAGE_TOKENS, QUERIES, KEYS, MERGED_SPLITS
-    )
+    step = starts, positions, sequences, shortest, longest, group, queries, keys
+    span, listed = _choose_span(step, merged_splits, window, wave_items, most_splits, PAGE_TOKENS)
 
     # Splits fill the list from the front, and whole contexts from the back. So the longest items
     # start first: the splits, and then the later tiles of a prompt.
@@ -136,7 +131,7 @@ def _plan(
     sequence, index, splits = tl.zeros_like(item), tl.zeros_like(item), tl.zeros_like(item)
     front, back = tl.zeros_like(listed), listed
     for first in range(0, sequences, _BLOCK):
-        tiles, cached, _ = _measure(step, first, window, GROUP, PAGE_TOKENS, QUERIES, KEYS)
+        tiles, cached, _ = _measure(step, first, window, PAGE_TOKENS)
         cuts = tl.cdiv(cached, span)
         split_items, whole_items = tl.where(cuts > 1, tiles * cuts, 0), tl.where(cuts > 1, 0, tiles)
         from_front = item[:, None] - (front + tl.cumsum(split_items, 0) - split_items)[None, :]
@@ -150,17 +145,17 @@ def _plan(
 
     real, splits = item < listed, tl.maximum(splits, 1)
     token = tl.load(starts + sequence, real, other=0)
-    count = (tl.load(starts + sequence + 1, real, other=0) - token) * GROUP
-    tile_count = tl.maximum(tl.cdiv(count, QUERIES), 1)
-    split, query = index // tile_count, index % tile_count * QUERIES
-    last_query = tl.minimum(query + QUERIES, count) - 1
-    earliest = tl.load(positions + token + query // GROUP, real, other=0)
+    count = (tl.load(starts + sequence + 1, real, other=0) - token) * group
+    tile_count = tl.maximum(tl.cdiv(count, queries), 1)
+    split, query = index // tile_count, index % tile_count * queries
+    last_query = tl.minimum(query + queries, count) - 1
+    earliest = tl.load(positions + token + query // group, real, other=0)
     start = first_key(earliest, window, PAGE_TOKENS)
-    end = tl.load(positions + token + last_query // GROUP, real, other=0) + 1
-    key_tiles = tl.cdiv(end - start, KEYS)
+    end = tl.load(positions + token + last_query // group, real, other=0) + 1
+    key_tiles = tl.cdiv(end - start, keys)
     start, end = (
-        start + key_tiles * split // splits * KEYS,
-        tl.minimum(start + key_tiles * (split + 1) // splits * KEYS, end),
+        start + key_tiles * split // splits * keys,
+        tl.minimum(start + key_tiles * (split + 1) // splits * keys, end),
     )
     fields = token, count, tl.load(rows + token, real, other=0), query, start, end, split, splits
     for field in tl.static_range(_FIELDS):
@@ -170,30 +165,28 @@ def _plan(
 @triton.jit
 def _choose_span(
     step: tl.tuple,
+    merged_splits: tl.tensor,
     window: tl.tensor,
     wave_items: tl.tensor,
     most_splits: tl.tensor,
-    GROUP: tl.constexpr,
     PAGE_TOKENS: tl.constexpr,
-    QUERIES: tl.constexpr,
-    KEYS: tl.constexpr,
-    MERGED_SPLITS: tl.constexpr,
 ) -> tl.tuple:
     """The most tiles of cached keys that one item should take, and how many items that makes.
 
     It tries many spans, since an item too many costs a whole wave. The first splits nothing.
     """
+    sequences, queries, keys = step[2], step[6], step[7]
     work = tl.zeros([_BLOCK], tl.float32)
-    for first in range(0, step[2], _BLOCK):
-        tiles, cached, seen = _measure(step, first, window, GROUP, PAGE_TOKENS, QUERIES, KEYS)
+    for first in range(0, sequences, _BLOCK):
+        tiles, cached, seen = _measure(step, first, window, PAGE_TOKENS)
         work += tiles.to(tl.float32) * (cached + seen) / 2
-    wanted = tl.arange(0, _BLOCK) * wave_items / _SPANS_PER_WAVE
+    wanted = tl.floor(tl.arange(0, _BLOCK) * wave_items / _SPANS_PER_WAVE)
     spans = tl.ceil(tl.minimum(tl.maximum(tl.sum(work), 1.0) / wanted, 2.0**30)).to(tl.int32)
 
     listed, split_items = tl.zeros_like(spans), tl.zeros_like(spans)
     longest_item, most_cuts = tl.zeros_like(spans), tl.zeros_like(spans)
-    for first in range(0, step[2], _BLOCK):
-        tiles, cached, seen = _measure(step, first, window, GROUP, PAGE_TOKENS, QUERIES, KEYS)
+    for first in range(0, sequences, _BLOCK):
+        tiles, cached, seen = _measure(step, first, window, PAGE_TOKENS)
         cuts = tl.cdiv(cached[None, :], spans[:, None])
         listed += tl.sum(tiles[None, :] * cuts, 1)
         split_items += tl.sum(tl.where(cuts > 1, tiles[None, :] * cuts, 0), 1)
@@ -201,8 +194,8 @@ def _choose_span(
         most_cuts = tl.maximum(most_cuts, tl.max(cuts, 1))
 
     # Time is counted in tiles of keys. A partial result is written and read back in float32.
-    waves = tl.ceil(listed / wave_items - 1e-3)
-    merging = split_items / wave_items * (2 * QUERIES / KEYS) + most_cuts / MERGED_SPLITS
+    waves = tl.ceil(listed / wave_items - 1e-3)  # rounding must not add one
+    merging = split_items / wave_items * (2 * queries / keys) + most_cuts / merged_splits
     time = waves * (longest_item + _START_COST) + merging
     best = tl.argmin(tl.where(split_items <= most_splits, time, float("inf")), 0)
     chosen = tl.arange(0, _BLOCK) == best
@@ -211,20 +204,14 @@ def _choose_span(
 
 @triton.jit
 def _measure(
-    step: tl.tuple,
-    first: tl.tensor,
-    window: tl.tensor,
-    GROUP: tl.constexpr,
-    PAGE_TOKENS: tl.constexpr,
-    QUERIES: tl.constexpr,
-    KEYS: tl.constexpr,
+    step: tl.tuple, first: tl.tensor, window: tl.tensor, PAGE_TOKENS: tl.constexpr
 ) -> tl.tuple:
     """For a block of sequences: tiles of queries, and the tiles of keys that the first token sees
     and that the last does. Only the first count decides the splits, so a fresh prompt has none.
 
     A sequence that is spare, or on the other list, has no queries and one tile of keys.
     """
-    starts, positions, sequences, shortest, longest = step
+    starts, positions, sequences, shortest, longest, group, queries, keys = step
     sequence = first + tl.arange(0, _BLOCK)
     start = tl.load(starts + sequence, sequence < sequences, other=0)
     end = tl.load(starts + sequence + 1, sequence < sequences, other=0)
@@ -232,7 +219,7 @@ def _measure(
     earliest = tl.load(positions + start, taken, other=0)
     latest = tl.load(positions + end - 1, taken, other=0)
     return (
-        tl.where(taken, tl.cdiv((end - start) * GROUP, QUERIES), 0),
-        tl.cdiv(earliest + 1 - first_key(earliest, window, PAGE_TOKENS), KEYS),
-        tl.cdiv(latest + 1 - first_key(latest, window, PAGE_TOKENS), KEYS),
+        tl.where(taken, tl.cdiv((end - start) * group, queries), 0),
+        tl.cdiv(earliest + 1 - first_key(earliest, window, PAGE_TOKENS), keys),
+        tl.cdiv(latest + 1 - first_key(latest, window, PAGE_TOKENS), keys),
     )
