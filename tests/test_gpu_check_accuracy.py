@@ -1,5 +1,6 @@
 """The bound of `make gpu-check` passes right kernels in bfloat16, and fails subtly wrong ones."""
 
+import re
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -10,7 +11,7 @@ from benchmarks.gpu_check.families import CASES, measure
 from benchmarks.gpu_check.modes import GPU
 from shardline_kernels import gpu, reference
 from shardline_kernels.gpu import fp8
-from shardline_shard.devices.cpu import CpuDevice
+from shardline_shard.devices.interpreter import InterpreterDevice
 
 FP8 = torch.float8_e4m3fn
 
@@ -126,7 +127,7 @@ def accuracy(tmp_path, monkeypatch):
     monkeypatch.setattr(fp8, "has_units", lambda device: True)
 
     def of(case, kernels, lengths=GPU.family_prompts):
-        class Narrow(CpuDevice):
+        class Narrow(InterpreterDevice):
             def __init__(self, settings):
                 super().__init__(settings)
                 self.kernels = kernels
@@ -134,25 +135,25 @@ def accuracy(tmp_path, monkeypatch):
             def dtypes(self, stored):
                 return torch.bfloat16, torch.bfloat16
 
-        found = measure(case, tmp_path, lengths, GPU.output, make_device=Narrow, kernels="triton")
+        found = measure(case, tmp_path, lengths, GPU.output, make_device=Narrow)
         print(found)
         return found
 
     return of
 
 
-def sampled(names, sample):
-    return [
-        name if name in sample else pytest.param(name, marks=pytest.mark.full) for name in names
-    ]
+def sampled(names, pattern):
+    """The rest are for `make test-full`."""
+    full = pytest.mark.full
+    return [name if re.search(pattern, name) else pytest.param(name, marks=full) for name in names]
 
 
-@pytest.mark.parametrize("case", sampled(CASES, {"llama", "qwen3 moe fp8, blocks", "fp8 cache"}))
+@pytest.mark.parametrize("case", sampled(CASES, "^llama$|blocks|cache"))
 def test_right_kernels_are_within_the_bound(accuracy, case):
     assert accuracy(case, SimpleNamespace(**RIGHT)).is_right
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("fault", sampled(FAULTS, "5%|decode|page|truncated|block"))
 def test_a_wrong_kernel_is_beyond_the_bound(accuracy, fault):
     case, wrong = FAULTS[fault]
     assert not accuracy(case, SimpleNamespace(**RIGHT | wrong)).is_right

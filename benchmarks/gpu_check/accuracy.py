@@ -19,7 +19,7 @@ from tests.rig.oracle import load_reference, reference_logits
 GREEDY = {"temperature": 0, "logprobs": 8, "ignore_eos": True}
 SCORED = GREEDY | {"prompt_logprobs": 8}
 # How many times transformers' error ours may be. The largest of a few hundred errors is noisier.
-FACTORS = {"median": 1.5, "max": 2.5}
+FACTORS = {"median": 1.5, "max": 2}
 FP8, FP8_MAX = torch.float8_e4m3fn, 448
 
 

@@ -3,18 +3,27 @@
 import json
 import re
 import shutil
+from functools import partial
 
 import torch
 from safetensors.torch import save_file
 
 from benchmarks.gpu_check import accuracy
 from shardline_kernels.gpu import fp8
-from tests.rig.checkpoints import edit_weights
+from tests.rig.checkpoints import edit_weights, save_llama
 from tests.rig.families import FAMILIES
 from tests.rig.local import LocalEngine
 from tests.rig.oracle import random_prompt
 
-CASES = [*FAMILIES, "lora", "fp8 cache"]
+# The families' own sizes are odd, and so never reach `_scaled_mm`.
+ALIGNED = {"hidden_size": 64, "intermediate_size": 112, "num_attention_heads": 4}
+CASES = FAMILIES | {
+    "llama fp8, aligned": partial(
+        FAMILIES["llama fp8, channels"], num_key_value_heads=2, **ALIGNED
+    ),
+    "lora": save_llama,
+    "fp8 cache": save_llama,
+}
 SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 64, "kv_cache_tokens": 4096}
 
 
@@ -31,8 +40,7 @@ def check(stage, case):
 
 
 def measure(case, folder, lengths, output, **settings):
-    save = FAMILIES.get(case, FAMILIES["llama"])
-    source = folder = save(folder / "model", dtype=torch.bfloat16, spread=0.1)
+    source = folder = CASES[case](folder / "model", dtype=torch.bfloat16, spread=0.1)
     options = accuracy.SCORED | {"max_tokens": output}
     if case == "lora":
         adapter, source = adapt(folder, folder.with_name("adapter"))
