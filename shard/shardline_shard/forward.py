@@ -4,8 +4,8 @@ A recording knows only its bucket's shapes. Which sequences the step has, their 
 pages are all read on the device, so prompts and streams replay alike, in any mix.
 """
 
-import gc
 from collections.abc import Callable
+from dataclasses import fields
 from functools import partial
 
 import numpy as np
@@ -14,6 +14,7 @@ from torch import Tensor
 from shardline_kernels import Chunks, Inputs, Placement
 from shardline_protos import PAGE_TOKENS
 from shardline_protos import wire_pb2 as wire
+from shardline_shard.columns import Columns
 from shardline_shard.devices.interface import Bucket, Device, Replay
 from shardline_shard.layers.lora import choose_adapters
 from shardline_shard.layers.rank import Rank
@@ -23,32 +24,29 @@ from shardline_shard.rows import Batch, RowTable
 
 class Forward:
     def __init__(
-        self,
-        model: Model,
-        rank: Rank,
-        device: Device,
-        rows: RowTable,
-        capacity: wire.Capacity,
-        eager: bool,
+        self, model: Model, rank: Rank, device: Device, rows: RowTable, capacity: wire.Capacity
     ) -> None:
         self._model, self._rank, self._device, self._rows = model, rank, device, rows
         self._caches = [
             rank.cache(capacity.pages + 1, PAGE_TOKENS, model.heads) for _ in model.layers
         ]
-        # The fields of `Chunks` and of `Inputs`, at addresses that never change.
-        self._no_chunks = np.repeat(np.int32([[0], [rows.spare], [0], [-1]]), capacity.rows + 1, 1)
-        self._chunks = rows.tokens.new_empty(self._no_chunks.shape)
-        self._inputs = rows.tokens.new_empty(4, capacity.step_tokens)
-        self._buckets = [] if eager else device.buckets(capacity)
+        none, spare = np.int32(0), np.int32(rows.spare)
+        self._chunks = Columns(
+            device, capacity.rows + 1, starts=none, rows=spare, positions=none, adapters=none - 1
+        )
+        self._inputs = rows.tokens.new_empty(len(fields(Inputs)), capacity.step_tokens)
+        self._buckets = device.buckets(capacity)
         self._replays: dict[Bucket, Replay] = {}
 
     def prepare(self, batch: Batch) -> Callable[[], Tensor]:
         """Returns a function that gives each token's last hidden state, and perhaps padding."""
         sequences, tokens = len(batch.rows), int(batch.ends[-1])
-        chunks = self._no_chunks.copy()
-        chunks[0, 1:sequences], chunks[0, sequences:] = batch.ends[:-1], tokens
-        chunks[1:, :sequences] = batch.rows, batch.positions, batch.options["adapter"]
-        self._device.write(self._chunks, chunks)
+        starts = np.full(self._rows.spare + 1, tokens)
+        starts[:sequences] = batch.ends - batch.counts
+        adapters = batch.options["adapter"]
+        self._chunks.write(
+            starts=starts, rows=batch.rows, positions=batch.positions, adapters=adapters
+        )
         exact = Bucket(tokens, sequences, decode_only=tokens == sequences)
         for bucket, replay in self._replays.items():
             if bucket.holds(exact):
@@ -57,9 +55,7 @@ class Forward:
 
     def record_ahead(self, on_progress: Callable[[float], None]) -> None:
         """The largest first, so that the rest fit in the memory that it took."""
-        if self._replays or not self._rank.collective.recordable:
-            return
-        self._device.write(self._chunks, self._no_chunks)
+        self._chunks.write()
         replays = {}
         for bucket in reversed(self._buckets):
             replays[bucket] = self._device.record(partial(self._run, bucket), bucket.tokens)
@@ -68,10 +64,9 @@ class Forward:
 
     def forget_recordings(self) -> None:
         self._replays = {}
-        gc.collect()  # A capture that failed may be held by the cycle in its traceback.
 
     def _run(self, bucket: Bucket) -> Tensor:
-        chunks = Chunks(*self._chunks[:, : bucket.sequences + 1])
+        chunks = Chunks(**self._chunks.first(bucket.sequences + 1))
         inputs = Inputs(*self._inputs[:, : bucket.tokens])
         self._rank.kernels.expand_chunks(chunks, self._rows.tokens, inputs)
         if self._rank.adapters:

@@ -1,17 +1,13 @@
 """The sequences that a shard has been told of. The router can rebuild all of it."""
 
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
-from torch import Tensor
 
 from shardline_protos import PAGE_TOKENS
 from shardline_protos import wire_pb2 as wire
-from shardline_shard.devices.interface import Device
-
-Array = NDArray[Any]
+from shardline_shard.devices.interface import Array, Device
 
 NO_LOGPROBS = -1
 # What an admission says, as a row of an array: a step takes whole columns, with no loop in Python.
@@ -26,16 +22,22 @@ _OPTIONS = np.dtype(
         ("top_k", np.int32),
         ("top_p", np.float32),
         ("min_p", np.float32),
-        ("seed", np.uint64),
+        ("seed", np.int64),
         ("repetition", np.float32),
         ("presence", np.float32),
         ("frequency", np.float32),
         ("penalized", np.bool_),
         ("biased", np.bool_),
+        ("adjusted", np.bool_),
         ("needs_all_logits", np.bool_),
     ]
 )
-_BIAS = np.dtype([("token_id", np.int32), ("value", np.float32), ("banned_until", np.int32)])
+
+
+class Bias(NamedTuple):
+    token_ids: Array
+    values: Array
+    banned_until: Array
 
 
 class Batch(NamedTuple):
@@ -60,26 +62,36 @@ class RowTable:
     def __init__(self, capacity: wire.Capacity, device: Device) -> None:
         self.spare = capacity.rows
         rows, length = capacity.rows + 1, capacity.sequence_tokens
-        self.tokens = torch.empty(rows, length, dtype=torch.int32, device=device.place)
-        self.pages = self.tokens.new_zeros(rows, -(-length // PAGE_TOKENS))
+        pages = -(-length // PAGE_TOKENS)
+        # One allocation, so that one launch can write to both tables.
+        self._both = torch.empty(rows * (length + pages), dtype=torch.int32, device=device.place)
+        self.tokens, self.pages = (
+            table.view(rows, -1) for table in self._both.split([rows * length, rows * pages])
+        )
+        self.pages.zero_()
         self.tokens[self.spare].zero_()
         self.pages[self.spare].fill_(capacity.pages)
         self.options = np.zeros(capacity.rows, _OPTIONS)
-        self.biases: dict[int, Array] = {}  # of the rows that have any
+        self.biases: dict[int, Bias] = {}  # of the rows that have any
         self.admissions = 0  # so far
         self._device = device
 
     def update(self, step: wire.Step) -> None:
-        """A few launches, however many sequences come."""
-        tokens, pages = _Scatter(self.tokens), _Scatter(self.pages)
+        """One upload and one launch, however many sequences come."""
+        first_page, length, pages = self.tokens.numel(), self.tokens.shape[1], self.pages.shape[1]
+        places, values = [], []
         for admission in step.admissions:
             self._admit(admission)
-            tokens.add_row(admission.row, np.array(admission.token_ids, np.int32))
-            pages.add_row(admission.row, np.array(admission.pages, np.int32))
+            firsts = admission.row * length, first_page + admission.row * pages
+            for first, run in zip(firsts, (admission.token_ids, admission.pages), strict=True):
+                places.append(np.arange(first, first + len(run)))
+                values.append(np.array(run, np.int32))
         if step.new_pages:
-            pages.add(*np.array(step.new_pages, np.int32).reshape(-1, 3).T)
-        tokens.apply(self._device)
-        pages.apply(self._device)
+            rows, indices, new_pages = np.array(step.new_pages, np.int32).reshape(-1, 3).T
+            places.append(first_page + rows.astype(np.int64) * pages + indices)
+            values.append(new_pages)
+        if places:
+            self._both.put_(*self._device.upload(places, values))
 
     def _admit(self, admission: wire.Admission) -> None:
         sampling = admission.sampling
@@ -104,41 +116,25 @@ class RowTable:
             top_k,
             top_p,
             min_p,
-            sampling.seed % 2**64,
+            (sampling.seed + 2**63) % 2**64 - 2**63,  # the same bits, signed
             *penalties,
             penalized,
             biased,
-            bool(truncated or penalized or biased or logprobs != NO_LOGPROBS),
+            penalized or biased,
+            bool(truncated or logprobs != NO_LOGPROBS),
         )
         self.biases.pop(admission.row, None)
         if biased:
-            self.biases[admission.row] = _biases(admission)
+            self.biases[admission.row] = _bias(admission)
         self.admissions += 1
 
 
-def _biases(admission: wire.Admission) -> Array:
+def _bias(admission: wire.Admission) -> Bias:
     values = dict(admission.sampling.logit_bias)
     bans = dict.fromkeys(admission.banned_token_ids, admission.banned_until)
-    return np.array([(t, values.get(t, 0), bans.get(t, 0)) for t in values | bans], _BIAS)
-
-
-class _Scatter:
-    """Writes to a table on the device, gathered so that they take one upload and one launch."""
-
-    def __init__(self, table: Tensor) -> None:
-        self._table, self._width = table, table.shape[1]
-        self._places: list[Array] = []
-        self._values: list[Array] = []
-
-    def add(self, rows: Array, columns: Array, values: Array) -> None:
-        self._places.append(rows.astype(np.int64) * self._width + columns)
-        self._values.append(values)
-
-    def add_row(self, row: int, values: Array) -> None:
-        self._places.append(np.arange(row * self._width, row * self._width + len(values)))
-        self._values.append(values)
-
-    def apply(self, device: Device) -> None:
-        if self._places:
-            places, values = map(np.concatenate, (self._places, self._values))
-            self._table.put_(*device.upload(places, values))
+    ids = [*(values | bans)]
+    return Bias(
+        np.array(ids, np.int32),
+        np.array([values.get(token_id, 0) for token_id in ids], np.float32),
+        np.array([bans.get(token_id, 0) for token_id in ids], np.int32),
+    )

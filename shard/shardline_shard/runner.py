@@ -1,17 +1,19 @@
 """Queues one step on the device: run the model, score, sample. It never waits for the device."""
 
+import gc
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 from torch import Tensor
 
 from shardline_protos import wire_pb2 as wire
 from shardline_shard.collectives.interface import Collective
-from shardline_shard.devices.interface import Device
+from shardline_shard.devices.interface import Array, Device
 from shardline_shard.forward import Forward
 from shardline_shard.layers.rank import Rank
 from shardline_shard.models.interface import Model
-from shardline_shard.rows import Array, Batch, RowTable
+from shardline_shard.rows import Batch, RowTable
 from shardline_shard.sampler import Sampler
 from shardline_shard.scoring import PromptScorer, Scores
 from shardline_shard.stopwatch import Stopwatch
@@ -25,16 +27,14 @@ class Launched:
     stopwatch: Stopwatch
     done: Callable[[], bool]
     samples: Array  # whether each chunk does
-    token_ids: Tensor | None
+    token_ids: Tensor | None  # with padding
     scores: list[Scores]
 
     def result(self) -> wire.StepResult:
         """Only once it is done."""
-        result = wire.StepResult(
-            number=self.step.number,
-            counts=self.samples.astype(int).tolist(),
-            token_ids=[] if self.token_ids is None else self.token_ids.tolist(),
-        )
+        counts = self.samples.view(np.uint8).tolist()
+        token_ids = [] if self.token_ids is None else self.token_ids.tolist()[: sum(counts)]
+        result = wire.StepResult(number=self.step.number, counts=counts, token_ids=token_ids)
         for scores in self.scores:
             scores.add_to(result)
         return result
@@ -49,8 +49,9 @@ class Runner:
         types = rank.weight_dtype, rank.dtype, rank.cache_dtype, rank.place.type
         self.weights = " ".join([*digests, *map(str, types)])
         self._rank, self._device = rank, device
+        self._eager, self._recorded = eager, False
         self._rows = RowTable(capacity, device)
-        self._forward = Forward(model, rank, device, self._rows, capacity, eager)
+        self._forward = Forward(model, rank, device, self._rows, capacity)
         self._sampler = Sampler(rank, device, model.output, self._rows)
         self._score_prompts = PromptScorer(rank, device, model.output, self._rows.tokens)
 
@@ -60,13 +61,19 @@ class Runner:
 
     def join(self, collective: Collective) -> None:
         """Swaps the collective. Rows and pages need no clearing: the router starts them afresh."""
-        if self._rank.size > 1:
-            self._forward.forget_recordings()  # first, since NCCL's abort waits for them to go
+        if self._rank.size > 1:  # First, since NCCL's abort waits for the graphs to go.
+            self._forward.forget_recordings()
+            self._sampler.forget_recordings()
+            self._recorded = False
+            gc.collect()  # A capture that failed may be held by the cycle in its traceback.
         self._rank.collective.close()
         self._rank.collective = collective
 
     def record_ahead(self, on_progress: Callable[[float], None]) -> None:
-        self._forward.record_ahead(on_progress)
+        if not (self._eager or self._recorded) and self.collective.recordable:
+            self._forward.record_ahead(on_progress)
+            self._sampler.record_ahead(lambda: on_progress(1))
+            self._recorded = True
 
     def launch(self, step: wire.Step) -> Launched:
         traced = bool(step.traceparent or step.recorded)

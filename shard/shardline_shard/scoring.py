@@ -8,11 +8,11 @@ from torch import Tensor
 
 from shardline_protos import MAX_LOGPROBS
 from shardline_protos import wire_pb2 as wire
-from shardline_shard.devices.interface import Device
+from shardline_shard.devices.interface import Array, Device
 from shardline_shard.layers.embedding import Output
 from shardline_shard.layers.lora import choose_adapters
 from shardline_shard.layers.rank import Rank
-from shardline_shard.rows import NO_LOGPROBS, Array, Batch
+from shardline_shard.rows import NO_LOGPROBS, Batch
 
 Kind = Literal["prompt", "output"]
 

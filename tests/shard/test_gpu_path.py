@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from shardline.outputs import join
@@ -12,7 +12,7 @@ from shardline_kernels import gpu, reference
 from shardline_protos import wire_pb2 as wire
 from shardline_shard.devices.cpu import CpuDevice
 from shardline_shard.devices.cuda import CudaDevice
-from shardline_shard.devices.interface import Bucket
+from shardline_shard.devices.interface import Bucket, Device
 from shardline_shard.errors import StartError
 from shardline_shard.settings import ShardSettings
 from shardline_shard.warming import warm_up_steps
@@ -29,7 +29,7 @@ GREEDY = {"temperature": 0, "logprobs": 2, "ignore_eos": True}
 class LikeCuda(CpuDevice):
     """CudaDevice's types, buckets, uploads and warm-up. A "graph" is the same call made again."""
 
-    dtypes, buckets = CudaDevice.dtypes, CudaDevice.buckets
+    dtypes, buckets, draw_buckets = CudaDevice.dtypes, CudaDevice.buckets, CudaDevice.draw_buckets
     upload, write = CudaDevice.upload, CudaDevice.write
     kernels = reference
 
@@ -49,6 +49,10 @@ class LikeCuda(CpuDevice):
         return 1 << 24
 
 
+class PaddedDraws(LikeCuda):
+    dtypes, kernels = CpuDevice.dtypes, CpuDevice.kernels
+
+
 class Interpreted(LikeCuda):
     kernels = gpu
 
@@ -60,9 +64,27 @@ def test_every_step_replays_and_its_padding_disturbs_no_sequence(llama):
     requests = [engine.request(p, max_tokens=30 - 2 * n, **GREEDY) for n, p in enumerate(prompts)]
     for prompt, whole in zip(prompts, engine.run(requests), strict=True):
         oracle.assert_greedy_matches(llama, prompt, whole, tolerance=1e-3)
-    assert engine.device.recorded == [40, 32, 16, 11, 8, 4, 2, 1]
-    assert len(engine.device.replayed) == engine.steps
+    assert engine.device.recorded == [40, 32, 16, 11, 8, 4, 2, 1, *(11, 11, 4, 4, 1, 1)]
+    assert len(engine.device.replayed) == 3 * engine.steps  # the model, and the sampler's stages
     assert {1, 11, 40} <= set(engine.device.replayed)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_padded_draws_take_every_option_as_the_cpu_does(llama, ranks):
+    options = [
+        {},
+        {"top_p": 0.8},
+        {"repetition_penalty": 1.5, "frequency_penalty": 0.5, "logprobs": 1},
+        {"logit_bias": {7: 100}, "stop_token_ids": [7], "min_tokens": 5},
+        {"max_tokens": 30},
+    ]
+    outputs = []
+    for device in (CpuDevice, PaddedDraws):
+        engine = LocalEngine(llama, device, ranks, max_num_seqs=16)
+        prompts = (oracle.random_prompt(3 + n) for n in range(len(options)))
+        outputs.append(engine.run([engine.request(next(prompts), seed=1, **o) for o in options]))
+    assert outputs[0] == outputs[1]
+    assert engine.device.replayed
 
 
 @given(st.integers(1, 4096), st.integers(1, 9000), st.data())
@@ -109,10 +131,9 @@ class Meta(Interpreted):
 
     place = torch.device("meta")
 
-    def upload(self, *arrays):
-        return [
-            torch.empty(len(a), dtype=getattr(torch, a.dtype.name), device="meta") for a in arrays
-        ]
+    def upload(self, *columns):
+        with _disable_current_modes():
+            return [tensor.to(self.place) for tensor in Device.upload(self, *columns)]
 
     def write(self, target, array):
         assert target.shape == array.shape
@@ -151,7 +172,7 @@ def test_no_step_waits_for_the_device_or_mixes_it_up_with_the_host(tmp_path, fam
             with OnlyOnDevice():
                 launched = engine.runner.launch(step)
             assert launches
-            assert launched.token_ids.shape == (len(step.rows),)
+            assert len(launched.token_ids) >= len(step.rows)
 
 
 class FakeGpu:

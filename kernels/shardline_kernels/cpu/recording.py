@@ -18,7 +18,7 @@ class Recording:
         """Every tensor of activations in `step` must have the same number of rows for each of its
         `tokens`, since a replay may leave out the last of them."""
         self._tokens = tokens
-        with _ViewsOnly():
+        with _ViewsOnly():  # type: ignore[no-untyped-call]
             self._ops = _native.Recording(step, tokens)
 
     def __call__(self, tokens: int | None = None) -> None:

@@ -2,12 +2,11 @@
 
 import logging
 from collections.abc import Callable
-from typing import Any
+from itertools import accumulate
 from weakref import WeakSet
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from shardline_kernels import gpu
@@ -15,7 +14,7 @@ from shardline_protos import wire_pb2 as wire
 from shardline_shard.collectives.cuda import CudaCollectives
 from shardline_shard.collectives.epoch import Epoch
 from shardline_shard.collectives.interface import Alone, Collective
-from shardline_shard.devices.interface import Bucket, Device, Mark, Replay
+from shardline_shard.devices.interface import Array, Bucket, Column, Device, Mark, Replay, pieces_of
 from shardline_shard.errors import StartError, gibibytes
 from shardline_shard.settings import ShardSettings
 
@@ -105,6 +104,10 @@ class CudaDevice(Device):
             ),
         ]
 
+    def draw_buckets(self, most: int) -> list[int]:
+        """Few will do, since the head is read once whatever the padding."""
+        return sorted({min(n, most) for n in (1, 4, 16, 32, *range(64, most + 64, 64))})
+
     def record(self, forward: Callable[[], Tensor], tokens: int) -> Replay:
         graph, main = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
         # Graphs never run at once, so they share one pool of memory. It dies with the last of them.
@@ -128,18 +131,20 @@ class CudaDevice(Device):
 
         return replay
 
-    def upload(self, *arrays: NDArray[Any]) -> list[Tensor]:
+    def upload(self, *columns: Column) -> list[Tensor]:
         """In one copy."""
-        sizes = [size for array in arrays for size in (array.nbytes, -array.nbytes % _ALIGNMENT)]
-        staged = self._staging((sum(sizes),), torch.uint8)
-        raw, start = staged.numpy(), 0
-        for array in arrays:
-            np.ndarray(len(array), array.dtype, raw, start)[:] = array
-            start += array.nbytes + -array.nbytes % _ALIGNMENT
-        parts = staged.to(self.place, non_blocking=True).split_with_sizes(sizes)[::2]
-        return [part.view(_DTYPES[a.dtype]) for part, a in zip(parts, arrays, strict=True)]
+        each = [*map(pieces_of, columns)]
+        sizes = [sum(piece.nbytes for piece in pieces) for pieces in each]
+        starts = [0, *accumulate(size + -size % _ALIGNMENT for size in sizes)]
+        spans = [slice(start, start + size) for start, size in zip(starts, sizes, strict=False)]
+        staged = self._staging((starts[-1],), torch.uint8)
+        raw = staged.numpy()
+        for pieces, span in zip(each, spans, strict=True):
+            np.concatenate(pieces, out=raw[span].view(pieces[0].dtype))
+        sent = staged.to(self.place, non_blocking=True)
+        return [sent[span].view(_DTYPES[p[0].dtype]) for p, span in zip(each, spans, strict=True)]
 
-    def write(self, target: Tensor, array: NDArray[Any]) -> None:
+    def write(self, target: Tensor, array: Array) -> None:
         staged = self._staging(array.shape, target.dtype)
         staged.numpy()[:] = array
         target.copy_(staged, non_blocking=True)

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -14,11 +15,20 @@ from shardline_protos import wire_pb2 as wire
 from shardline_shard.collectives.epoch import Epoch
 from shardline_shard.collectives.interface import Collective
 
+Array = NDArray[Any]
+
+Column = Array | list[Array]
+"""A one-dimensional array, or several of one type that are to be laid end to end."""
+
 Mark = Any
 """A point in a device's queue of work."""
 
 Replay = Callable[[int], Tensor]
 """Runs a recording again, for a step of so many tokens."""
+
+
+def pieces_of(column: Column) -> list[Array]:
+    return column if isinstance(column, list) else [column]
 
 
 class Bucket(NamedTuple):
@@ -66,15 +76,18 @@ class Device(ABC):
         """The shapes to record, in order of preference. A step that none holds runs from Python."""
         return []
 
+    def draw_buckets(self, most: int) -> list[int]:
+        """The numbers of draws to record the sampler for, if a recording can hold torch's ops."""
+        return []
+
     def record(self, forward: Callable[[], Tensor], tokens: int) -> Replay:
         """Captures the kernels that `forward` calls for a bucket of so many tokens."""
         raise NotImplementedError
 
-    def upload(self, *arrays: NDArray[Any]) -> list[Tensor]:
-        """Dense copies of one-dimensional arrays."""
-        return [torch.from_numpy(array.copy()) for array in arrays]
+    def upload(self, *columns: Column) -> list[Tensor]:
+        return [torch.from_numpy(np.concatenate(pieces_of(column))) for column in columns]
 
-    def write(self, target: Tensor, array: NDArray[Any]) -> None:
+    def write(self, target: Tensor, array: Array) -> None:
         target.copy_(torch.from_numpy(array))
 
     def download(self, x: Tensor) -> Tensor:

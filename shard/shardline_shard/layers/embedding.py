@@ -42,7 +42,8 @@ class Output:
         self, rank: Rank, name: str, tokens: Embedding, tied: bool, softcap: float | None
     ) -> None:
         self._rank, self._softcap, self.share = rank, softcap, tokens.share
-        cuts = [Cut(name, self.share, whole(tokens.table.inputs))]
+        self.width = tokens.table.inputs
+        cuts = [Cut(name, self.share, whole(self.width))]
         self._table = tokens.table if tied else rank.matrix(cuts)
         self._lora = Lora(rank, cuts, "output")
         padded = len(split_padded(self.share.total, 0, rank.size))
@@ -50,7 +51,7 @@ class Output:
         self._all = rank.logit_buffer(padded * rank.size if rank.size > 1 else 0)
 
     def own_logits(self, hidden: Tensor) -> Tensor:
-        out = self._own[: len(hidden), : len(self.share)]
+        out = self.last_logits(len(hidden), of_all_ranks=False)
         self._rank.kernels.linear(hidden, self._table, None, out)
         self._lora(hidden, out)
         if self._softcap:
@@ -61,9 +62,14 @@ class Output:
         own = self.own_logits(hidden)
         if self._rank.size == 1:
             return own
-        out = self._all[: len(hidden)]
-        self._rank.collective.all_gather(self._own[: len(hidden)], out)
-        return out[:, : self.share.total]
+        self._rank.collective.all_gather(self._own[: len(hidden)], self._all[: len(hidden)])
+        return self.last_logits(len(hidden), of_all_ranks=True)
+
+    def last_logits(self, rows: int, of_all_ranks: bool) -> Tensor:
+        """What the last call of one of those returned."""
+        if of_all_ranks and self._rank.size > 1:
+            return self._all[:rows, : self.share.total]
+        return self._own[:rows, : len(self.share)]
 
 
 def ends(
