@@ -11,18 +11,24 @@ import sysconfig
 import venv
 from contextlib import contextmanager
 from importlib import metadata
+from itertools import pairwise
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 import torch
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
+from torch.nn.functional import scaled_dot_product_attention as attention
 
 from benchmarks.gpu_check import packages
 from benchmarks.gpu_check.families import CASES
+from benchmarks.gpu_check.flashinfer_timings import time_both
+from benchmarks.gpu_check.modes import SAMPLE
 from benchmarks.gpu_check.report import LOG_BYTES, Record, Report
 from benchmarks.gpu_check.schedule import STAGES
+from benchmarks.gpu_check.stage import Stage
 from benchmarks.gpu_check.suites import MOST_NAMED
 from tests.rig.processes import is_alive, run, wait_for
 
@@ -247,6 +253,40 @@ def test_over_the_stand_in_only_errors_fail_and_not_comparisons(check):
     results = [row["result"] for row in check.rows()["kernels"]]
     assert results[0] == "RuntimeError: an illegal access"
     assert results[1].startswith(f"1 failed, {MOST_NAMED + 1} not checked")
+
+
+class PlainWrapper:
+    """Either of FlashInfer's wrappers, as its docs describe them, in float64."""
+
+    def __init__(self, workspace, kv_layout, use_tensor_cores=False):
+        assert kv_layout == "HND"
+
+    def plan(self, *operands, q_data_type, kv_data_type, causal=False):
+        *starts, self.bounds, self.pages, self.last, _, _, _, self.page_tokens = operands
+        self.starts = starts[0] if starts else range(len(self.bounds))
+        assert causal == bool(starts)
+
+    def run(self, q, cache):
+        out = torch.empty_like(q)
+        for n, (start, stop) in enumerate(pairwise(self.starts)):
+            pages = self.pages[self.bounds[n] : self.bounds[n + 1]]
+            length = int((len(pages) - 1) * self.page_tokens + self.last[n])
+            k, v = cache[pages].double().permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, :length]
+            seen = torch.ones(stop - start, length).tril(length - int(stop - start)).bool()
+            queries = q[start:stop].double().transpose(0, 1)
+            out[start:stop] = attention(queries, k, v, seen, enable_gqa=True).transpose(0, 1)
+        return out
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize("shape", SAMPLE.attention)
+def test_flashinfer_is_given_the_same_problem_as_our_kernel(tmp_path, shape):
+    wrappers = {
+        f"Batch{phase}WithPagedKVCacheWrapper": PlainWrapper for phase in ("Decode", "Prefill")
+    }
+    record = Record("flashinfer", tmp_path)
+    time_both(Stage(SAMPLE, record), SimpleNamespace(**wrappers), shape)
+    assert record.rows()[0]["apart"] < 0.01
 
 
 def test_a_long_log_keeps_its_start_and_its_end(tmp_path):

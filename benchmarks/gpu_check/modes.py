@@ -158,6 +158,7 @@ STAND_IN = replace(
     prompts=(1, 17, 300),
     family_prompts=(1, 70),
     output=4,
+    families="aligned|blocks|lora|fp8 cache",
     model=_llama(256, 704, 2, 8, 2, 128, vocab_size=512),
     ceiling_side=64,
     streams=4,

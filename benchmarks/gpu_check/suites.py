@@ -31,12 +31,11 @@ def run_tests(stage, what, folder, selection, workers):
     tally = Tally(stage)
     code = pytest.main([*arguments, *selection, folder], [tally])
     counts = tally.counts
-    result = ", ".join(f"{count} {outcome}" for outcome, count in sorted(counts.items()))
     ended = code in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
     if not ended or counts["failed"] or not (counts["passed"] or counts[NOT_CHECKED]):
-        stage.report(what, f"{result or 'no test ran'}; pytest's exit code is {code:d}", "FAILED")
+        stage.report(what, f"{tally}; pytest's exit code is {code:d}", "FAILED")
     else:
-        stage.check(what, result, is_right=True)
+        stage.check(what, str(tally), is_right=True)
 
 
 class Tally:
@@ -44,6 +43,14 @@ class Tally:
 
     def __init__(self, stage):
         self.counts, self._stage = Counter(), stage
+
+    def __str__(self):
+        return (
+            ", ".join(f"{n} {outcome}" for outcome, n in sorted(self.counts.items())) or "none ran"
+        )
+
+    def pytest_keyboard_interrupt(self):
+        self._stage.report("the tests that had ended", str(self), "missed")
 
     def pytest_runtest_logreport(self, report):
         if not report.failed:
