@@ -61,6 +61,7 @@ def attend(
             DIMS=tile.dims,
             num_warps=tile.warps,
             num_stages=tile.stages,
+            maxnreg=tile.registers,
         )
         _merge[(most_splits * kv_heads,)](
             items,

@@ -19,6 +19,11 @@ class Tile(NamedTuple):
     merged_queries: int = 8  # the merge's own tile is of queries and splits
     merged_splits: int = 8
 
+    @property
+    def registers(self) -> int | None:
+        """Each thread's share of an SM's. Left to itself, ptxas spills to fit in more programs."""
+        return 2**16 // (self.resident * self.warps * 32) // 8 * 8 if self.resident > 1 else None
+
 
 # Hopper's wgmma needs 64 queries for every four warps, and reads its operands from shared memory.
 _HOPPER_PREFILL = [Tile(128, 64, 64, 8, 5), Tile(128, 64, 128, 8, 5), Tile(128, 32, 256, 8, 5)]
