@@ -57,9 +57,10 @@ def test_each_kind_of_launch_is_counted():
         y = (x @ x).exp()
         _clear[1,](y)
         host.copy_(y, non_blocking=True)
-    assert counts == Counts(kernels=3, copies=2)
-    upload, matmul, exp, *rest = last_launches(5)
-    assert [upload, matmul, *rest] == ["upload", "cuBLAS matmul", "_clear", "download"]
+        cuda.cudaMemsetAsync(c_void_p(y.data_ptr()), 0, c_size_t(8), None)
+    assert counts == Counts(kernels=3, copies=2, memsets=1)
+    upload, matmul, exp, *rest = last_launches(6)
+    assert [upload, matmul, *rest] == ["upload", "cuBLAS matmul", "_clear", "download", "memset"]
     assert "exp_kernel" in exp
 
 
