@@ -20,7 +20,7 @@ UNITS = {
     "module.cpp": ["-O1"],  # slow to compile, and only glue
     "group.cpp": [],
     "instruction_sets.cpp": [],
-    "placement.cpp": [],
+    "indices.cpp": [],
     "pool.cpp": [],
     "portable.cpp": [],
 }

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 from torch.nn import functional
 
-from shardline_kernels import Draws, Groups, Matrix, Placement, cpu
+from shardline_kernels import Batch, Draws, Groups, Matrix, cpu
 from tests.rig.matrices import pack
 
 LAYERS, HIDDEN, MLP, VOCABULARY = 30, 576, 1536, 49152
@@ -64,9 +64,7 @@ def matrix_products() -> None:
         outs = {outputs: torch.empty(tokens, outputs, dtype=dtype) for outputs, _ in set(MATRICES)}
         return best_ms(lambda: [torch.mm(xs[w.shape[1]], w.T, out=outs[len(w)]) for w in weights])
 
-    heading(
-        "Tokens", "Matrix products", "GB/s", "GFLOP/s", "FP8", "torch float32", "torch bfloat16"
-    )
+    heading("Tokens", "Matmuls", "GB/s", "GFLOP/s", "FP8", "torch float32", "torch bfloat16")
     for tokens in (1, 4, 16, 64, 256):
         ours = time_ours(tokens, packed)
         rate = 2 * parameters / ours / 1e6
@@ -79,21 +77,21 @@ def matrix_products() -> None:
 
 
 def experts(count: int, k: int, tokens: int, layers: int = 8) -> None:
-    """Routing, one product and mixing, against dense products of k weights for the same tokens."""
+    """Routing, one matmul and mixing, against dense matmuls of k weights for the same tokens."""
     weight = torch.randn(1, MLP, HIDDEN).bfloat16()
     sparse = [pack(cpu, weight.expand(count, -1, -1)) for _ in range(layers)]
     dense = [pack(cpu, weight[0].repeat(k, 1)) for _ in range(layers)]
     x, logits = torch.randn(tokens, HIDDEN), torch.randn(tokens, count)
-    choices, shares = torch.empty(tokens, k, dtype=torch.int32), torch.empty(tokens, k)
+    choices, topk_weights = torch.empty(tokens, k, dtype=torch.int32), torch.empty(tokens, k)
     groups = Groups(choices.flatten().clone(), torch.empty(count + 1, dtype=torch.int32))
     slots, out = torch.empty(tokens * k, MLP), torch.empty(tokens, MLP)
 
     def step() -> None:
         for weights in sparse:
-            cpu.choose(logits, True, choices, shares)
+            cpu.topk_softmax(logits, True, choices, topk_weights)
             cpu.group(choices.flatten(), groups)
             cpu.grouped_linear(x, weights, groups, slots)
-            cpu.mix(slots, shares, out)
+            cpu.combine(slots, topk_weights, out)
 
     ours = best_ms(cpu.Recording(step))
     wide = slots.view(tokens, -1)
@@ -108,20 +106,24 @@ def attention(sequences: int, tokens: int, context: int, shared: int = 0) -> Non
     """The last `tokens` of each sequence, in every layer. Torch gets unpaged keys and values."""
     pages = sequences * context // PAGE_TOKENS
     positions = torch.arange(context - tokens, context, dtype=torch.int32)
-    at = Placement(
+    batch = Batch(
         positions.repeat(sequences),
         torch.arange(sequences, dtype=torch.int32).repeat_interleave(tokens),
         torch.randperm(pages, dtype=torch.int32).view(sequences, -1),
         torch.arange(sequences + 1, dtype=torch.int32) * tokens,
         decode_only=tokens == 1,
     )
-    at.page_table[:, : shared // PAGE_TOKENS] = at.page_table[0, : shared // PAGE_TOKENS].clone()
+    batch.page_table[:, : shared // PAGE_TOKENS] = batch.page_table[
+        0, : shared // PAGE_TOKENS
+    ].clone()
     q, out = torch.randn(2, sequences * tokens, HEADS * HEAD_SIZE)
     caches = [cpu.new_cache(pages, PAGE_TOKENS, KV_HEADS, HEAD_SIZE) for _ in range(LAYERS)]
     for cache in caches:
         cache.uniform_(-1, 1)
     ours = best_ms(
-        cpu.Recording(lambda: [cpu.attend(q, cache, at, HEAD_SIZE**-0.5, out) for cache in caches])
+        cpu.Recording(
+            lambda: [cpu.paged_attention(q, cache, batch, HEAD_SIZE**-0.5, out) for cache in caches]
+        )
     )
 
     queries = q.view(sequences, tokens, HEADS, HEAD_SIZE).transpose(1, 2)

@@ -15,7 +15,7 @@ import zmq
 
 from benchmarks.contenders import in_rounds
 from shardline import AsyncClient
-from shardline_protos import BEAT_SECONDS, PROTOCOL_VERSION
+from shardline_protos import HEARTBEAT_SECONDS, PROTOCOL_VERSION
 from shardline_protos import wire_pb2 as wire
 from shardline_protos.inference_pb2 import Sampling
 from shardline_router.request import Request
@@ -47,7 +47,7 @@ class InstantShard:
         epoch, due = wire.Epoch(), 0
         while True:
             if time.monotonic() > due:
-                due, report.number = time.monotonic() + BEAT_SECONDS, report.number + 1
+                due, report.number = time.monotonic() + HEARTBEAT_SECONDS, report.number + 1
                 socket.send(wire.ToRouter(epoch=epoch, report=report).SerializeToString())
             message = wire.ToShard.FromString(socket.recv())  # A ping comes each beat.
             if message.HasField("form"):

@@ -13,7 +13,7 @@ from shardline.telemetry import start_logging, start_tracing
 from shardline_router import errors as router_errors
 from shardline_router.settings import RouterSettings
 from shardline_shard import errors as shard_errors
-from shardline_shard.health import Pulse
+from shardline_shard.service.health import Heartbeat
 from shardline_shard.settings import ShardSettings
 
 if TYPE_CHECKING:
@@ -64,10 +64,10 @@ def become_shard(
     settings: ShardSettings,
     telemetry: TelemetrySettings,
     complain: Callable[[str], None],
-    observe: Callable[[Pulse], None] = lambda _: None,
+    observe: Callable[[Heartbeat], None] = lambda _: None,
 ) -> NoReturn:
     def serve() -> None:
-        from shardline_shard.service import run_shard
+        from shardline_shard.service.shard import run_shard
 
         run_shard(settings, observe)
 

@@ -37,8 +37,8 @@ def forgiving(rehearse):
 
 if __name__ == "__main__":
     prepare_environment()
-    from shardline_shard.collectives.custom import Custom
-    from shardline_shard.worker import Worker
+    from shardline_shard.collectives.gpu.custom import Custom
+    from shardline_shard.service.worker import Worker
 
     Custom._rehearse = forgiving(Custom._rehearse)
     Worker._run = counted(Worker._run)

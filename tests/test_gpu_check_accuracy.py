@@ -21,7 +21,7 @@ def truncated(x):
     return (x.float().view(torch.int32) & -(1 << 20)).view(torch.float32).to(FP8)
 
 
-def with_fp8_units(multiply, narrow=lambda x: x.to(FP8), reach=448):
+def with_fp8_units(matmul, narrow=lambda x: x.to(FP8), reach=448):
     """The reference, with activations rounded as a GPU's FP8 units need them."""
 
     def quantized(x, weights, *rest, **options):
@@ -31,7 +31,7 @@ def with_fp8_units(multiply, narrow=lambda x: x.to(FP8), reach=448):
             pairs = zip(parts, scales, strict=True)
             x = torch.cat([narrow((p / s).clamp(-448, 448)).float() * s for p, s in pairs], 1)
             x = x.bfloat16()
-        multiply(x, weights, *rest, **options)
+        matmul(x, weights, *rest, **options)
 
     return quantized
 
@@ -43,22 +43,24 @@ RIGHT = vars(reference) | {
 
 
 def scores_scaled_by(factor):
-    def attend(q, cache, at, scale, out, **options):
-        reference.attend(q, cache, at, factor * scale, out, **options)
+    def paged_attention(q, cache, batch, scale, out, **options):
+        reference.paged_attention(q, cache, batch, factor * scale, out, **options)
 
-    return {"attend": attend}
+    return {"paged_attention": paged_attention}
 
 
-def window_one_too_wide(q, cache, at, scale, out, window, softcap):
-    reference.attend(q, cache, at, scale, out, window=window + 1, softcap=softcap)
+def window_one_too_wide(q, cache, batch, scale, out, window, softcap):
+    reference.paged_attention(q, cache, batch, scale, out, window=window + 1, softcap=softcap)
 
 
 def blind_to_the_newest_key(where):
-    def attend(q, cache, at, scale, out, **options):
-        positions = (at.positions - where(at).int()).clamp(min=0)
-        reference.attend(q, cache, replace(at, positions=positions), scale, out, **options)
+    def paged_attention(q, cache, batch, scale, out, **options):
+        positions = (batch.positions - where(batch).int()).clamp(min=0)
+        reference.paged_attention(
+            q, cache, replace(batch, positions=positions), scale, out, **options
+        )
 
-    return {"attend": attend}
+    return {"paged_attention": paged_attention}
 
 
 def norm_over_one_too_few(residual, update, weight, eps, out):
@@ -80,12 +82,12 @@ def last_scale_from_its_neighbour(x, weights, groups, out):
 
 
 def shares_not_normalized(logits, normalize, choices, shares):
-    reference.choose(logits, False, choices, shares)
+    reference.topk_softmax(logits, False, choices, shares)
 
 
-def cache_truncated(q, k, v, rope, at, cache):
+def cache_truncated(q, k, v, rope, batch, cache):
     wide = cache.bfloat16()
-    reference.rotate_and_cache(q, k, v, rope, at, wide)
+    reference.rotate_and_cache(q, k, v, rope, batch, wide)
     cache.copy_(truncated(wide))
 
 
@@ -95,15 +97,18 @@ def second_best(logits, *rest):
 
 FAULTS = {
     "scores 5% too large": ("llama", scores_scaled_by(1.05)),
-    "a window one too wide": ("mistral", {"attend": window_one_too_wide}),
+    "a window one too wide": ("mistral", {"paged_attention": window_one_too_wide}),
     "a decode misses its own key": (
         "llama",
-        blind_to_the_newest_key(lambda at: torch.tensor(at.decode_only)),
+        blind_to_the_newest_key(lambda batch: torch.tensor(batch.decode_only)),
     ),
-    "a page's first key is late": ("llama", blind_to_the_newest_key(lambda at: at.positions == 16)),
+    "a page's first key is late": (
+        "llama",
+        blind_to_the_newest_key(lambda batch: batch.positions == 16),
+    ),
     "a norm divides by n - 1": ("llama", {"rms_norm": norm_over_one_too_few}),
     "greedy takes the second best": ("llama", {"sample": second_best}),
-    "shares are not normalized": ("mixtral fp8, static", {"choose": shares_not_normalized}),
+    "shares are not normalized": ("mixtral fp8, static", {"topk_softmax": shares_not_normalized}),
     "FP8 drops the last input": ("llama fp8, channels", {"linear": fp8_tail_dropped}),
     "FP8 activations are truncated": (
         "llama fp8, channels",

@@ -32,7 +32,7 @@ class Mode:
 
     # The timings.
     model: dict[str, int]
-    ceiling_side: int  # of the matrices whose product finds the ceiling
+    ceiling_side: int  # of the matrices whose matmul finds the ceiling
     streams: int
     context: int
     timed_output: int

@@ -5,8 +5,8 @@ from functools import partial
 import torch
 
 from benchmarks.gpu_check.clock import measure_ceilings, seconds_in_a_graph
-from shardline_kernels import Placement, gpu
-from shardline_kernels.gpu import fp8, products, scaled_mm
+from shardline_kernels import Batch, gpu
+from shardline_kernels.gpu import fp8, matmul, scaled_mm
 from shardline_protos import PAGE_TOKENS
 
 DTYPE = torch.bfloat16
@@ -65,10 +65,10 @@ class Attention:
         ]
 
     def run(self):
-        at = Placement(self.positions, self.rows, self.table, self.starts, self.tokens == 1)
+        batch = Batch(self.positions, self.rows, self.table, self.starts, self.tokens == 1)
         for layer in range(self.layers):
             cache = self.caches[layer % len(self.caches)]
-            gpu.attend(self.q, cache, at, self.head_size**-0.5, self.out)
+            gpu.paged_attention(self.q, cache, batch, self.head_size**-0.5, self.out)
 
 
 def projections(model):
@@ -100,14 +100,14 @@ class Dense:
         x = torch.randn(tokens, self.inputs, dtype=DTYPE, device=stage.mode.device)
         out = x.new_empty(tokens, self.outputs)
 
-        def time(multiply, weights):
+        def time(linear, weights):
             def work():
                 for weight in weights:
-                    multiply(x, weight, bias=None, out=out)
+                    linear(x, weight, bias=None, out=out)
 
             return seconds_in_a_graph(stage, work) / len(weights)
 
-        triton = partial(products.multiply, groups=None, accumulate=False)
+        triton = partial(matmul.matmul, groups=None, accumulate=False)
         times = {"bfloat16": time(gpu.linear, self.plain), "Triton": time(triton, self.narrow)}
         if fp8.has_units(x.device):
             times["_scaled_mm"] = time(scaled_mm.scaled_mm, self.narrow)

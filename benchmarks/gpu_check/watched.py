@@ -22,13 +22,13 @@ def steps_in(log):
 def watch():
     """Shards are forked from this process, so they inherit it."""
     from shardline_shard.layers.attention import Attention
-    from shardline_shard.runner import Runner
+    from shardline_shard.runner.runner import Runner
 
-    attend, launch, layers = Attention.__call__, Runner.launch, []
+    paged_attention, launch, layers = Attention.__call__, Runner.launch, []
 
     def counted(layer, *operands):
         layers.append(layer)
-        return attend(layer, *operands)
+        return paged_attention(layer, *operands)
 
     def logged(runner, step):
         layers.clear()

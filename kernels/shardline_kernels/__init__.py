@@ -2,6 +2,7 @@
 
 from shardline_kernels.interface import (
     Activation,
+    Batch,
     Biases,
     Chunks,
     Draws,
@@ -10,11 +11,11 @@ from shardline_kernels.interface import (
     Kernels,
     Matrix,
     Penalties,
-    Placement,
 )
 
 __all__ = [
     "Activation",
+    "Batch",
     "Biases",
     "Chunks",
     "Draws",
@@ -23,5 +24,4 @@ __all__ = [
     "Kernels",
     "Matrix",
     "Penalties",
-    "Placement",
 ]

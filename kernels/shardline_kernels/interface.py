@@ -66,9 +66,10 @@ class Inputs:
 
 
 @dataclass(frozen=True)
-class Placement:
-    """Where each token of a step stands. A sequence's tokens are adjacent and in order.
+class Batch:
+    """Attention's metadata: where each token of a step stands.
 
+    A sequence's tokens are adjacent and in order.
     The host knows only the shapes and `decode_only`, so one recording serves every step that fits
     them. Spare entries of `starts` repeat the end of the last sequence. Tokens past that end are
     padding: they have a valid row and position, and what attention gives them means nothing.
@@ -141,12 +142,14 @@ class Kernels(Protocol):
     def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None, out: Tensor) -> None:
         """`out = x @ weight.T + bias`. For logits, `out` is float32 whatever `x` is."""
 
-    def choose(self, logits: Tensor, normalize: bool, choices: Tensor, shares: Tensor) -> None:
-        """Each token's likeliest experts, best first, and their shares of a float32 softmax.
+    def topk_softmax(
+        self, logits: Tensor, normalize: bool, choices: Tensor, topk_weights: Tensor
+    ) -> None:
+        """Each token's likeliest experts, best first, and their weights in a float32 softmax.
 
-        `choices` (int32) and `shares` (float32) are dense `[tokens, k]`. The lowest index wins a
-        tie. Choices are distinct and in range whatever the logits hold, NaN included. With
-        `normalize`, a token's shares sum to 1.
+        `choices` (int32) and `topk_weights` (float32) are dense `[tokens, k]`. The lowest index
+        wins a tie. Choices are distinct and in range whatever the logits hold, NaN included. With
+        `normalize`, a token's weights sum to 1.
         """
 
     def group(self, choices: Tensor, groups: Groups) -> None:
@@ -161,8 +164,8 @@ class Kernels(Protocol):
         chose is never read. `out` may be float32 whatever `x` is.
         """
 
-    def mix(self, x: Tensor, shares: Tensor, out: Tensor) -> None:
-        """`out[token]` is the sum, in order, of `shares[token, i] * x[token * k + i]`."""
+    def combine(self, x: Tensor, topk_weights: Tensor, out: Tensor) -> None:
+        """`out[token]` is the sum, in order, of `topk_weights[token, i] * x[token * k + i]`."""
 
     def embed(
         self, ids: Tensor, table: Matrix, first_id: int, out: Tensor, scale: float = 1
@@ -213,7 +216,7 @@ class Kernels(Protocol):
         """
 
     def rotate_and_cache(
-        self, q: Tensor, k: Tensor, v: Tensor, rope: Tensor | None, at: Placement, cache: Tensor
+        self, q: Tensor, k: Tensor, v: Tensor, rope: Tensor | None, batch: Batch, cache: Tensor
     ) -> None:
         """Rotates `q` in place, and writes the rotated `k` and `v` to their pages.
 
@@ -221,11 +224,11 @@ class Kernels(Protocol):
         element i + head_size / 2. `k` may be overwritten.
         """
 
-    def attend(
+    def paged_attention(
         self,
         q: Tensor,
         cache: Tensor,
-        at: Placement,
+        batch: Batch,
         scale: float,
         out: Tensor,
         *,

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shardline_kernels.interface import Activation, Chunks, Draws, Groups, Inputs, Matrix, Placement
+from shardline_kernels.interface import Activation, Batch, Chunks, Draws, Groups, Inputs, Matrix
 from shardline_kernels.logits import add_biases as add_biases
 from shardline_kernels.logits import apply_masks as apply_masks
 from shardline_kernels.logits import penalize as penalize
@@ -61,7 +61,7 @@ def linear(x: Tensor, weight: Matrix, bias: Tensor | None, out: Tensor) -> None:
     out.copy_(functional.linear(x, _widen(weight, 0, x.dtype), bias))
 
 
-def choose(logits: Tensor, normalize: bool, choices: Tensor, shares: Tensor) -> None:
+def topk_softmax(logits: Tensor, normalize: bool, choices: Tensor, shares: Tensor) -> None:
     choices.copy_(logits.argsort(dim=1, descending=True, stable=True)[:, : choices.shape[1]])
     chosen = logits.double().softmax(1).gather(1, choices.long())
     shares.copy_(chosen / chosen.sum(1, keepdim=True) if normalize else chosen)
@@ -84,7 +84,7 @@ def grouped_linear(
             out[slots] = (out[slots] + product if accumulate else product).to(out.dtype)
 
 
-def mix(x: Tensor, shares: Tensor, out: Tensor) -> None:
+def combine(x: Tensor, shares: Tensor, out: Tensor) -> None:
     out.copy_((x.unflatten(0, shares.shape) * shares[:, :, None]).sum(1))
 
 
@@ -141,25 +141,25 @@ def new_cache(
 
 
 def rotate_and_cache(
-    q: Tensor, k: Tensor, v: Tensor, rope: Tensor | None, at: Placement, cache: Tensor
+    q: Tensor, k: Tensor, v: Tensor, rope: Tensor | None, batch: Batch, cache: Tensor
 ) -> None:
     page_tokens, head_size = cache.shape[2], cache.shape[4]
     q, k, v = (x.unflatten(1, (x.shape[1] // head_size, head_size)) for x in (q, k, v))
     if rope is not None:
-        cos, sin = rope[at.positions, None].chunk(2, dim=-1)
+        cos, sin = rope[batch.positions, None].chunk(2, dim=-1)
         for x in (q, k):
             low, high = x.chunk(2, dim=-1)
             x.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1))
-    pages = at.page_table[at.rows, at.positions // page_tokens]
+    pages = batch.page_table[batch.rows, batch.positions // page_tokens]
     limit = torch.finfo(cache.dtype).max if cache.dtype.itemsize == 1 else torch.inf
     entries = torch.stack([k, v]).clamp(-limit, limit)
-    cache[:, pages, at.positions % page_tokens] = entries.to(cache.dtype)
+    cache[:, pages, batch.positions % page_tokens] = entries.to(cache.dtype)
 
 
-def attend(
+def paged_attention(
     q: Tensor,
     cache: Tensor,
-    at: Placement,
+    batch: Batch,
     scale: float,
     out: Tensor,
     *,
@@ -170,9 +170,9 @@ def attend(
     if kv_heads == 0:
         return
     for token, (row, position) in enumerate(
-        zip(at.rows.tolist(), at.positions.tolist(), strict=True)
+        zip(batch.rows.tolist(), batch.positions.tolist(), strict=True)
     ):
-        pages = at.page_table[row, : position // page_tokens + 1]
+        pages = batch.page_table[row, : position // page_tokens + 1]
         first = 0 if window is None else max(position + 1 - window, 0)
         keys, values = cache[:, pages].flatten(1, 2)[:, first : position + 1].to(q.dtype)
         queries = q[token].view(kv_heads, -1, head_size)

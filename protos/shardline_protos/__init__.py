@@ -17,11 +17,11 @@ STEPS_IN_FLIGHT = 2
 LOADING_PATIENCE = 5
 """How many time-outs a loading shard may be silent for. A slow disk can hold its GIL."""
 
-BEAT_SECONDS = 0.5
+HEARTBEAT_SECONDS = 0.5
 """How often the router pings and a shard reports.
 
-Time-outs between them are counted in beats, not read from a clock. A pause of the whole machine
-stops the count too, so it is not taken for a death.
+Time-outs between them are counted in heartbeats, not read from a clock. A pause of the whole
+machine stops the count too, so it is not taken for a death.
 """
 
 

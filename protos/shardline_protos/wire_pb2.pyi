@@ -122,7 +122,7 @@ class ToShard(google.protobuf.message.Message):
 
     EPOCH_FIELD_NUMBER: builtins.int
     WELCOME_FIELD_NUMBER: builtins.int
-    DISMISSAL_FIELD_NUMBER: builtins.int
+    SHUTDOWN_FIELD_NUMBER: builtins.int
     PING_FIELD_NUMBER: builtins.int
     FORM_FIELD_NUMBER: builtins.int
     ENTRY_FIELD_NUMBER: builtins.int
@@ -136,7 +136,7 @@ class ToShard(google.protobuf.message.Message):
         """The claim to a rank is accepted."""
 
     @property
-    def dismissal(self) -> global___Dismissal:
+    def shutdown(self) -> global___Shutdown:
         """The shard is to exit."""
 
     @property
@@ -160,15 +160,15 @@ class ToShard(google.protobuf.message.Message):
         *,
         epoch: global___Epoch | None = ...,
         welcome: global___Welcome | None = ...,
-        dismissal: global___Dismissal | None = ...,
+        shutdown: global___Shutdown | None = ...,
         ping: global___Ping | None = ...,
         form: global___Form | None = ...,
         entry: global___StoreEntry | None = ...,
         step: global___Step | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["body", b"body", "dismissal", b"dismissal", "entry", b"entry", "epoch", b"epoch", "form", b"form", "ping", b"ping", "step", b"step", "welcome", b"welcome"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["body", b"body", "dismissal", b"dismissal", "entry", b"entry", "epoch", b"epoch", "form", b"form", "ping", b"ping", "step", b"step", "welcome", b"welcome"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["welcome", "dismissal", "ping", "form", "entry", "step"] | None: ...
+    def HasField(self, field_name: typing.Literal["body", b"body", "entry", b"entry", "epoch", b"epoch", "form", b"form", "ping", b"ping", "shutdown", b"shutdown", "step", b"step", "welcome", b"welcome"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["body", b"body", "entry", b"entry", "epoch", b"epoch", "form", b"form", "ping", b"ping", "shutdown", b"shutdown", "step", b"step", "welcome", b"welcome"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["welcome", "shutdown", "ping", "form", "entry", "step"] | None: ...
 
 global___ToShard = ToShard
 
@@ -216,12 +216,12 @@ class Report(google.protobuf.message.Message):
     ALL_REDUCE_FIELD_NUMBER: builtins.int
     BROKEN_FIELD_NUMBER: builtins.int
     LEAVING_FIELD_NUMBER: builtins.int
-    LAST_WORDS_FIELD_NUMBER: builtins.int
+    EXIT_REASON_FIELD_NUMBER: builtins.int
     NUMBER_FIELD_NUMBER: builtins.int
     WEIGHTS_FIELD_NUMBER: builtins.int
     WORK_FIELD_NUMBER: builtins.int
     protocol: builtins.int
-    """The version of this protocol that it speaks. This field and Dismissal never change."""
+    """The version of this protocol that it speaks. This field and Shutdown never change."""
     instance: builtins.int
     """Random for each shard process, to recognise it on a new connection."""
     group: builtins.str
@@ -247,8 +247,8 @@ class Report(google.protobuf.message.Message):
     broken: builtins.str
     """Why it gave up its epoch, if it did. It lives on, and waits for the next."""
     leaving: builtins.bool
-    """It was asked to stop, and waits for its Dismissal."""
-    last_words: builtins.str
+    """It was asked to stop, and waits for its Shutdown."""
+    exit_reason: builtins.str
     """Why it is exiting this instant, if it is."""
     number: builtins.int
     """Counts its reports, so that those still queued on an old connection are known to be old."""
@@ -285,13 +285,13 @@ class Report(google.protobuf.message.Message):
         all_reduce: builtins.str = ...,
         broken: builtins.str = ...,
         leaving: builtins.bool = ...,
-        last_words: builtins.str = ...,
+        exit_reason: builtins.str = ...,
         number: builtins.int = ...,
         weights: builtins.str = ...,
         work: global___Work | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["capacity", b"capacity", "model", b"model", "work", b"work"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["all_reduce", b"all_reduce", "broken", b"broken", "capacity", b"capacity", "cpu_pool", b"cpu_pool", "device", b"device", "group", b"group", "host", b"host", "instance", b"instance", "last_words", b"last_words", "leaving", b"leaving", "model", b"model", "number", b"number", "phase", b"phase", "pid", b"pid", "progress", b"progress", "protocol", b"protocol", "rank", b"rank", "tp", b"tp", "weights", b"weights", "work", b"work"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["all_reduce", b"all_reduce", "broken", b"broken", "capacity", b"capacity", "cpu_pool", b"cpu_pool", "device", b"device", "exit_reason", b"exit_reason", "group", b"group", "host", b"host", "instance", b"instance", "leaving", b"leaving", "model", b"model", "number", b"number", "phase", b"phase", "pid", b"pid", "progress", b"progress", "protocol", b"protocol", "rank", b"rank", "tp", b"tp", "weights", b"weights", "work", b"work"]) -> None: ...
 
 global___Report = Report
 
@@ -463,7 +463,7 @@ class Welcome(google.protobuf.message.Message):
 global___Welcome = Welcome
 
 @typing.final
-class Dismissal(google.protobuf.message.Message):
+class Shutdown(google.protobuf.message.Message):
     """Sends a shard away."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -478,7 +478,7 @@ class Dismissal(google.protobuf.message.Message):
     ) -> None: ...
     def ClearField(self, field_name: typing.Literal["reason", b"reason"]) -> None: ...
 
-global___Dismissal = Dismissal
+global___Shutdown = Shutdown
 
 @typing.final
 class Ping(google.protobuf.message.Message):

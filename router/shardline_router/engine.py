@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from grpc import StatusCode
 
-from shardline_protos import BEAT_SECONDS
+from shardline_protos import HEARTBEAT_SECONDS
 from shardline_protos import wire_pb2 as wire
 from shardline_router.cluster.endpoint import ShardEndpoint
 from shardline_router.cluster.group import Member
@@ -35,7 +35,9 @@ class Engine:
         self.monitor = Monitor(model, metrics, settings.trace_steps)
         self.draining = False
         self.open_streams = 0  # from their arrival until their clients have read the end
-        self.changed = asyncio.Event()  # set each beat, and whenever `serving` may have flipped
+        self.changed = (
+            asyncio.Event()
+        )  # set each heartbeat, and whenever `serving` may have flipped
         self._endpoint, self._pacer = endpoint, Pacer()
         self._max_waiting = settings.max_waiting
         self._max_unread_bytes = settings.max_unread_bytes
@@ -99,7 +101,7 @@ class Engine:
 
     async def run(self) -> None:
         try:
-            await asyncio.gather(self._listen(), self._beat())
+            await asyncio.gather(self._listen(), self._heartbeat())
         finally:
             self.monitor.recoveries.give_up()
 
@@ -118,14 +120,14 @@ class Engine:
             self._act()
             self._deliver(outputs)  # last, so that the shards never wait for clients
 
-    async def _beat(self) -> None:
+    async def _heartbeat(self) -> None:
         while True:
-            self.membership.beat()
-            self.dispatcher.beat()
+            self.membership.heartbeat()
+            self.dispatcher.heartbeat()
             self.monitor.recoveries.give_up(but=self.membership.groups)
             self._act()
             self.changed.set()
-            await asyncio.sleep(BEAT_SECONDS)
+            await asyncio.sleep(HEARTBEAT_SECONDS)
 
     def _apply(self, member: Member, result: wire.StepResult) -> list[Output]:
         scheduler = self.dispatcher.schedulers.get(member.group.name)

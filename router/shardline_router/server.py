@@ -26,7 +26,7 @@ from shardline_router.status import status_of
 log = logging.getLogger(__name__)
 
 Observer = Callable[[RouterSettings, GetStatusResponse], None]
-"""Called on each beat with the settings, their ports as bound, and the status."""
+"""Called on each heartbeat with the settings, their ports as bound, and the status."""
 
 
 async def run_router(settings: RouterSettings, observe: Observer) -> None:

@@ -28,11 +28,11 @@ async def measure(
     )
     if first.error:
         raise Failure(first.error)
-    seats = asyncio.Semaphore(workload.concurrency or workload.requests)
+    slots = asyncio.Semaphore(workload.concurrency or workload.requests)
 
     async def send(prompt: str, due: float) -> Sample:
         await asyncio.sleep(due - time.perf_counter())
-        async with seats:
+        async with slots:
             sample = await _sample(generate, prompt, workload)
         if workload.rate:  # Its user has waited since it was due, however late it left.
             sample.sent = min(sample.sent, due)

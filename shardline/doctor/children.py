@@ -48,7 +48,7 @@ class _Child:
     def __init__(self, chain: Chain, answers: dict[str, object], timeout: float) -> None:
         self.awaited = [probe.__name__ for probe in chain]
         self._answers = answers
-        self._unfinished = self._last_words = b""
+        self._unfinished = self._last_line = b""
         self._pipe, output = os.pipe()
         os.set_blocking(self._pipe, False)
         try:
@@ -70,7 +70,7 @@ class _Child:
         if end:
             exited = end.si_code == os.CLD_EXITED
             how = f"exit code {end.si_status}" if exited else signal.strsignal(end.si_status)
-            words = (self._unfinished or self._last_words).decode(errors="replace")
+            words = (self._unfinished or self._last_line).decode(errors="replace")
             self.fail(_failure(f"crashed ({how}) {words}"))
 
     def fail(self, failure: Failure) -> None:
@@ -87,7 +87,7 @@ class _Child:
 
     def _hear(self, line: bytes) -> None:
         if not line.startswith(_ANSWER):
-            self._last_words = line
+            self._last_line = line
             return
         answer, error = json.loads(line.removeprefix(_ANSWER))
         if error:

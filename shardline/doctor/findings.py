@@ -16,7 +16,7 @@ from shardline.doctor.facts import (
     Torch,
     in_units,
 )
-from shardline_shard.collectives import dev_shm
+from shardline_shard.collectives.gpu import dev_shm
 
 Severity = Literal["problem", "warning"]
 

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from shardline.doctor.facts import Cache, Cuda, Gpu, Host, Limits, Peers, Room, Software, Torch
 from shardline.doctor.privacy import redact
-from shardline_shard.collectives.peer_access import peer_access, visible_gpus
+from shardline_shard.collectives.gpu.peer_access import peer_access, visible_gpus
 from shardline_shard.host import cpu_pool, free_memory
 
 

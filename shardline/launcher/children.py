@@ -16,7 +16,7 @@ from pydantic import SecretStr
 
 from shardline.launcher.restarts import RestartPolicy
 from shardline.settings import ServeSettings
-from shardline_protos import BEAT_SECONDS
+from shardline_protos import HEARTBEAT_SECONDS
 
 SETTINGS_VARIABLE = "_SHARDLINE_SETTINGS"  # not arguments, which any user can read
 
@@ -50,7 +50,7 @@ class Child:
         self.unseen_for, self.patience = 0, patience
 
     def age(self) -> None:
-        self.unseen_for += BEAT_SECONDS
+        self.unseen_for += HEARTBEAT_SECONDS
         if self.pid and self.unseen_for > self.patience:
             self.error = self.error or "it stopped responding"
             self.signal(signal.SIGKILL)

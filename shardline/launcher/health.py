@@ -8,9 +8,9 @@ from typing import NoReturn
 
 from shardline.launcher.notices import Notice, post, receive
 from shardline.processes import CANNOT_START
-from shardline_protos import BEAT_SECONDS
+from shardline_protos import HEARTBEAT_SECONDS
 from shardline_shard.errors import StartError
-from shardline_shard.health import HealthServer
+from shardline_shard.service.health import HealthServer
 from shardline_shard.settings import ShardSettings
 
 # Seconds that the supervisor may be silent.
@@ -31,9 +31,11 @@ def become_health_server(
     serving, time_left = False, float(_IMPORT_PATIENCE)
     while True:
         post(to_supervisor, Notice())
-        if select.select([verdicts], [], [], BEAT_SECONDS)[0] and (verdict := receive(verdicts)):
+        if select.select([verdicts], [], [], HEARTBEAT_SECONDS)[0] and (
+            verdict := receive(verdicts)
+        ):
             serving, time_left = verdict.serving, _PATIENCE
         else:
-            time_left -= BEAT_SECONDS
+            time_left -= HEARTBEAT_SECONDS
         health.set_alive(time_left > 0)
         health.set_serving(serving and time_left > 0)

@@ -1,4 +1,4 @@
-"""Supervises one host's ranks of a group whose router is elsewhere. Each rank sends it a pulse."""
+"""Supervises one host's ranks of a group whose router is elsewhere. Each sends it heartbeats."""
 
 import logging
 import math
@@ -12,7 +12,7 @@ from shardline.launcher.supervisor import SHARD_EXIT, Supervisor
 from shardline.processes import become_shard
 from shardline.settings import TelemetrySettings
 from shardline_protos import LOADING_PATIENCE, STEPS_IN_FLIGHT
-from shardline_shard.health import Pulse
+from shardline_shard.service.health import Heartbeat
 from shardline_shard.settings import ShardSettings
 
 log = logging.getLogger(__name__)
@@ -33,16 +33,16 @@ class NodeSupervisor(Supervisor):
         child.start(lambda: become(child), _PATIENCE)
 
     def _hear(self, child: Child, notice: Notice) -> None:
-        if not (pulse := notice.pulse):
+        if not (heartbeat := notice.heartbeat):
             child.seen(_PATIENCE)
             child.policy.ready()
             return
-        child.seen(pulse.timeout * (1 if pulse.loaded else LOADING_PATIENCE) + SHARD_EXIT)
-        if pulse.steps > STEPS_IN_FLIGHT:  # so it has finished one
+        child.seen(heartbeat.timeout * (1 if heartbeat.loaded else LOADING_PATIENCE) + SHARD_EXIT)
+        if heartbeat.steps > STEPS_IN_FLIGHT:  # so it has finished one
             child.policy.progressed()
-        if pulse.serving:
+        if heartbeat.serving:
             child.policy.ready()
-        if pulse.serving != (child in self._serving):
+        if heartbeat.serving != (child in self._serving):
             self._serving ^= {child}
             self._publish()
 
@@ -50,14 +50,14 @@ class NodeSupervisor(Supervisor):
         self._serving.discard(child)
         self._publish()
 
-    def _beat(self) -> None:
+    def _heartbeat(self) -> None:
         for child in self._children:
             child.age()
         self._publish()
 
     def _stop(self) -> None:
         """A rank stays for as long as its router drains. One that freezes is still killed."""
-        self._dismiss(self._shards, self._front, math.inf)
+        self._shut_down(self._shards, self._front, math.inf)
 
     def _publish(self) -> None:
         serving = len(self._serving) == len(self._shards) and not self._stopping
@@ -71,8 +71,8 @@ class NodeSupervisor(Supervisor):
         become_health_server(self._settings, self._verdicts, self._to_supervisor)
 
     def _become_shard(self, child: Child) -> NoReturn:
-        def observe(pulse: Pulse) -> None:
-            notices.post(self._to_supervisor, Notice(pulse=pulse))
+        def observe(heartbeat: Heartbeat) -> None:
+            notices.post(self._to_supervisor, Notice(heartbeat=heartbeat))
 
         own = {
             "rank": child.rank,

@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field
 from shardline_protos import inference_pb2 as api
 from shardline_router.api.sockets import join_address
 from shardline_router.settings import RouterSettings
-from shardline_shard.health import Pulse
+from shardline_shard.service.health import Heartbeat
 
 _MAX_BYTES = 1 << 17
 
@@ -48,7 +48,7 @@ class RouterView(BaseModel):
 class Notice(BaseModel):
     pid: int = Field(default_factory=os.getpid)
     view: RouterView | None = None  # from a router
-    pulse: Pulse | None = None  # from a shard
+    heartbeat: Heartbeat | None = None  # from a shard
     serving: bool = False  # from a supervisor, to its health server
     error: str = ""  # why the sender is about to exit
 

@@ -11,7 +11,7 @@ from shardline.launcher.notices import Notice, RouterView
 from shardline.launcher.supervisor import SHARD_EXIT, Supervisor
 from shardline.processes import become_shard
 from shardline.settings import ServeSettings, part
-from shardline_protos import BEAT_SECONDS
+from shardline_protos import HEARTBEAT_SECONDS
 from shardline_shard.settings import ComputeSettings, ShardSettings
 
 # Seconds that a child has:
@@ -71,19 +71,19 @@ class ServerSupervisor(Supervisor):
         if child is self._router:
             self._view = None
 
-    def _beat(self) -> None:
+    def _heartbeat(self) -> None:
         if self._owner and os.getppid() != self._owner:
             self._stopping = self._impatient = True
         # Only a router that is itself being heard from can vouch that a shard is missing.
-        heard = self._view and self._router.unseen_for <= BEAT_SECONDS
+        heard = self._view and self._router.unseen_for <= HEARTBEAT_SECONDS
         for child in self._children if heard else [self._router]:
             child.age()
 
     def _stop(self) -> None:
         """The router drains first, and until it has, dead shards are still replaced."""
         drain = self._settings.drain_timeout if self._view else 0
-        if self._dismiss([self._router], self._shards if self._view else [], drain + _STOP_GRACE):
-            self._dismiss(self._shards, [], _STOP_GRACE)
+        if self._shut_down([self._router], self._shards if self._view else [], drain + _STOP_GRACE):
+            self._shut_down(self._shards, [], _STOP_GRACE)
 
     def _serves_without(self, child: Child) -> bool:
         ready = self._view.steps_of_ready_groups if self._view else {}

@@ -20,7 +20,7 @@ from shardline.launcher import children, notices
 from shardline.launcher.children import Child
 from shardline.launcher.notices import Notice
 from shardline.processes import CANNOT_START, prepare_environment
-from shardline_protos import BEAT_SECONDS
+from shardline_protos import HEARTBEAT_SECONDS
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ class Supervisor(ABC):
         self._stopping = self._impatient = False
         self._inbox, self._to_supervisor = notices.channel()
         self._wakeups, self._waker = socket.socketpair()
-        self._next_beat = 0.0
+        self._next_heartbeat = 0.0
 
     def run(self) -> None:
         """Returns after a requested stop. Either way, no child is left."""
@@ -48,7 +48,7 @@ class Supervisor(ABC):
         try:
             for child in self._front:
                 self._start(child)
-            importlib.import_module("shardline_shard.service")
+            importlib.import_module("shardline_shard.service.shard")
             gc.freeze()  # so that collections in the forks leave the shared pages alone
             while not self._stopping:
                 self._turn(self._children)
@@ -74,12 +74,12 @@ class Supervisor(ABC):
         """Forgets what a dead child has said."""
 
     @abstractmethod
-    def _beat(self) -> None:
+    def _heartbeat(self) -> None:
         """Ages the children whose silence means something."""
 
     @abstractmethod
     def _stop(self) -> None:
-        """Dismisses the children. Those that remain are killed."""
+        """Shuts down the children. Those that remain are killed."""
 
     def _serves_without(self, child: Child) -> bool:
         return False
@@ -88,7 +88,7 @@ class Supervisor(ABC):
         self._impatient |= self._stopping and number == signal.SIGINT
         self._stopping = True
 
-    def _dismiss(self, leaving: Sequence[Child], kept: Sequence[Child], seconds: float) -> bool:
+    def _shut_down(self, leaving: Sequence[Child], kept: Sequence[Child], seconds: float) -> bool:
         """Whether they all left in time."""
         deadline = time.monotonic() + seconds
         for child in leaving:
@@ -100,8 +100,8 @@ class Supervisor(ABC):
         return True
 
     def _turn(self, kept: Sequence[Child]) -> None:
-        """Waits for one event or beat. Of the children that die, only those in `kept` return."""
-        timeout = max(0, self._next_beat - time.monotonic())
+        """Waits for an event or a heartbeat. Of the children that die, only the `kept` return."""
+        timeout = max(0, self._next_heartbeat - time.monotonic())
         if self._wakeups in select.select([self._inbox, self._wakeups], [], [], timeout)[0]:
             self._wakeups.recv(4096)
         # A child's last notice is sent before it exits, so it is read after the exit is seen.
@@ -116,9 +116,9 @@ class Supervisor(ABC):
             if child in kept:
                 self._plan_restart(child, code)
 
-        if (now := time.monotonic()) >= self._next_beat:
-            self._next_beat = now + BEAT_SECONDS
-            self._beat()
+        if (now := time.monotonic()) >= self._next_heartbeat:
+            self._next_heartbeat = now + HEARTBEAT_SECONDS
+            self._heartbeat()
         for child in kept:
             if not child.pid and now >= child.start_at:
                 self._start(child)

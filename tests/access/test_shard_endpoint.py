@@ -13,7 +13,7 @@ from shardline_router.cluster.endpoint import ShardEndpoint
 from shardline_router.errors import StartError as RouterStartError
 from shardline_router.settings import RouterSettings
 from shardline_shard.errors import StartError as ShardStartError
-from shardline_shard.link import Link
+from shardline_shard.service.link import Link
 from shardline_shard.settings import ShardSettings
 from tests.rig.faults import needs_namespaces
 from tests.rig.processes import PATIENCE, Process, wait_for

@@ -156,7 +156,7 @@ def test_junk_is_dropped_and_another_protocol_is_refused(server):
         report = wire.Report(protocol=PROTOCOL_VERSION + 1, group="new", tp=1)
         stranger.send(wire.ToRouter(report=report).SerializeToString())
         refusal = f"speaks protocol {PROTOCOL_VERSION + 1} and the router {PROTOCOL_VERSION}"
-        wait_for(lambda: refusal in wire.ToShard.FromString(stranger.recv()).dismissal.reason)
+        wait_for(lambda: refusal in wire.ToShard.FromString(stranger.recv()).shutdown.reason)
     assert outcome(server.client.generate("Hello", **STEADY)).usage.completion_tokens == 30
 
 

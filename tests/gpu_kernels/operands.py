@@ -6,7 +6,7 @@ import pytest
 import torch
 import triton
 
-from shardline_kernels import Placement
+from shardline_kernels import Batch
 
 DEVICE = torch.device("cpu" if triton.knobs.runtime.interpret else "cuda")
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
@@ -50,7 +50,7 @@ def vast(shape, dtype, device, folder):
     return torch.from_file(str(folder / "vast"), True, size, dtype=dtype).view(shape)
 
 
-def placement(step, page_table, device, tokens=0, sequences=0):
+def batch_of(step, page_table, device, tokens=0, sequences=0):
     """A step maps each sequence's row to the positions of its new tokens. It is padded to `tokens`
     and `sequences`, and is decode-only if its shapes allow."""
     lengths = [len(positions) for positions in step.values()]
@@ -62,7 +62,7 @@ def placement(step, page_table, device, tokens=0, sequences=0):
     )
     positions, rows, starts = (torch.tensor(c, dtype=torch.int32, device=device) for c in columns)
     decode_only = set(lengths) == {1} and len(starts) - 1 == len(rows)
-    return Placement(positions, rows, page_table.to(device), starts, decode_only)
+    return Batch(positions, rows, page_table.to(device), starts, decode_only)
 
 
 def random(*shape, dtype):

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from shardline_kernels import Draws, Groups, Placement, gpu
+from shardline_kernels import Batch, Draws, Groups, gpu
 
 
 @dataclass(frozen=True)
@@ -51,11 +51,11 @@ class Step:
     def column(self, length, dtype=torch.int32):
         return empty(self.offset + length, dtype=dtype)[self.offset :]
 
-    def placement(self):
+    def batch_of(self):
         positions, rows = self.column(self.tokens), self.column(self.tokens)
         table = self.column(300 * self.table_pages).view(300, -1)
         starts = self.column(self.sequences + 1)
-        return Placement(positions, rows, table, starts, decode_only=not self.prefills)
+        return Batch(positions, rows, table, starts, decode_only=not self.prefills)
 
 
 def empty(*shape, dtype):
@@ -68,9 +68,9 @@ def attention(model, step):
     dtype = torch.float8_e4m3fn if model.fp8_cache else model.dtype
     cache = gpu.new_cache(1000, 16, model.kv_heads, model.head_size, dtype, q.device)
     rope = None if model.like_gpt2 else empty(8192, model.head_size, dtype=torch.float32)
-    at, out = step.placement(), empty(*q.shape, dtype=model.dtype)
-    gpu.rotate_and_cache(q, k, v, rope, at, cache)
-    gpu.attend(q, cache, at, 0.1, out, window=model.window, softcap=model.softcap)
+    batch, out = step.batch_of(), empty(*q.shape, dtype=model.dtype)
+    gpu.rotate_and_cache(q, k, v, rope, batch, cache)
+    gpu.paged_attention(q, cache, batch, 0.1, out, window=model.window, softcap=model.softcap)
 
 
 def token_by_token(model, step):
@@ -114,12 +114,12 @@ def products(model, step):
 
     x, k, hidden, mlp = buffer(model.hidden), model.k, model.hidden, model.mlp
     if model.experts:
-        choices, shares = buffer(k, dtype=torch.int32), buffer(k, dtype=torch.float32)
-        gpu.choose(buffer(model.experts), True, choices, shares)
+        choices, topk_weights = buffer(k, dtype=torch.int32), buffer(k, dtype=torch.float32)
+        gpu.topk_softmax(buffer(model.experts), True, choices, topk_weights)
         groups, results = grouped(choices.flatten(), model.experts), buffer(hidden, k)
         gpu.grouped_linear(x, matrix(model.experts, 2 * mlp, hidden), groups, buffer(2 * mlp, k))
         gpu.grouped_linear(buffer(mlp, k), matrix(model.experts, hidden, mlp), groups, results)
-        gpu.mix(results, shares, x)
+        gpu.combine(results, topk_weights, x)
     elif model.block:
         gpu.linear(buffer(mlp), matrix(1, hidden, mlp), x[0], x)
     if model.rank:

@@ -8,13 +8,13 @@ from shardline_kernels.gpu import tiles
 from tests.gpu_kernels.operands import (
     assert_close,
     assert_matches,
+    batch_of,
     blank,
     exact,
     fenced,
     full,
     moved,
     on_a_gpu,
-    placement,
     random,
     realistic,
     vast,
@@ -48,12 +48,12 @@ class Layer:
         return self.cache.permute(2, 0, 3, 1, 4)
 
     def check_write(self, step):
-        at, oracle_at = (placement(step, self.table, device) for device in (self.device, "cpu"))
-        qkv = fenced(random(len(at.rows), sum(self.widths), dtype=self.dtype), self.device)
+        batch, oracle_at = (batch_of(step, self.table, device) for device in (self.device, "cpu"))
+        qkv = fenced(random(len(batch.rows), sum(self.widths), dtype=self.dtype), self.device)
         q, k, v = exact(qkv).split(self.widths, dim=1)
         reference.rotate_and_cache(q, k, v, self.rope, oracle_at, self.oracle)
         views = qkv.split(self.widths, dim=1)
-        gpu.rotate_and_cache(*views, moved(self.rope, self.device), at, self.cache)
+        gpu.rotate_and_cache(*views, moved(self.rope, self.device), batch, self.cache)
 
         assert_close(views[0], q)
         assert (~qkv._base.isnan()).sum() == qkv.numel()
@@ -62,17 +62,17 @@ class Layer:
 
     def check_attention(self, step, spread=1, padded=(0, 0), **options):
         """Returns the most splits that each kind of tile took."""
-        at = placement(step, self.table, self.device, *padded)
-        q = fenced(spread * random(len(at.rows), self.widths[0], dtype=self.dtype), self.device)
+        batch = batch_of(step, self.table, self.device, *padded)
+        q = fenced(spread * random(len(batch.rows), self.widths[0], dtype=self.dtype), self.device)
         out, expected = blank(*q.shape, self.dtype, self.device), self.expected(q, step, **options)
-        gpu.attend(q, self.cache, at, self.scale, out, **options)
+        gpu.paged_attention(q, self.cache, batch, self.scale, out, **options)
         assert_matches(out[: len(expected)], expected)
-        return [int(plan.items[:, -1].max()) for plans in at.plans.values() for plan in plans]
+        return [int(plan.items[:, -1].max()) for plans in batch.plans.values() for plan in plans]
 
     def expected(self, q, step, **options):
-        at = placement(step, self.table, "cpu")
-        q, out = exact(q[: len(at.rows)]), exact(q[: len(at.rows)])
-        reference.attend(q, self.oracle, at, self.scale, out, **options)
+        batch = batch_of(step, self.table, "cpu")
+        q, out = exact(q[: len(batch.rows)]), exact(q[: len(batch.rows)])
+        reference.paged_attention(q, self.oracle, batch, self.scale, out, **options)
         return out
 
 
@@ -230,21 +230,21 @@ def test_padding_is_left_alone_even_if_there_is_nothing_else(padded, device):
 
 def test_padding_tokens_may_share_one_slot(device):
     layer, step = Layer(2, 1, 16, [0, 40], torch.float16, device), {1: [39]}
-    at = placement(step, layer.table, device, tokens=4, sequences=4)
+    batch = batch_of(step, layer.table, device, tokens=4, sequences=4)
     q, k, v = random(4, 64, dtype=torch.float16).to(device).split(layer.widths, dim=1)
     out = torch.empty_like(q)
-    gpu.rotate_and_cache(q, k, v, layer.rope.to(device), at, layer.cache)
-    gpu.attend(q, layer.cache, at, layer.scale, out)
+    gpu.rotate_and_cache(q, k, v, layer.rope.to(device), batch, layer.cache)
+    gpu.paged_attention(q, layer.cache, batch, layer.scale, out)
     layer.oracle = exact(layer.slots())
     assert_close(out[:1], layer.expected(q, step))
 
 
 def test_layers_with_different_windows_share_a_placement(device):
     layer, step = Layer(2, 1, 16, [200], torch.float16, device), {0: [199]}
-    at, q = placement(step, layer.table, device), random(1, 32, dtype=torch.float16).to(device)
+    batch, q = batch_of(step, layer.table, device), random(1, 32, dtype=torch.float16).to(device)
     out = torch.empty_like(q)
     for window in (20, None, 20):
-        gpu.attend(q, layer.cache, at, layer.scale, out, window=window)
+        gpu.paged_attention(q, layer.cache, batch, layer.scale, out, window=window)
         assert_close(out, layer.expected(q, step, window=window))
 
 
@@ -259,9 +259,9 @@ def test_an_fp8_cache_rounds_as_torch_does_and_clamps(rotary, fp8_units, device)
     v = k.flip(0)
     v[0, :2] = torch.tensor([torch.inf, torch.nan])
     unturned = torch.tensor([1.0, 0.0], device=device).repeat_interleave(32).repeat(16, 1)
-    at = placement({0: range(16)}, torch.zeros(1, 1, dtype=torch.int32), device)
+    batch = batch_of({0: range(16)}, torch.zeros(1, 1, dtype=torch.int32), device)
     cache = gpu.new_cache(1, 16, 1, 64, torch.float8_e4m3fn, device)
-    gpu.rotate_and_cache(k.clone(), k, v, unturned if rotary else None, at, cache)
+    gpu.rotate_and_cache(k.clone(), k, v, unturned if rotary else None, batch, cache)
     expected = torch.stack([k, v]).cpu().clamp(-448, 448).to(cache.dtype).float()
     torch.testing.assert_close(cache[0, 0].cpu().float(), expected, rtol=0, atol=0, equal_nan=True)
 
@@ -290,11 +290,11 @@ def test_pages_past_the_reach_of_32_bit_offsets_are_written_and_read(device, tmp
 
     qkv, outs = random(21, 64, dtype=torch.float16), []
     for cache, table in ((near.cache, near.table), (far, near.table + shift)):
-        at = placement({0: range(1), 1: range(20)}, table, device)
+        batch = batch_of({0: range(1), 1: range(20)}, table, device)
         q, k, v = qkv.to(device, copy=True).split(near.widths, dim=1)
         outs.append(torch.empty_like(q))
-        gpu.rotate_and_cache(q, k, v, near.rope.to(device), at, cache)
-        gpu.attend(q, cache, at, near.scale, outs[-1])
+        gpu.rotate_and_cache(q, k, v, near.rope.to(device), batch, cache)
+        gpu.paged_attention(q, cache, batch, near.scale, outs[-1])
     assert torch.equal(*outs)
     written = ~near.cache.isnan()
     assert torch.equal(far[shift:][written], near.cache[written])
@@ -323,18 +323,18 @@ MIXED_STEPS = [
 )
 def test_a_step_captured_empty_replays_with_any_contents(padded, steps, device):
     layer = Layer(32, 8, 128, [9000, 3000, 3000, 60], torch.bfloat16, device)
-    at = replace(placement({}, layer.table, device, *padded), decode_only=steps is DECODE_STEPS)
+    batch = replace(batch_of({}, layer.table, device, *padded), decode_only=steps is DECODE_STEPS)
     q = 3 * random(padded[0], 4096, dtype=torch.bfloat16).to(device)
     out, eager, graph = torch.empty_like(q), torch.empty_like(q), torch.cuda.CUDAGraph()
-    gpu.attend(q, layer.cache, replace(at), layer.scale, out)
+    gpu.paged_attention(q, layer.cache, replace(batch), layer.scale, out)
     with torch.cuda.graph(graph):
-        gpu.attend(q, layer.cache, replace(at), layer.scale, out)
+        gpu.paged_attention(q, layer.cache, replace(batch), layer.scale, out)
     for step in steps:
-        contents = placement(step, layer.table, device, *padded)
+        contents = batch_of(step, layer.table, device, *padded)
         for column in ("positions", "rows", "starts"):
-            getattr(at, column).copy_(getattr(contents, column))
+            getattr(batch, column).copy_(getattr(contents, column))
         graph.replay()
-        gpu.attend(q, layer.cache, replace(at), layer.scale, eager)
+        gpu.paged_attention(q, layer.cache, replace(batch), layer.scale, eager)
         expected = layer.expected(q, step)
         assert_close(out[: len(expected)], expected)
         assert torch.equal(out[: len(expected)], eager[: len(expected)])

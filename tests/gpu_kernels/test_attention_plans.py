@@ -9,7 +9,7 @@ import torch
 
 from shardline_kernels.gpu import tiles
 from shardline_kernels.gpu.attention_plans import plan
-from tests.gpu_kernels.operands import full, placement
+from tests.gpu_kernels.operands import batch_of, full
 
 pytestmark = pytest.mark.triton
 SMS, GROUP, LONGEST = 132, 4, 131_072
@@ -38,10 +38,10 @@ def uneven(count):
 def planned(chunks, device, kv_heads=8, window=None, **padding):
     """Each plan that has work, with its items in the order in which they start."""
     table = torch.empty(1, LONGEST // 16, dtype=torch.int32)
-    at = placement(dict(enumerate(chunks)), table, device, **padding)
+    batch = batch_of(dict(enumerate(chunks)), table, device, **padding)
     q = torch.empty(1, kv_heads * GROUP * 128, dtype=torch.bfloat16, device=device)
     cache = q.new_empty(0, kv_heads, 2, 16, 128)
-    plans = plan(q.expand(len(at.rows), -1), cache, at, window)
+    plans = plan(q.expand(len(batch.rows), -1), cache, batch, window)
     lists = [[item for item in map(Item._make, p.items.tolist()) if item.count] for p in plans]
     return [(p, items) for p, items in zip(plans, lists, strict=True) if items]
 

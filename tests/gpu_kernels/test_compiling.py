@@ -94,7 +94,7 @@ def test_float32_compiles_to_exact_products():
 @pytest.mark.full
 def test_fp8_experts_compile_for_hopper_to_fp8_wgmma():
     kernels = assert_all_fit(90, steps.products, [MIXTRAL])
-    products = [kernel for kernel in kernels if kernel.name == "_multiply"]
+    products = [kernel for kernel in kernels if kernel.name == "_matmul"]
     assert products
     for kernel in products:
         assert re.search(r"wgmma\.mma_async\S+e4m3\.e4m3", kernel.ptx), kernel

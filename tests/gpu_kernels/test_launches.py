@@ -10,7 +10,7 @@ import torch
 from shardline_kernels import Kernels, gpu
 from shardline_kernels.gpu import tiles
 from tests.gpu_kernels import steps
-from tests.gpu_kernels.operands import full, placement
+from tests.gpu_kernels.operands import batch_of, full
 from tests.gpu_kernels.steps import MIXTRAL, QWEN, Model, Step
 from tests.rig.compiling import captured_launches, variant
 
@@ -64,24 +64,24 @@ def test_no_product_needs_a_kernel_beyond_the_smallest_and_largest_steps(model, 
 @pytest.mark.parametrize("tokens", [1, 64, 8192])
 def test_experts_have_a_program_for_each_processor_of_an_h100(model, tokens):
     launches = launches_of(replace(model, rank=0), Step(tokens))
-    assert min(math.prod(x.grid) for x in launches if x.name == "_multiply") >= 132
+    assert min(math.prod(x.grid) for x in launches if x.name == "_matmul") >= 132
 
 
-def attention_launches(at, layers):
-    q = steps.empty(len(at.rows), 4096, dtype=torch.bfloat16)
+def attention_launches(batch, layers):
+    q = steps.empty(len(batch.rows), 4096, dtype=torch.bfloat16)
     cache = gpu.new_cache(9, 16, 8, 128, q.dtype, q.device)
     with captured_launches() as launches:
         for _ in range(layers):
-            gpu.attend(q, cache, at, 0.1, q)
+            gpu.paged_attention(q, cache, batch, 0.1, q)
     return launches
 
 
 def test_attention_launches_the_same_whatever_a_step_holds():
     def recorded(step):
-        at = placement(step, torch.empty(4, 8192, dtype=torch.int32), "cpu", 64, 32)
+        batch = batch_of(step, torch.empty(4, 8192, dtype=torch.int32), "cpu", 64, 32)
         return [
             (variant(launch), launch.grid, [getattr(x, "shape", x) for x in launch.args])
-            for launch in attention_launches(at, layers=1)
+            for launch in attention_launches(batch, layers=1)
         ]
 
     for step in ({0: range(64)}, {2: [100_000]}, {1: range(90_000, 90_020), 0: [5], 3: range(3)}):
@@ -90,13 +90,13 @@ def test_attention_launches_the_same_whatever_a_step_holds():
 
 @pytest.mark.parametrize(("step", "plans"), [(Step(8), 1), (Step(8, (100,)), 2)])
 def test_attention_plans_once_for_all_layers(step, plans):
-    names = [launch.name for launch in attention_launches(step.placement(), layers=3)]
+    names = [launch.name for launch in attention_launches(step.batch_of(), layers=3)]
     assert names == ["_plan"] * plans + ["_attend", "_merge"] * plans * 3
 
 
 def test_attentions_scratch_memory_is_bounded_on_an_h100(monkeypatch):
     monkeypatch.setattr(tiles, "sm_count", lambda device: 132)
-    launches = attention_launches(Step(4095, (131072,), 65536).placement(), layers=1)
+    launches = attention_launches(Step(4095, (131072,), 65536).batch_of(), layers=1)
     scratch = [x for launch in launches if launch.name == "_merge" for x in launch.args[:3]]
     assert 0 < sum(x.nbytes for x in scratch) < 80 * 2**20
 

@@ -111,7 +111,7 @@ def test_embed_gives_zeros_for_the_ids_of_other_ranks(entries, tokens, width, dt
     [(1, 64, 48), (5, 33, 71), (0, 8, 8), (3, 0, 8), (3, 8, 0), realistic(64, 1024, 16032)],
 )
 def test_linear_matches_the_reference(logits, biased, tokens, inputs, outputs, dtype, device):
-    """Logits are held to float32's tolerance, which a product rounded to 16 bits would miss."""
+    """Logits are held to float32's tolerance, which a matmul rounded to 16 bits would miss."""
     x = fenced(random(tokens, inputs, dtype=dtype), device)
     weight = random(inputs, outputs, dtype=dtype).T / max(inputs, 1) ** 0.5
     bias = random(outputs, dtype=dtype) if biased else None

@@ -17,9 +17,9 @@ pytestmark = pytest.mark.triton
 
 def chosen(kernels, logits, k, normalize):
     choices = logits.new_full((len(logits), k), -1, dtype=torch.int32)
-    shares = torch.full_like(choices, torch.nan, dtype=torch.float32)
-    kernels.choose(logits, normalize, choices, shares)
-    return choices.cpu(), shares.cpu()
+    topk_weights = torch.full_like(choices, torch.nan, dtype=torch.float32)
+    kernels.topk_softmax(logits, normalize, choices, topk_weights)
+    return choices.cpu(), topk_weights.cpu()
 
 
 @pytest.mark.parametrize("normalize", [False, True])
@@ -29,10 +29,10 @@ def chosen(kernels, logits, k, normalize):
 )
 def test_choices_and_their_ties_match_the_reference(tokens, experts, k, normalize, dtype, device):
     logits = (3 * random(tokens, experts, dtype=dtype)).round()
-    choices, shares = chosen(gpu, fenced(logits, device), k, normalize)
+    choices, topk_weights = chosen(gpu, fenced(logits, device), k, normalize)
     expected_choices, expected_shares = chosen(reference, logits, k, normalize)
     assert torch.equal(choices, expected_choices)
-    assert_close(shares, exact(expected_shares))
+    assert_close(topk_weights, exact(expected_shares))
 
 
 def test_choices_are_distinct_and_in_range_whatever_the_logits(device):
@@ -59,9 +59,9 @@ def test_slots_are_grouped_stably(slots, count, device):
     ("tokens", "k", "width"), [(3, 2, 77), (2, 8, 1040), (0, 2, 8), (2, 2, 0), (2, 0, 8)]
 )
 def test_mix_matches_the_reference(tokens, k, width, dtype, device):
-    x, shares = fenced(random(tokens * k, width, dtype=dtype), device), torch.rand(tokens, k)
+    x, topk_weights = fenced(random(tokens * k, width, dtype=dtype), device), torch.rand(tokens, k)
     out = blank(tokens, width, dtype, device)
     expected = exact(out)
-    reference.mix(exact(x), exact(shares), expected)
-    gpu.mix(x, shares.to(device), out)
+    reference.combine(exact(x), exact(topk_weights), expected)
+    gpu.combine(x, topk_weights.to(device), out)
     assert_matches(out, expected)

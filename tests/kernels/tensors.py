@@ -2,7 +2,7 @@
 
 import torch
 
-from shardline_kernels import Placement
+from shardline_kernels import Batch
 
 
 def fenced(values):
@@ -47,7 +47,7 @@ def assert_same_bits(a, b):
     assert torch.equal(a.contiguous().view(torch.int32), b.contiguous().view(torch.int32))
 
 
-def placement(positions, rows, page_table):
+def batch_of(positions, rows, page_table):
     starts = [n for n, row in enumerate(rows) if n == 0 or row != rows[n - 1]] + [len(rows)]
     decode_only = len(starts) > len(rows)
-    return Placement(int32(positions), int32(rows), page_table, int32(starts), decode_only)
+    return Batch(int32(positions), int32(rows), page_table, int32(starts), decode_only)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from shardline_kernels import cpu, reference
-from tests.kernels.tensors import assert_matches, assert_same_bits, blank, fenced, placement
+from tests.kernels.tensors import assert_matches, assert_same_bits, batch_of, blank, fenced
 
 pytestmark = pytest.mark.usefixtures("instruction_set")
 SEQUENCES, PAGES_EACH = 4, 40
@@ -21,13 +21,13 @@ class Layer:
         self.cache = kernels.new_cache(self.table.numel(), 16, kv_heads, head_size).fill_(stale)
 
     def step(self, qkv, rows, positions):
-        at = placement(positions, rows, self.table)
+        batch = batch_of(positions, rows, self.table)
         qkv, out = fenced(qkv), blank(len(qkv), self.widths[0])
         if self.kernels is reference:
             qkv, out = qkv.double(), out.double()
         q, k, v = qkv.split(self.widths, dim=1)
-        self.kernels.rotate_and_cache(q, k, v, self.rope, at, self.cache)
-        self.kernels.attend(q, self.cache, at, self.scale, out, **self.options)
+        self.kernels.rotate_and_cache(q, k, v, self.rope, batch, self.cache)
+        self.kernels.paged_attention(q, self.cache, batch, self.scale, out, **self.options)
         return out
 
 
@@ -148,7 +148,7 @@ def test_sequences_that_share_pages_get_the_bits_that_they_get_alone(threads, wi
         places = [(row, lengths[row] + n) for row in (1, 0, 2, 3) for n in range(count)]
         rows, positions = map(list, zip(*places, strict=True))
         together = layer.step(qkv[rows, positions], rows, positions)
-        alone = [layer.step(qkv[row, at : at + 1], [row], [at]) for row, at in places]
+        alone = [layer.step(qkv[row, batch : batch + 1], [row], [batch]) for row, batch in places]
         assert_same_bits(together, torch.cat(alone))
 
 

@@ -22,9 +22,9 @@ def grouped(kernels, choices, count):
 
 
 def chosen(kernels, logits, k, normalize):
-    choices, shares = int32([[-7] * k]).repeat(len(logits), 1), torch.empty(len(logits), k)
-    kernels.choose(logits, normalize, choices, shares)
-    return choices, shares
+    choices, topk_weights = int32([[-7] * k]).repeat(len(logits), 1), torch.empty(len(logits), k)
+    kernels.topk_softmax(logits, normalize, choices, topk_weights)
+    return choices, topk_weights
 
 
 @pytest.mark.parametrize("normalize", [False, True])
@@ -74,10 +74,10 @@ def test_grouped_linear_matches_the_reference(dtype, block):
 
 def test_mix_matches_the_reference():
     for tokens, k, width in [(1, 2, 64), (40, 8, 301), (0, 2, 5), (3, 0, 5), (3, 2, 0)]:
-        x, shares = fenced(torch.randn(tokens * k, width)), torch.rand(tokens, k)
+        x, topk_weights = fenced(torch.randn(tokens * k, width)), torch.rand(tokens, k)
         out, expected = blank(tokens, width), torch.empty(tokens, width, dtype=torch.float64)
-        reference.mix(x.double(), shares.double(), expected)
-        cpu.mix(x, shares, out)
+        reference.combine(x.double(), topk_weights.double(), expected)
+        cpu.combine(x, topk_weights, out)
         assert_matches(out, expected)
 
 
@@ -86,15 +86,15 @@ class Experts:
 
     def __init__(self, weights, tokens):
         self.weights, self.x = weights, torch.zeros(tokens, weights.inputs)
-        self.choices, self.shares = torch.zeros(tokens, 3).int(), torch.zeros(tokens, 3)
+        self.choices, self.topk_weights = torch.zeros(tokens, 3).int(), torch.zeros(tokens, 3)
         self.groups = grouped(cpu, self.choices.flatten(), 11)
         self.slots, self.out = blank(3 * tokens, weights.outputs), blank(tokens, weights.outputs)
 
     def step(self):
-        cpu.choose(self.x[:, :11], False, self.choices, self.shares)
+        cpu.topk_softmax(self.x[:, :11], False, self.choices, self.topk_weights)
         cpu.group(self.choices.flatten(), self.groups)
         cpu.grouped_linear(self.x, self.weights, self.groups, self.slots)
-        cpu.mix(self.slots, self.shares, self.out)
+        cpu.combine(self.slots, self.topk_weights, self.out)
 
 
 @pytest.mark.parametrize(

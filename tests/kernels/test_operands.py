@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from shardline_kernels import Groups, Matrix, cpu
-from tests.kernels.tensors import int32, placement
+from tests.kernels.tensors import batch_of, int32
 from tests.rig.matrices import pack
 
 
@@ -30,11 +30,11 @@ def test_a_wrong_operand_is_refused_by_name(name, wrong):
 
 def test_attention_refuses_operands_that_do_not_fit_its_cache():
     cache, x = cpu.new_cache(1, 16, 2, 4), torch.zeros(1, 8)
-    at = placement([3], [0], int32([[0]]))
+    batch = batch_of([3], [0], int32([[0]]))
     with pytest.raises(ValueError, match="cannot share"):
-        cpu.attend(torch.zeros(1, 12), cache, at, 1, torch.zeros(1, 12))
+        cpu.paged_attention(torch.zeros(1, 12), cache, batch, 1, torch.zeros(1, 12))
     with pytest.raises(IndexError, match="rope table"):
-        cpu.rotate_and_cache(x, x, x, torch.zeros(3, 4), at, cache)
+        cpu.rotate_and_cache(x, x, x, torch.zeros(3, 4), batch, cache)
 
 
 def test_what_the_backend_lacks_is_refused():
@@ -51,7 +51,7 @@ def test_what_the_backend_lacks_is_refused():
 def test_operands_that_do_not_fit_each_other_are_refused():
     x, fp8 = torch.zeros(2, 8), torch.zeros(2, 8, dtype=torch.float8_e4m3fn)
     plain, scaled = pack(cpu, torch.zeros(2, 3, 8)), pack(cpu, fp8, torch.ones(2, 2), 4)
-    groups, at = Groups(int32([0, 1]), int32([0, 2])), placement([0, 1], [0, 0], int32([[0]]))
+    groups, batch = Groups(int32([0, 1]), int32([0, 2])), batch_of([0, 1], [0, 0], int32([[0]]))
     cache = cpu.new_cache(1, 16, 1, 8)
     for message, op in {
         "block must be": lambda: pack(cpu, fp8),
@@ -64,13 +64,13 @@ def test_operands_that_do_not_fit_each_other_are_refused():
         "scales must be torch": lambda: cpu.fill(scaled, 0, 0, fp8, x),
         "one weight": lambda: cpu.linear(x, plain, None, torch.zeros(2, 3)),
         "cannot be FP8": lambda: cpu.embed(int32([0, 0]), scaled, 0, x),
-        "3 of 2 experts": lambda: cpu.choose(x[:, :2], True, x[:, :3].int(), x[:, :3]),
+        "3 of 2 experts": lambda: cpu.topk_softmax(x[:, :2], True, x[:, :3].int(), x[:, :3]),
         "bounds must be": lambda: cpu.grouped_linear(x, plain, groups, torch.zeros(2, 3)),
         "3 slots": lambda: cpu.grouped_linear(x, plain, groups, torch.zeros(3, 3)),
         "heads of size 3": lambda: cpu.norm_heads(x, torch.ones(3), 1e-5),
         "^cap must be": lambda: cpu.soft_cap(x, 0),
-        "window must be": lambda: cpu.attend(x, cache, at, 1, x, window=0),
-        "softcap must be": lambda: cpu.attend(x, cache, at, 1, x, softcap=0),
+        "window must be": lambda: cpu.paged_attention(x, cache, batch, 1, x, window=0),
+        "softcap must be": lambda: cpu.paged_attention(x, cache, batch, 1, x, softcap=0),
     }.items():
         with pytest.raises((ValueError, IndexError), match=message):
             op()

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from shardline_kernels import Draws, Groups, cpu
-from tests.kernels.tensors import assert_same_bits, int32, placement
+from tests.kernels.tensors import assert_same_bits, batch_of, int32
 from tests.rig.matrices import pack
 
 
@@ -18,9 +18,11 @@ class Model:
         self.cache, self.rope = cpu.new_cache(6, 16, 1, 16), torch.randn(48, 16)
         self.gain, self.bias = torch.randn(2, 32)
         self.ids, self.scores = int32([5, 7]), torch.zeros(2)
-        self.at = placement([0, 0], [0, 1], int32([[0, 0, 0], [1, 0, 0]]))
+        self.batch = batch_of([0, 0], [0, 1], int32([[0, 0, 0], [1, 0, 0]]))
         warm, zero = torch.full((2,), 9.0), torch.zeros(2)
-        self.draws = Draws(warm, zero.int(), zero + 0.9, zero, torch.arange(2), self.at.positions)
+        self.draws = Draws(
+            warm, zero.int(), zero + 0.9, zero, torch.arange(2), self.batch.positions
+        )
         self.x, self.y, self.qkv, self.logits = (torch.zeros(2, n) for n in (32, 32, 64, 90))
 
     def step(self):
@@ -28,17 +30,17 @@ class Model:
         cpu.embed(self.ids, self.table, 0, self.x)
         cpu.rms_norm(self.x, None, self.gain, 1e-5, self.y)
         cpu.linear(self.y, self.weight, None, self.qkv)
-        cpu.rotate_and_cache(q, k, v, self.rope, self.at, self.cache)
-        cpu.attend(q, self.cache, self.at, 0.25, self.y)
+        cpu.rotate_and_cache(q, k, v, self.rope, self.batch, self.cache)
+        cpu.paged_attention(q, self.cache, self.batch, 0.25, self.y)
         cpu.activate("silu", self.y, q, self.y)
         cpu.layer_norm(self.x, self.y, self.gain, self.bias, 1e-5, self.y)
         cpu.linear(self.y, self.table, None, self.logits)
         cpu.sample(self.logits, 0, self.draws, self.scores, self.ids)
 
     def advance(self):
-        self.at.positions.add_(1)
-        page = self.at.positions[0] // 16
-        self.at.page_table[:, page] = 2 * page + int32([0, 1])
+        self.batch.positions.add_(1)
+        page = self.batch.positions[0] // 16
+        self.batch.page_table[:, page] = 2 * page + int32([0, 1])
 
 
 @pytest.mark.usefixtures("instruction_set")
@@ -128,6 +130,6 @@ def test_ops_run_directly_again_after_a_recording_fails():
 def test_a_replay_refuses_a_placement_out_of_range(tensor, value, message):
     model = Model()
     replay = cpu.Recording(model.step)
-    getattr(model.at, tensor)[1] = value
+    getattr(model.batch, tensor)[1] = value
     with pytest.raises(IndexError, match=message):
         replay()

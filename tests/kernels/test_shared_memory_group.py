@@ -79,10 +79,10 @@ def test_a_timeout_names_the_absent_rank_and_breaks_the_group(memory):
 
 def test_abort_fails_a_waiting_replay_and_every_later_collective(memory):
     group, x = cpu.SharedMemoryGroup(memory, 0, 2, 100), torch.ones(4)
-    before = cpu.pulse()
+    before = cpu.ticks()
     with ThreadPoolExecutor(1) as thread:
         waiting = thread.submit(cpu.Recording(lambda: group.all_reduce(x)))
-        wait_until(lambda: cpu.pulse() > before + 1)
+        wait_until(lambda: cpu.ticks() > before + 1)
         group.abort()
         with pytest.raises(ConnectionError, match="aborted"):
             waiting.result(timeout=30)

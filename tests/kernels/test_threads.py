@@ -70,7 +70,7 @@ def test_the_pulse_grows_with_work_and_only_then():
     weight = pack(cpu, torch.randn(640, 8))
     for threads in [1, 2]:
         cpu.set_threads(threads)
-        before = cpu.pulse()
-        assert cpu.pulse() == before
+        before = cpu.ticks()
+        assert cpu.ticks() == before
         products(weight, torch.randn(2, 8), 1)
-        assert cpu.pulse() >= before + 10
+        assert cpu.ticks() >= before + 10

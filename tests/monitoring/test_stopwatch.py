@@ -3,10 +3,10 @@
 import pytest
 
 from shardline_protos import wire_pb2 as wire
-from shardline_shard.journal import Journal
+from shardline_shard.progress import Progress
+from shardline_shard.runner.stopwatch import Durations, Stopwatch
+from shardline_shard.service.step_stats import StepStats
 from shardline_shard.settings import ShardSettings
-from shardline_shard.stopwatch import Durations, Stopwatch
-from shardline_shard.vitals import Vitals
 
 
 class Queue:
@@ -54,13 +54,13 @@ def test_a_step_that_is_not_traced_costs_two_marks():
 
 
 def test_totals_hold_every_wait_in_a_step_however_late_it_is_told():
-    journal, step = Journal(ShardSettings()), wire.Step()
+    stats, step = StepStats(ShardSettings()), wire.Step()
     for _ in range(2):  # epochs, in each of which the collective counts from nothing
         queue = Queue()
         queue.waited = 10**6  # while the group formed
-        journal.start(Vitals(), "", queue.waited, lambda _: None)
+        stats.start(Progress(), "", queue.waited, lambda _: None)
         for told in (0, 0, 10**6 + 4300, 10**6 + 4 * 4300):
-            journal.step(step, run_step(queue, traced=False), told, lambda _: None)
-    assert journal.work.steps == 8
-    assert journal.work.seconds == pytest.approx(8 * 54_321e-9)
-    assert journal.work.waiting_seconds == pytest.approx(8 * 4300e-9)
+            stats.step(step, run_step(queue, traced=False), told, lambda _: None)
+    assert stats.work.steps == 8
+    assert stats.work.seconds == pytest.approx(8 * 54_321e-9)
+    assert stats.work.waiting_seconds == pytest.approx(8 * 4300e-9)

@@ -15,7 +15,7 @@ import torch
 from torch import distributed
 from torch._C._distributed_c10d import ErrorType
 
-from shardline_shard.collectives import background
+from shardline_shard.collectives.rendezvous import background
 
 
 def install(gpu, gpus):

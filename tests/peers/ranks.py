@@ -12,8 +12,8 @@ from pathlib import Path
 from urllib.parse import quote, unquote
 
 from shardline_protos import wire_pb2 as wire
-from shardline_shard.collectives.epoch import Epoch
-from shardline_shard.vitals import Vitals
+from shardline_shard.collectives.rendezvous.epoch import Epoch
+from shardline_shard.progress import Progress
 
 PATIENCE = 240  # seconds; only a failing test ever waits this long
 
@@ -41,7 +41,7 @@ class Rank:
                     seen.add(file)
                 time.sleep(0.01)
 
-        epoch = Epoch(wire.Epoch(), send, timeout, Vitals())
+        epoch = Epoch(wire.Epoch(), send, timeout, Progress())
         threading.Thread(target=relay, daemon=True).start()
         return epoch
 

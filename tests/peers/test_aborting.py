@@ -11,12 +11,13 @@ import pytest
 import torch
 from torch import distributed
 
-from shardline_protos import BEAT_SECONDS
+from shardline_protos import HEARTBEAT_SECONDS
 from shardline_protos import wire_pb2 as wire
-from shardline_shard import service, worker
+from shardline_shard.collectives.gpu.nccl import Nccl
 from shardline_shard.collectives.interface import Alone
-from shardline_shard.collectives.nccl import Nccl
 from shardline_shard.errors import Crash
+from shardline_shard.service import shard as service
+from shardline_shard.service import worker
 from shardline_shard.settings import ShardSettings
 from tests.rig.processes import wait_for
 
@@ -67,7 +68,7 @@ class Rig:
         self.gates = {name: Gate() for name in ("abort", "drain", "launch")}
         self.group = mock.Mock(abort=self.gates["abort"])
         place = torch.device("cpu")
-        device = mock.Mock(place=place, pulse=lambda: 0, fence=lambda: lambda: True)
+        device = mock.Mock(place=place, ticks=lambda: 0, fence=lambda: lambda: True)
         device.form = lambda epoch: Nccl(epoch, 0, 2, place)
         nccl = mock.Mock(return_value=self.group)
         monkeypatch.setattr(distributed, "ProcessGroupNCCL", nccl, raising=False)
@@ -91,8 +92,8 @@ class Rig:
 
     def form(self):
         self.send(form=wire.Form())
-        wait_for(lambda: self.worker.pulse() is None, "the group")
-        assert self.worker.vitals.phase == wire.PHASE_SERVING
+        wait_for(lambda: self.worker.ticks() is None, "the group")
+        assert self.worker.progress.phase == wire.PHASE_SERVING
 
     def lose_a_peer(self, held_by=()):
         for name in held_by:
@@ -106,9 +107,9 @@ class Rig:
             assert self.gates[name].reached.wait(60)
 
     def beat_for(self, seconds):
-        for _ in range(round(seconds / BEAT_SECONDS)):
+        for _ in range(round(seconds / HEARTBEAT_SECONDS)):
             self.send(ping=wire.Ping())
-            self._shard._beat()
+            self._shard._heartbeat()
 
     def open_gates(self):
         for gate in self.gates.values():
@@ -120,7 +121,7 @@ def rig(monkeypatch):
     yield (rig := Rig(monkeypatch))
     rig.open_gates()
     rig.lose_a_peer()
-    wait_for(lambda: rig.worker.error or rig.worker.pulse() is None, "the worker")
+    wait_for(lambda: rig.worker.error or rig.worker.ticks() is None, "the worker")
 
 
 delays = pytest.mark.parametrize("held_by", [["abort"], ["drain"], ["launch", "abort"]], ids=str)
@@ -146,7 +147,7 @@ def test_the_usual_deadline_starts_afresh_once_the_abort_is_over(rig):
     rig.lose_a_peer(["launch", "abort"])
     rig.beat_for(30)
     rig.gates["abort"].open()
-    wait_for(lambda: not rig.worker.vitals.aborts, "the abort")
+    wait_for(lambda: not rig.worker.progress.aborts, "the abort")
     rig.beat_for(TIMEOUT)
     with pytest.raises(Crash, match="stuck for 8 s while serving"):
         rig.beat_for(3)

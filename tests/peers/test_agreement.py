@@ -3,13 +3,13 @@ from dataclasses import replace
 import pytest
 import torch
 
-from shardline_shard.collectives.peer_access import Link, Verdict
+from shardline_shard.collectives.gpu.peer_access import Link, Verdict
 from tests.rig.interpreter import interpret_without_a_gpu
 
 interpret_without_a_gpu()
 
 from shardline_kernels.peers import MOST_RANKS, Layout  # noqa: E402
-from shardline_shard.collectives.agreement import Card, objection, obstacles, sharing_warning  # noqa: E402
+from shardline_shard.collectives.gpu.agreement import GpuInfo, objection, obstacles, sharing_warning  # noqa: E402
 
 GPUS = ["a", "b", "c"]
 
@@ -18,7 +18,7 @@ def cards(*broken):
     links = {(a, b): Link(a, b, atomics=True) for a in range(3) for b in range(3)}
     links |= {(link.source, link.target): link for link in broken}
     verdict = Verdict(list(links.values()))
-    return [Card(GPUS[own], 132, False, "", obstacles(verdict, GPUS, own)) for own in range(3)]
+    return [GpuInfo(GPUS[own], 132, False, "", obstacles(verdict, GPUS, own)) for own in range(3)]
 
 
 def test_ranks_that_all_reach_each_other_have_no_objection():
@@ -34,7 +34,7 @@ def test_a_bad_link_outside_the_group_does_not_count():
     [
         (cards(Link(2, 1, fault="lost")), "rank 2 cannot use the GPU of rank 1: lost"),
         (cards(Link(0, 2)), "not joined by NVLink"),
-        ([cards()[0], Card("z", 132, False, "", {"z": ""})], "on another host"),
+        ([cards()[0], GpuInfo("z", 132, False, "", {"z": ""})], "on another host"),
         ([cards()[0], replace(cards()[1], refusal="a flag is set")], "rank 1: a flag is set"),
         (cards() * 3, "at most 8 ranks"),
     ],

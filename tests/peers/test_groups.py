@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from shardline_kernels import reference
-from shardline_shard.collectives.store import exchange
+from shardline_shard.collectives.rendezvous.store import exchange
 from shardline_shard.settings import ShardSettings
 from tests.peers import fake_cuda, fake_driver
 from tests.peers.ranks import run_ranks
@@ -31,7 +31,7 @@ class Shard:
     """A rank's collectives. Ranks share a GPU where there are too few."""
 
     def __init__(self, rank, name="custom", fake_gpus=2):
-        from shardline_shard.collectives import cuda
+        from shardline_shard.collectives.gpu import forming as cuda
 
         self.real = "DRIVER_FAULT" not in os.environ
         if self.real:
@@ -221,7 +221,7 @@ def test_a_small_dev_shm_gets_one_warning_and_the_group_runs_without_nccl(tmp_pa
 
 
 def connect_alone(rank):
-    from shardline_shard.collectives import nccl
+    from shardline_shard.collectives.gpu import nccl
 
     fake_cuda.install(0, 1)
     nccl.prepare_environment(spare_dev_shm=False)
@@ -245,7 +245,7 @@ def test_importing_the_collectives_leaves_cuda_alone():
     script = """
 import sys, torch
 before = "cuda.bindings" in sys.modules  # Some builds of torch import it themselves.
-import shardline_shard.collectives.cuda
+import shardline_shard.collectives.gpu.forming
 assert ("cuda.bindings" in sys.modules, torch.cuda.is_initialized()) == (before, False)
 """
     subprocess.run([sys.executable, "-c", script], check=True)

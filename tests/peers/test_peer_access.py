@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from shardline_shard.collectives import peer_access as module
-from shardline_shard.collectives.peer_access import Link, peer_access
+from shardline_shard.collectives.gpu import peer_access as module
+from shardline_shard.collectives.gpu.peer_access import Link, peer_access
 from tests.peers import fake_driver
 from tests.rig.processes import is_alive, wait_for
 

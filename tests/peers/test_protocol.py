@@ -12,8 +12,8 @@ import time
 import pytest
 import torch
 
-from shardline_shard.collectives.mailbox import pass_around
-from shardline_shard.collectives.store import exchange
+from shardline_shard.collectives.rendezvous.mailbox import pass_around
+from shardline_shard.collectives.rendezvous.store import exchange
 from tests.peers.ranks import run_ranks
 from tests.peers.sums import Sums
 from tests.rig.processes import wait_for

@@ -47,7 +47,8 @@ def positions(step):
 
 if __name__ == "__main__":
     prepare_environment()
-    from shardline_shard import sampler, worker
+    from shardline_shard.runner import sampler
+    from shardline_shard.service import worker
 
     wrap(worker, "load", lambda _, settings, *__: trip({"load"}, settings.rank))
     wrap(worker.Worker, "_form", lambda self, *_: trip({"form"}, self._settings.rank))

@@ -13,9 +13,9 @@ from shardline_router.scheduling.scheduler import Scheduler
 from shardline_router.scheduling.sequence import Sequence
 from shardline_router.settings import RouterSettings
 from shardline_shard.devices import open_device
-from shardline_shard.loading import load
+from shardline_shard.progress import Progress
+from shardline_shard.runner.loading import load
 from shardline_shard.settings import ShardSettings
-from shardline_shard.vitals import Vitals
 from tests.rig.lockstep import Lockstep
 from tests.rig.processes import wait_for
 
@@ -33,7 +33,7 @@ class LocalEngine:
         for rank in reversed(range(ranks)):
             own = ShardSettings(**{"device": "cpu", "tp": ranks, "rank": rank} | settings)
             self.device = make_device(own)
-            runners.insert(0, load(self.model.spec, own, self.device, Vitals()))
+            runners.insert(0, load(self.model.spec, own, self.device, Progress()))
         self.device.use_threads(1)  # Tiny models gain nothing from more, and tests run two at once.
         self.runner = runners[0]
         native = self.device.kernels.__name__.endswith(".cpu")

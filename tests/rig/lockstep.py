@@ -8,8 +8,8 @@ from types import SimpleNamespace
 
 import torch
 
+from shardline_shard.collectives.cpu.shared_memory import SharedMemory
 from shardline_shard.collectives.interface import Collective
-from shardline_shard.collectives.shared_memory import SharedMemory
 
 
 class Lockstep:

@@ -1,6 +1,6 @@
 import grpc
 
-from shardline_protos import BEAT_SECONDS
+from shardline_protos import HEARTBEAT_SECONDS
 from shardline_router.scheduling.dispatcher import Dispatcher
 from tests.rig.simulation import SimulatedGroup, capacity, sequence
 
@@ -65,11 +65,11 @@ def test_streams_that_have_begun_move_ahead_of_those_that_have_not():
 def test_once_an_outage_has_outlasted_the_timeout_new_requests_do_not_wait_it_out_again():
     dispatcher, early, late = dispatcher_of(), sequence([1]), sequence([2])
     dispatcher.add(early)
-    for _ in range(int(1 / BEAT_SECONDS)):
-        dispatcher.beat()
+    for _ in range(int(1 / HEARTBEAT_SECONDS)):
+        dispatcher.heartbeat()
     assert not dispatcher.failures
     dispatcher.add(late)
-    dispatcher.beat()
+    dispatcher.heartbeat()
     failed = [(each, error.code) for each, error in dispatcher.failures]
     assert failed == [(early, grpc.StatusCode.UNAVAILABLE), (late, grpc.StatusCode.UNAVAILABLE)]
 

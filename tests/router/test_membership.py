@@ -2,7 +2,7 @@ import pytest
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, rule
 
-from shardline_protos import BEAT_SECONDS, PROTOCOL_VERSION
+from shardline_protos import HEARTBEAT_SECONDS, PROTOCOL_VERSION
 from shardline_protos import wire_pb2 as wire
 from shardline_router.cluster.membership import Closed, Membership, Opened, Send
 from tests.rig.simulation import capacity
@@ -35,11 +35,11 @@ class World:
         self.membership.hear(connection, self.epochs.get(connection, wire.Epoch()), report)
         self.deliver()
 
-    def beat(self, times=1, silent=()):
+    def heartbeat(self, times=1, silent=()):
         for _ in range(times):
             for connection in [c for c in self.shards if c not in silent]:
                 self.report(connection)
-            self.membership.beat()
+            self.membership.heartbeat()
             self.deliver()
 
     def deliver(self):
@@ -53,8 +53,8 @@ class World:
                     self.membership.lose(connection)
                 elif decision.message.HasField("form"):
                     self.epochs[connection] = decision.message.epoch
-                elif decision.message.HasField("dismissal"):
-                    self.refusals[connection] = decision.message.dismissal.reason
+                elif decision.message.HasField("shutdown"):
+                    self.refusals[connection] = decision.message.shutdown.reason
                     del self.shards[connection]
 
 
@@ -63,19 +63,19 @@ def world():
     world = World()
     world.start(0, capacity=capacity(pages=9))
     world.start(1, capacity=capacity(rows=3))
-    world.beat(2)
+    world.heartbeat(2)
     assert world.events == [Opened("g", capacity(pages=9, rows=3))]
     return world
 
 
 def test_a_shard_that_goes_is_a_warning_only_once_its_group_has_served(world, caplog):
     starting = world.start(0, group="new")
-    world.beat()
+    world.heartbeat()
     del world.shards[starting]  # Its last words may yet be unread.
-    world.beat()
+    world.heartbeat()
     assert (world.membership.groups["new"].members, caplog.messages) == ({}, [])
     del world.shards[b"1"]
-    world.beat()
+    world.heartbeat()
     assert [(r.levelname, "disconnected" in r.message) for r in caplog.records] == [
         ("WARNING", True)
     ]
@@ -101,14 +101,14 @@ def test_a_shard_that_goes_is_a_warning_only_once_its_group_has_served(world, ca
 )
 def test_a_shard_that_does_not_belong_is_told_why_and_disturbs_nothing(world, fields, reason):
     stranger = world.start(1, **fields)
-    world.beat(5)
+    world.heartbeat(5)
     assert reason in world.refusals[stranger]
     assert len(world.events) == 1
 
 
 def test_a_replacement_that_comes_before_the_death_is_noticed_waits_for_the_seat(world):
     world.start(1)
-    world.beat(int(TIMEOUT / BEAT_SECONDS) + 4, silent=[b"2"])
+    world.heartbeat(int(TIMEOUT / HEARTBEAT_SECONDS) + 4, silent=[b"2"])
     assert not world.refusals
     assert [type(event) for event in world.events] == [Opened, Closed, Opened]
 
@@ -116,9 +116,9 @@ def test_a_replacement_that_comes_before_the_death_is_noticed_waits_for_the_seat
 def test_a_rank_that_has_loaded_other_weights_is_refused(world):
     world.shards[b"1"].weights = "old"
     del world.shards[b"2"]
-    world.beat()
+    world.heartbeat()
     newcomer = world.start(1, weights="new")
-    world.beat()
+    world.heartbeat()
     assert "weight files or --dtype differ" in world.refusals[newcomer]
 
 
@@ -133,13 +133,13 @@ def test_messages_of_an_old_epoch_have_no_sender(world):
 def test_reports_still_queued_on_an_old_connection_do_not_unseat_the_new_one(world):
     world.shards[b"new"] = wire.Report(number=100)
     world.shards[b"new"].MergeFrom(world.shards[b"2"])
-    world.beat(10)
+    world.heartbeat(10)
     assert [type(event) for event in world.events] == [Opened, Closed, Opened]
 
 
 def test_a_draining_router_keeps_shards_that_want_to_leave(world):
     world.membership.keep_leavers = world.shards[b"1"].leaving = True
-    world.beat(3)
+    world.heartbeat(3)
     assert (world.refusals, len(world.events)) == ({}, 1)
 
 
@@ -165,14 +165,14 @@ class AnyHistory(RuleBasedStateMachine):
                 del self.world.shards[connection]
             report.leaving |= fault == "leave"
             report.broken = "peer" if fault == "break" else ""
-            self.world.beat(index, silent=[connection] if fault == "freeze" else [])
+            self.world.heartbeat(index, silent=[connection] if fault == "freeze" else [])
             report.broken = ""
 
     def teardown(self):
         """Whatever happened, opens and closes alternate, and a whole group ends up open."""
         self.world.start(0)
         self.world.start(1)
-        self.world.beat(12)
+        self.world.heartbeat(12)
         kinds = [type(event) for event in self.world.events]
         assert kinds == [Opened, Closed] * (len(kinds) // 2) + [Opened]
         assert len(self.world.shards) == 2

@@ -168,19 +168,19 @@ import re, sys
 from pathlib import Path
 from shardline_protos import wire_pb2 as wire
 from shardline_shard.devices.cpu import CpuDevice
-from shardline_shard.loading import load
+from shardline_shard.runner.loading import load
 from shardline_shard.settings import ShardSettings
-from shardline_shard.vitals import Vitals
+from shardline_shard.progress import Progress
 
 def resident(field):
     return 1024 * int(re.search(field + r":\\s+(\\d+)", Path("/proc/self/status").read_text())[1])
 
 settings = ShardSettings(tp=2, rank=1)
 small, large = (wire.Model.FromString(bytes.fromhex(spec)) for spec in sys.argv[1:])
-load(small, settings, CpuDevice(settings), Vitals())  # so that all the code has been paged in
+load(small, settings, CpuDevice(settings), Progress())  # so that all the code has been paged in
 Path("/proc/self/clear_refs").write_text("5")
 before = resident("VmRSS")
-load(large, settings, CpuDevice(settings), Vitals())
+load(large, settings, CpuDevice(settings), Progress())
 print(resident("VmHWM") - before, "torch._dynamo" in sys.modules)
 """
 

@@ -14,8 +14,8 @@ from shardline_shard.devices.cpu import CpuDevice
 from shardline_shard.devices.cuda import CudaDevice
 from shardline_shard.devices.interface import Bucket, Device
 from shardline_shard.errors import StartError
+from shardline_shard.runner.warm_up import warm_up_steps
 from shardline_shard.settings import ShardSettings
-from shardline_shard.warming import warm_up_steps
 from tests.rig import oracle
 from tests.rig.checkpoints import save_llama
 from tests.rig.compiling import captured_launches

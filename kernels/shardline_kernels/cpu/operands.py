@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from shardline_kernels.cpu import _native
-from shardline_kernels.interface import Chunks, Draws, Groups, Inputs, Matrix, Placement
+from shardline_kernels.interface import Batch, Chunks, Draws, Groups, Inputs, Matrix
 
 PAGE_TOKENS = 16
 WEIGHT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float8_e4m3fn)
@@ -117,11 +117,11 @@ def inputs(step: Inputs, tokens: int) -> tuple[int, int, int, int]:
     )
 
 
-def placement(at: Placement, tokens: int) -> tuple[int, int, int, int, int, int]:
+def batch(batch: Batch, tokens: int) -> tuple[int, int, int, int, int, int]:
     return (
-        array("positions", at.positions, tokens, dtype=torch.int32),
-        array("rows", at.rows, tokens, dtype=torch.int32),
-        *rows("page_table", at.page_table, *shape("page_table", at.page_table), torch.int32),
+        array("positions", batch.positions, tokens, dtype=torch.int32),
+        array("rows", batch.rows, tokens, dtype=torch.int32),
+        *rows("page_table", batch.page_table, *shape("page_table", batch.page_table), torch.int32),
     )
 
 

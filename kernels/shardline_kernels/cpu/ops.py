@@ -8,7 +8,7 @@ from torch import Tensor
 
 from shardline_kernels.cpu import _native, memory, operands
 from shardline_kernels.cpu.operands import PAGE_TOKENS, array, rows, shape, strided
-from shardline_kernels.interface import Activation, Chunks, Draws, Groups, Inputs, Matrix, Placement
+from shardline_kernels.interface import Activation, Batch, Chunks, Draws, Groups, Inputs, Matrix
 
 _Number = TypeVar("_Number", int, float)
 
@@ -69,15 +69,15 @@ def linear(x: Tensor, weight: Matrix, bias: Tensor | None, out: Tensor) -> None:
     )
 
 
-def choose(logits: Tensor, normalize: bool, choices: Tensor, shares: Tensor) -> None:
+def topk_softmax(logits: Tensor, normalize: bool, choices: Tensor, topk_weights: Tensor) -> None:
     (tokens, experts), (_, k) = shape("logits", logits), shape("choices", choices)
     if k > experts:
         raise ValueError(f"cannot choose {k} of {experts} experts")
-    _native.choose(
+    _native.topk_softmax(
         rows("logits", logits, tokens, experts),
         normalize,
         array("choices", choices, tokens, k, dtype=torch.int32),
-        rows("shares", shares, tokens, k),
+        rows("topk_weights", topk_weights, tokens, k),
     )
 
 
@@ -103,11 +103,11 @@ def grouped_linear(
     )
 
 
-def mix(x: Tensor, shares: Tensor, out: Tensor) -> None:
-    (tokens, k), (_, width) = shape("shares", shares), shape("x", x)
-    _native.mix(
+def combine(x: Tensor, topk_weights: Tensor, out: Tensor) -> None:
+    (tokens, k), (_, width) = shape("topk_weights", topk_weights), shape("x", x)
+    _native.combine(
         rows("x", x, tokens * k, width),
-        rows("shares", shares, tokens, k),
+        rows("topk_weights", topk_weights, tokens, k),
         rows("out", out, tokens, width),
     )
 
@@ -198,7 +198,7 @@ def new_cache(
 
 
 def rotate_and_cache(
-    q: Tensor, k: Tensor, v: Tensor, rope: Tensor | None, at: Placement, cache: Tensor
+    q: Tensor, k: Tensor, v: Tensor, rope: Tensor | None, batch: Batch, cache: Tensor
 ) -> None:
     _, _, kv_heads, head_size = pages = operands.cache(cache)
     tokens, width = _query_shape(q, kv_heads, head_size)
@@ -209,15 +209,15 @@ def rotate_and_cache(
         rows("k", k, tokens, kv_heads * head_size),
         rows("v", v, tokens, kv_heads * head_size),
         rows("rope", rope, 0 if rope is None else len(rope), head_size),
-        operands.placement(at, tokens),
+        operands.batch(batch, tokens),
         pages,
     )
 
 
-def attend(
+def paged_attention(
     q: Tensor,
     cache: Tensor,
-    at: Placement,
+    batch: Batch,
     scale: float,
     out: Tensor,
     *,
@@ -226,10 +226,10 @@ def attend(
 ) -> None:
     _, _, kv_heads, head_size = pages = operands.cache(cache)
     tokens, width = _query_shape(q, kv_heads, head_size)
-    _native.attend(
+    _native.paged_attention(
         rows("q", q, tokens, width),
         pages,
-        operands.placement(at, tokens),
+        operands.batch(batch, tokens),
         scale,
         rows("out", out, tokens, width),
         _NO_WINDOW if window is None else _positive("window", window),

@@ -1,4 +1,4 @@
-"""The ops as Triton kernels, and cuBLAS for plain matrix products.
+"""The ops as Triton kernels, and cuBLAS for plain matmuls.
 
 No op waits for the device or reads a tensor on the host, and grids depend on shapes alone, so any
 step can be captured in a CUDA graph. Whatever varies between steps is listed under
@@ -7,13 +7,13 @@ step can be captured in a CUDA graph. Whatever varies between steps is listed un
 
 from shardline_kernels.gpu.activations import activate, soft_cap
 from shardline_kernels.gpu.adjustments import add_biases, apply_masks, penalize
-from shardline_kernels.gpu.attention import attend
+from shardline_kernels.gpu.attention import paged_attention
 from shardline_kernels.gpu.cache import new_cache, rotate_and_cache
 from shardline_kernels.gpu.inputs import expand_chunks
 from shardline_kernels.gpu.logprobs import score
 from shardline_kernels.gpu.matrices import embed, fill, grouped_linear, linear, new_matrix
 from shardline_kernels.gpu.norms import add, layer_norm, norm_heads, rms_norm
-from shardline_kernels.gpu.routing import choose, group, mix
+from shardline_kernels.gpu.routing import combine, group, topk_softmax
 from shardline_kernels.gpu.sampling import sample
 
 __all__ = [
@@ -21,8 +21,7 @@ __all__ = [
     "add",
     "add_biases",
     "apply_masks",
-    "attend",
-    "choose",
+    "combine",
     "embed",
     "expand_chunks",
     "fill",
@@ -30,14 +29,15 @@ __all__ = [
     "grouped_linear",
     "layer_norm",
     "linear",
-    "mix",
     "new_cache",
     "new_matrix",
     "norm_heads",
+    "paged_attention",
     "penalize",
     "rms_norm",
     "rotate_and_cache",
     "sample",
     "score",
     "soft_cap",
+    "topk_softmax",
 ]

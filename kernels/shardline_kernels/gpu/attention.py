@@ -12,13 +12,13 @@ from torch import Tensor
 from shardline_kernels.gpu.attention_plans import load_item, plan
 from shardline_kernels.gpu.fp8 import operand
 from shardline_kernels.gpu.softmax import add_keys, empty_sums
-from shardline_kernels.interface import Placement
+from shardline_kernels.interface import Batch
 
 
-def attend(
+def paged_attention(
     q: Tensor,
     cache: Tensor,
-    at: Placement,
+    batch: Batch,
     scale: float,
     out: Tensor,
     *,
@@ -31,10 +31,10 @@ def attend(
     _, kv_heads, _, page_tokens, head_size = cache.shape
     group = q.shape[1] // (kv_heads * head_size)
     like_layers = window, kv_heads, group, head_size
-    if like_layers not in at.plans:
-        at.plans[like_layers] = plan(q, cache, at, window)
+    if like_layers not in batch.plans:
+        batch.plans[like_layers] = plan(q, cache, batch, window)
 
-    for tile, items, most_splits in at.plans[like_layers]:
+    for tile, items, most_splits in batch.plans[like_layers]:
         log_totals = q.new_empty(most_splits, kv_heads, tile.queries, dtype=torch.float32)
         means = log_totals.new_empty(*log_totals.shape, head_size)
         _attend[(len(items) * kv_heads,)](
@@ -42,9 +42,9 @@ def attend(
             q,
             q.stride(0),
             operand(cache),
-            at.positions,
-            at.page_table,
-            at.page_table.stride(0),
+            batch.positions,
+            batch.page_table,
+            batch.page_table.stride(0),
             float(scale),
             window,
             None if softcap is None else float(softcap),

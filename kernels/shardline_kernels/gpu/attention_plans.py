@@ -14,7 +14,7 @@ from torch import Tensor
 
 from shardline_kernels.gpu.softmax import first_key
 from shardline_kernels.gpu.tiles import Tile, decode_tile, prefill_tile, wave
-from shardline_kernels.interface import Placement
+from shardline_kernels.interface import Batch
 
 _FIELDS = tl.constexpr(8)  # of an item: see `load_item`
 _BLOCK = tl.constexpr(64)  # sequences, items or spans that the planner takes at once
@@ -28,18 +28,18 @@ class Plan(NamedTuple):
     most_splits: int  # in all, which bounds the memory for partial results
 
 
-def plan(q: Tensor, cache: Tensor, at: Placement, window: int | None) -> list[Plan]:
+def plan(q: Tensor, cache: Tensor, batch: Batch, window: int | None) -> list[Plan]:
     """A plan for decodes, and one for prefills if the step may hold any.
 
     A few tokens, such as a draft to verify, count as a decode: they too are bound by reading the
     cache. Two decode tiles run side by side, so that their keys meet in L2.
     """
-    decode, sequences = decode_tile(q, cache), len(at.starts) - 1
+    decode, sequences = decode_tile(q, cache), len(batch.starts) - 1
     _, kv_heads, _, page_tokens, head_size = cache.shape
     group = q.shape[1] // (kv_heads * head_size)
-    few = 1 if at.decode_only else max(2 * decode.queries // group, 1)
+    few = 1 if batch.decode_only else max(2 * decode.queries // group, 1)
     kinds = [(decode, 1, few)]
-    if len(q) > few and not at.decode_only:
+    if len(q) > few and not batch.decode_only:
         kinds.append((prefill_tile(q, cache), few + 1, len(q)))
 
     plans = []
@@ -54,13 +54,13 @@ def plan(q: Tensor, cache: Tensor, at: Placement, window: int | None) -> list[Pl
         # every tile once more would add a sixteenth.
         at_once = wave(tile, q.device)
         waves = min(triton.cdiv(16 * tiles * kv_heads, at_once), tile.waves)
-        key_tiles = triton.cdiv(at.page_table.shape[1] * page_tokens, tile.keys)
+        key_tiles = triton.cdiv(batch.page_table.shape[1] * page_tokens, tile.keys)
         most_splits = min(waves * at_once // kv_heads, tiles * key_tiles)
-        items = at.starts.new_empty(tiles + most_splits, _FIELDS.value)
+        items = batch.starts.new_empty(tiles + most_splits, _FIELDS.value)
         _plan[(triton.cdiv(len(items), _BLOCK.value),)](
-            at.starts,
-            at.positions,
-            at.rows,
+            batch.starts,
+            batch.positions,
+            batch.rows,
             sequences,
             shortest,
             longest,

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from shardline_kernels.gpu.fp8 import narrow, operand
-from shardline_kernels.interface import Placement
+from shardline_kernels.interface import Batch
 
 _TILE = 1024  # pairs that a program rotates: one 16-byte load a half for each thread of four warps
 
@@ -24,7 +24,7 @@ def new_cache(
 
 
 def rotate_and_cache(
-    q: Tensor, k: Tensor, v: Tensor, rope: Tensor | None, at: Placement, cache: Tensor
+    q: Tensor, k: Tensor, v: Tensor, rope: Tensor | None, batch: Batch, cache: Tensor
 ) -> None:
     if not k.numel():
         return
@@ -41,10 +41,10 @@ def rotate_and_cache(
         v,
         v.stride(0),
         rope,
-        at.positions,
-        at.rows,
-        at.page_table,
-        at.page_table.stride(0),
+        batch.positions,
+        batch.rows,
+        batch.page_table,
+        batch.page_table.stride(0),
         operand(cache),
         HEADS=rotated_heads,
         KV_HEADS=kv_heads,

@@ -68,9 +68,9 @@ def _score(
         others = top_id % LANES + tl.arange(0, DEPTH) * LANES
         y = _load(logits, others, width)
         left = (others < width) & ((y < top) | ((y == top) & (others > top_id)))
-        heir, heir_id = _best(tl.where(left, y, -_INF), tl.where(left, others, _NO_ID))
-        best = tl.where(best_ids == top_id, heir, best)
-        best_ids = tl.where(best_ids == top_id, heir_id, best_ids)
+        runner_up, runner_up_id = _best(tl.where(left, y, -_INF), tl.where(left, others, _NO_ID))
+        best = tl.where(best_ids == top_id, runner_up, best)
+        best_ids = tl.where(best_ids == top_id, runner_up_id, best_ids)
 
 
 @triton.jit

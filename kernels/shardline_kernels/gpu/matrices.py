@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardline_kernels.gpu.products import multiply
+from shardline_kernels.gpu.matmul import matmul
 from shardline_kernels.gpu.scaled_mm import scaled_mm, wins
 from shardline_kernels.interface import Groups, Matrix
 
@@ -37,7 +37,7 @@ def linear(x: Tensor, weight: Matrix, bias: Tensor | None, out: Tensor) -> None:
     if weight.block and out.dtype == x.dtype and out.is_contiguous() and wins(x, weight):
         scaled_mm(x, weight, bias, out)
     elif weight.block:
-        multiply(x, weight, None, bias, out, accumulate=False)
+        matmul(x, weight, None, bias, out, accumulate=False)
     elif out.dtype != x.dtype:
         if x.is_cpu:  # under Triton's interpreter; torch has `out_dtype` only for CUDA
             torch.mm(x.to(out.dtype), columns.to(out.dtype), out=out)
@@ -54,7 +54,7 @@ def linear(x: Tensor, weight: Matrix, bias: Tensor | None, out: Tensor) -> None:
 def grouped_linear(
     x: Tensor, weights: Matrix, groups: Groups, out: Tensor, accumulate: bool = False
 ) -> None:
-    multiply(x, weights, groups, None, out, accumulate)
+    matmul(x, weights, groups, None, out, accumulate)
 
 
 def embed(ids: Tensor, table: Matrix, first_id: int, out: Tensor, scale: float = 1) -> None:

@@ -1,4 +1,4 @@
-"""What stands around a grouped product: choosing experts, sorting slots, and mixing results."""
+"""What stands around a grouped matmul: choosing experts, sorting slots, and mixing results."""
 
 import triton
 import triton.language as tl
@@ -11,17 +11,17 @@ _SLOTS = 2048  # that a program looks through at once
 _COLUMNS = 1024  # one 16-byte load for each thread of four warps
 
 
-def choose(logits: Tensor, normalize: bool, choices: Tensor, shares: Tensor) -> None:
+def topk_softmax(logits: Tensor, normalize: bool, choices: Tensor, topk_weights: Tensor) -> None:
     if not choices.numel():
         return
     tokens, experts = logits.shape
     span = triton.next_power_of_2(experts)
     tile_tokens = triton.cdiv(_LOGITS, span)
-    _choose[(triton.cdiv(tokens, tile_tokens),)](
+    _topk_softmax[(triton.cdiv(tokens, tile_tokens),)](
         logits,
         logits.stride(0),
         choices,
-        shares,
+        topk_weights,
         tokens,
         NORMALIZE=normalize,
         EXPERTS=experts,
@@ -31,12 +31,12 @@ def choose(logits: Tensor, normalize: bool, choices: Tensor, shares: Tensor) -> 
     )
 
 
-@triton.jit(do_not_specialize=["choices", "shares", "count"])
-def _choose(
+@triton.jit(do_not_specialize=["choices", "topk_weights", "count"])
+def _topk_softmax(
     logits: tl.tensor,
     logits_stride: tl.tensor,
     choices: tl.tensor,
-    shares: tl.tensor,
+    topk_weights: tl.tensor,
     count: tl.tensor,
     NORMALIZE: tl.constexpr,
     EXPERTS: tl.constexpr,
@@ -64,7 +64,7 @@ def _choose(
         weights = tl.where(places < K, weights, 0.0)
     slots, chosen = tokens * K + places, inside & (places < K)
     tl.store(choices + slots, experts, chosen)
-    tl.store(shares + slots, weights / tl.sum(weights, 1, keep_dims=True), chosen)
+    tl.store(topk_weights + slots, weights / tl.sum(weights, 1, keep_dims=True), chosen)
 
 
 def group(choices: Tensor, groups: Groups) -> None:
@@ -94,19 +94,19 @@ def _group(
         end += tl.sum(own)
 
 
-def mix(x: Tensor, shares: Tensor, out: Tensor) -> None:
+def combine(x: Tensor, topk_weights: Tensor, out: Tensor) -> None:
     if out.numel():
         tokens, width = out.shape
-        _mix[tokens, triton.cdiv(width, _COLUMNS)](
-            x, x.stride(0), shares, out, out.stride(0), shares.shape[1], width, _COLUMNS
+        _combine[tokens, triton.cdiv(width, _COLUMNS)](
+            x, x.stride(0), topk_weights, out, out.stride(0), topk_weights.shape[1], width, _COLUMNS
         )
 
 
-@triton.jit(do_not_specialize=["shares"])
-def _mix(
+@triton.jit(do_not_specialize=["topk_weights"])
+def _combine(
     x: tl.tensor,
     x_stride: tl.tensor,
-    shares: tl.tensor,
+    topk_weights: tl.tensor,
     out: tl.tensor,
     out_stride: tl.tensor,
     K: tl.constexpr,
@@ -119,5 +119,5 @@ def _mix(
     for place in tl.static_range(K):
         slot = token * K + place
         result = tl.load(x + slot * x_stride + columns, columns < WIDTH)
-        total += tl.load(shares + slot) * result.to(tl.float32)
+        total += tl.load(topk_weights + slot) * result.to(tl.float32)
     tl.store(out + token * out_stride + columns, total, columns < WIDTH)

@@ -29,7 +29,7 @@ class Tile(NamedTuple):
 _HOPPER_PREFILL = [Tile(128, 64, 64, 8, 5), Tile(128, 64, 128, 8, 5), Tile(128, 32, 256, 8, 5)]
 # Other chips hold the operands in registers, and some have only 99 KiB of shared memory.
 _PREFILL = [Tile(128, 64, 64, 8, 5), Tile(128, 32, 128, 8, 5), Tile(32, 32, 256, 4, 5)]
-# A decode has only its group's heads for queries, and 16 is the least that a product takes.
+# A decode has only its group's heads for queries, and 16 is the least that a matmul takes.
 _DECODE = [
     Tile(16, keys, dims, 4, 5, resident=3, waves=4, merged_queries=1, merged_splits=32)
     for keys, dims in [(64, 64), (64, 128), (32, 256)]

@@ -6,7 +6,7 @@ import torch
 import triton
 from torch import Tensor
 
-from shardline_kernels.peers import kernels, meeting
+from shardline_kernels.peers import barrier, kernels
 from shardline_kernels.peers.layout import Layout
 
 
@@ -30,11 +30,11 @@ class PeerGroup:
     ) -> None:
         self.layout = layout
         self._programs = programs
-        self._ledger = torch.zeros(meeting.LEDGER_WORDS, dtype=torch.int64, device=device)
-        self._waited = self._ledger[meeting.WAITED.value :]
+        self._state = torch.zeros(barrier.STATE_WORDS, dtype=torch.int64, device=device)
+        self._waited = self._state[barrier.WAITED.value :]
         status = self._host_word(torch.int32)
         self._status = status.numpy()
-        self._leading = (window, self._ledger, status, rank, patience)
+        self._leading = (window, self._state, status, rank, patience)
         self._reducing, self._gathering = reduce_constants(layout), gather_constants(layout)
 
     def all_reduce(self, x: Tensor) -> None:
@@ -63,11 +63,11 @@ class PeerGroup:
     def release(self) -> None:
         """Ends every wait, now and later. It calls no CUDA function, so any thread may do it."""
         if not self._status[0]:
-            self._status[0] = meeting.RELEASED.value
+            self._status[0] = barrier.RELEASED.value
 
     def check(self) -> None:
         """Raises ConnectionError if a finished call may have left garbage."""
-        if self._status[0] == meeting.TIMED_OUT.value:
+        if self._status[0] == barrier.TIMED_OUT.value:
             raise ConnectionError("a peer never came to the custom all-reduce")
         if self._status[0]:
             raise ConnectionError("the custom all-reduce was released")
@@ -106,7 +106,7 @@ class PeerGroup:
         return (min(slots, self._programs),)
 
     def _host_word(self, dtype: torch.dtype) -> Tensor:
-        return torch.zeros(1, dtype=dtype, device="cpu", pin_memory=self._ledger.is_cuda)
+        return torch.zeros(1, dtype=dtype, device="cpu", pin_memory=self._state.is_cuda)
 
 
 def precompile(layout: Layout, device: torch.device) -> None:
@@ -116,7 +116,7 @@ def precompile(layout: Layout, device: torch.device) -> None:
     activations start where their buffers do.
     """
     group = PeerGroup(layout, window=0, rank=0, device=device, programs=1, patience=0)
-    group._ledger.fill_(1)
+    group._state.fill_(1)
     x = torch.zeros(1, layout.width, dtype=layout.dtype, device=device)
     for two_shot in {False, layout.takes_two_shots(layout.slots)}:
         group._launch(x, x, x, x, 0.0, False, two_shot)

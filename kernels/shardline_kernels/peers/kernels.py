@@ -6,7 +6,7 @@ No argument that varies between calls or ranks is specialised on, so each varian
 import triton
 import triton.language as tl
 
-from shardline_kernels.peers.meeting import half, has_given_up, meet, next_meeting
+from shardline_kernels.peers.barrier import half, has_given_up, next_barrier, synchronize
 
 _VARYING = ["window", "rank", "patience"]
 
@@ -23,7 +23,7 @@ def _sum(first: tl.tensor, mask: tl.tensor, RANKS: tl.constexpr, REGION: tl.cons
 @triton.jit(do_not_specialize=[*_VARYING, "rows"])
 def all_reduce(
     window: tl.int64,
-    ledger: tl.tensor,
+    state: tl.tensor,
     status: tl.tensor,
     rank: tl.tensor,
     patience: tl.int64,
@@ -52,24 +52,27 @@ def all_reduce(
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
 
-    meeting = next_meeting(ledger)
-    if has_given_up(ledger):
+    barrier = next_barrier(state)
+    if has_given_up(state):
         return
-    parts = half(window, meeting, HALF_BYTES, DTYPE)
+    parts = half(window, barrier, HALF_BYTES, DTYPE)
     for row in range(program, rows, programs):
         part = tl.load(x + row * WIDTH + columns, inside)
         tl.store(parts + rank * REGION + row * SLOT + columns, part, inside)
-    if meet(window, ledger, status, rank, patience, meeting, RANKS, REGION_BYTES) == 0:
+    if synchronize(window, state, status, rank, patience, barrier, RANKS, REGION_BYTES) == 0:
         return
 
     if TWO_SHOT:
-        sums = half(window, meeting + 1, HALF_BYTES, DTYPE)
+        sums = half(window, barrier + 1, HALF_BYTES, DTYPE)
         mine = rank * SHARE + tl.arange(0, SHARE_BLOCK)
         owned = (tl.arange(0, SHARE_BLOCK) < SHARE) & (mine < WIDTH)
         for row in range(program, rows, programs):
             share = _sum(parts + row * SLOT + mine, owned, RANKS, REGION)
             tl.store(sums + rank * REGION + row * SLOT + mine, share, owned)
-        if meet(window, ledger, status, rank, patience, meeting + 1, RANKS, REGION_BYTES) == 0:
+        if (
+            synchronize(window, state, status, rank, patience, barrier + 1, RANKS, REGION_BYTES)
+            == 0
+        ):
             return
 
     for row in range(program, rows, programs):
@@ -92,7 +95,7 @@ def all_reduce(
 @triton.jit(do_not_specialize=[*_VARYING, "x", "out", "start", "end", "width", "out_stride"])
 def all_gather(
     window: tl.int64,
-    ledger: tl.tensor,
+    state: tl.tensor,
     status: tl.tensor,
     rank: tl.tensor,
     patience: tl.int64,
@@ -116,15 +119,15 @@ def all_gather(
     pieces = tl.cdiv(end - start, PIECE)
     lanes = tl.arange(0, BLOCK)
 
-    meeting = next_meeting(ledger)
-    if has_given_up(ledger):
+    barrier = next_barrier(state)
+    if has_given_up(state):
         return
-    parts = half(window, meeting, HALF_BYTES, tl.float32)
+    parts = half(window, barrier, HALF_BYTES, tl.float32)
     for piece in range(program, pieces, programs):
         index = start + piece * PIECE + lanes
         inside = (lanes < PIECE) & (index < end)
         tl.store(parts + rank * REGION + piece * SLOT + lanes, tl.load(x + index, inside), inside)
-    if meet(window, ledger, status, rank, patience, meeting, RANKS, REGION_BYTES) == 0:
+    if synchronize(window, state, status, rank, patience, barrier, RANKS, REGION_BYTES) == 0:
         return
 
     for piece in range(program, pieces, programs):

@@ -72,7 +72,7 @@ class Layout:
         return min(self.slot_bytes // 4, 2048)
 
     def takes_two_shots(self, rows: int) -> bool:
-        """Two shots cost a second meeting, and read 2 / ranks as much."""
+        """Two shots cost a second barrier, and read 2 / ranks as much."""
         return rows * self.slot_bytes > THRESHOLDS[self.ranks].one_shot
 
     def prefers_nccl(self, rows: int) -> bool:

@@ -14,8 +14,8 @@ class Member:
     report: wire.Report
     epoch: wire.Epoch = field(default_factory=wire.Epoch)  # the one that its report speaks of
     silence: float = 0  # seconds since that report
-    rivals: dict[int, int] = field(default_factory=dict)  # reports since each claimed its rank
-    heir: tuple[bytes, wire.Report] | None = None  # the last such claim
+    claimants: dict[int, int] = field(default_factory=dict)  # reports since each claimed its rank
+    successor: tuple[bytes, wire.Report] | None = None  # the last such claim
 
     def peer_unlike(self, weights: str) -> "Member | None":
         """Ranks with different weights would form a group, and serve nonsense."""

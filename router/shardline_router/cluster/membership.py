@@ -6,7 +6,7 @@ import secrets
 from collections import Counter, deque
 from dataclasses import dataclass
 
-from shardline_protos import BEAT_SECONDS, LOADING_PATIENCE, PAGE_TOKENS, PROTOCOL_VERSION
+from shardline_protos import HEARTBEAT_SECONDS, LOADING_PATIENCE, PAGE_TOKENS, PROTOCOL_VERSION
 from shardline_protos import inference_pb2 as api
 from shardline_protos import wire_pb2 as wire
 from shardline_router.cluster.group import Group, Member
@@ -14,7 +14,7 @@ from shardline_router.cluster.group import Group, Member
 log = logging.getLogger(__name__)
 
 _GONE = "disconnected"
-_REPORTS_TO_PROVE_LIFE = 3  # One or two may have been sent before the rival appeared.
+_REPORTS_TO_PROVE_LIFE = 3  # One or two may have been sent before the claimant appeared.
 
 
 @dataclass(frozen=True)
@@ -68,17 +68,17 @@ class Membership:
         if report.weights != member.report.weights and (peer := member.peer_unlike(report.weights)):
             reason = f"its weight files or --dtype differ from those that {peer} has loaded"
             self._remove(member, f"is refused: {reason}")
-            self._dismiss(connection, reason)
+            self._shut_down(connection, reason)
             return
         member.report, member.epoch, member.silence = report, epoch, 0
-        for rival in member.rivals:
-            member.rivals[rival] += 1
+        for claimant in member.claimants:
+            member.claimants[claimant] += 1
         group = member.group
-        if report.last_words:
-            self._remove(member, f"failed: {report.last_words!r:.500}")
+        if report.exit_reason:
+            self._remove(member, f"failed: {report.exit_reason!r:.500}")
         elif report.leaving and not (self.keep_leavers and group.ready):
             self._remove(member, "left", crashed=False)
-            self._dismiss(connection)
+            self._shut_down(connection)
         elif not group.formed and group.loaded:
             group.formed = True
             self._ping(group)
@@ -93,37 +93,40 @@ class Membership:
     def lose(self, connection: bytes, cause: str = _GONE) -> None:
         if member := self._members.get(connection):
             self._remove(member, cause)
-            if member.heir and member.rivals[member.heir[1].instance] < _REPORTS_TO_PROVE_LIFE:
-                self.hear(member.heir[0], wire.Epoch(), member.heir[1])
+            if (
+                member.successor
+                and member.claimants[member.successor[1].instance] < _REPORTS_TO_PROVE_LIFE
+            ):
+                self.hear(member.successor[0], wire.Epoch(), member.successor[1])
 
-    def beat(self) -> None:
+    def heartbeat(self) -> None:
         for member in list(self._members.values()):
-            member.silence += BEAT_SECONDS
+            member.silence += HEARTBEAT_SECONDS
             patience = 1 if member.report.HasField("capacity") else LOADING_PATIENCE
             if member.silence > self._welcome.shard_timeout * patience:
                 self._remove(member, f"has been silent for {member.silence:.0f} s")
         for group in list(self.groups.values()):
             self._check_peers(group)
             self._ping(group)
-            group.empty_for = 0 if group.members else group.empty_for + BEAT_SECONDS
+            group.empty_for = 0 if group.members else group.empty_for + HEARTBEAT_SECONDS
             if group.empty_for > self._forget_after:
                 self._forget(group)
 
     def _claim(self, connection: bytes, report: wire.Report) -> Member | None:
-        if report.leaving or report.last_words:
-            self._dismiss(connection)
+        if report.leaving or report.exit_reason:
+            self._shut_down(connection)
             return None
         if reason := self._objection(report):
             log.warning("refused pid %d on %.100r: %s", report.pid, report.host, reason)
-            self._dismiss(connection, reason)
+            self._shut_down(connection, reason)
             return None
 
         group = self.groups.get(report.group)
         if group and (holder := group.members.get(report.rank)):
             if holder.report.instance != report.instance:
                 # The holder may be dead and not yet missed, which a ping will show.
-                holder.rivals.setdefault(report.instance, 0)
-                holder.heir = connection, report
+                holder.claimants.setdefault(report.instance, 0)
+                holder.successor = connection, report
                 self._ping(group)
                 return None
             if report.number < holder.report.number:
@@ -164,7 +167,7 @@ class Membership:
         if group.tp != report.tp:
             return f"group {group.name} has {group.tp} ranks, not {report.tp} (--tp)"
         holder = group.members.get(report.rank)
-        if holder and holder.rivals.get(report.instance, 0) >= _REPORTS_TO_PROVE_LIFE:
+        if holder and holder.claimants.get(report.instance, 0) >= _REPORTS_TO_PROVE_LIFE:
             return f"group {group.name} already has a live {holder}"
         return None
 
@@ -175,8 +178,8 @@ class Membership:
     def _check_peers(self, group: Group) -> None:
         """Ends an epoch that a rank has given up, unless a death turns up first to explain it."""
         witness = next((member for member in group.current if member.report.broken), None)
-        group.broken_for = group.broken_for + BEAT_SECONDS if witness else 0
-        if witness and group.broken_for > BEAT_SECONDS * 2 ** min(group.failed_epochs, 4):
+        group.broken_for = group.broken_for + HEARTBEAT_SECONDS if witness else 0
+        if witness and group.broken_for > HEARTBEAT_SECONDS * 2 ** min(group.failed_epochs, 4):
             cause = f"lost touch with its peers: {witness.report.broken!r:.500}"
             log.warning("group %s: %s %s", group.name, witness, cause)
             group.failed_epochs += 1
@@ -187,9 +190,11 @@ class Membership:
         del self._members[member.connection], group.members[member.rank]
         level = logging.WARNING if crashed else logging.INFO
         # A shard that cannot start tells its own operator why. A ping may miss it before we read
-        # its last words.
-        if group.state == api.GROUP_STATE_STARTING and (member.report.last_words or cause == _GONE):
-            level = logging.DEBUG if member.report.last_words else logging.INFO
+        # why it exits.
+        if group.state == api.GROUP_STATE_STARTING and (
+            member.report.exit_reason or cause == _GONE
+        ):
+            level = logging.DEBUG if member.report.exit_reason else logging.INFO
         log.log(level, "group %s: %s %s", group.name, member, cause)
         if group.formed:
             self._end_epoch(member, cause, crashed)
@@ -216,9 +221,9 @@ class Membership:
                 Send([member.connection], wire.ToShard(epoch=group.epoch, ping=ping))
             )
 
-    def _dismiss(self, connection: bytes, reason: str = "") -> None:
-        dismissal = wire.ToShard(dismissal=wire.Dismissal(reason=reason))
-        self.decisions.append(Send([connection], dismissal))
+    def _shut_down(self, connection: bytes, reason: str = "") -> None:
+        shutdown = wire.ToShard(shutdown=wire.Shutdown(reason=reason))
+        self.decisions.append(Send([connection], shutdown))
 
 
 def _adapters(model: wire.Model) -> list[str]:

@@ -2,7 +2,7 @@
 
 from grpc import StatusCode
 
-from shardline_protos import BEAT_SECONDS, PAGE_TOKENS
+from shardline_protos import HEARTBEAT_SECONDS, PAGE_TOKENS
 from shardline_protos import wire_pb2 as wire
 from shardline_router.errors import RequestError
 from shardline_router.scheduling.scheduler import Output, Scheduler
@@ -42,7 +42,9 @@ class Dispatcher:
             reach = min(sequence.max_length, longest)
             able = (s for s in self.schedulers.values() if s.limit >= reach)
             min(able, key=lambda scheduler: _cost(scheduler, sequence)).add(sequence)
-        elif longest and not (sequence.proven or sequence.request.resumed or self._missing):
+        elif longest and not (
+            sequence.high_water_mark or sequence.request.resumed or self._missing
+        ):
             message = (
                 f"prompt has {length:,} tokens; the KV cache holds {longest:,} "
                 "(--kv-cache-tokens), with at least one for output"
@@ -78,11 +80,11 @@ class Dispatcher:
         self._missing[group] = 0
         if crashed:
             for row in {row for step in scheduler.in_flight for row in step.rows}:
-                row.sequence.strike(row.scheduled)
+                row.sequence.count_crash(row.scheduled)
         # Streams that have begun go ahead of those that have not, wherever they land.
         queued = self._take_unstarted()
         for sequence in [*scheduler.running, *scheduler.waiting, *queued]:
-            if sequence.guilty:
+            if sequence.blamed:
                 message = (
                     "shards failed repeatedly while running this request alone; see their logs"
                 )
@@ -90,13 +92,15 @@ class Dispatcher:
             else:
                 self.add(sequence)
 
-    def beat(self) -> None:
+    def heartbeat(self) -> None:
         timeout = self._recovery_timeout
-        self._missing = {name: t + BEAT_SECONDS for name, t in self._missing.items() if t < timeout}
+        self._missing = {
+            name: t + HEARTBEAT_SECONDS for name, t in self._missing.items() if t < timeout
+        }
         if not self.schedulers:
-            self._outage += BEAT_SECONDS
+            self._outage += HEARTBEAT_SECONDS
         for sequence in list(self._held):
-            self._held[sequence] += BEAT_SECONDS
+            self._held[sequence] += HEARTBEAT_SECONDS
             if self._held[sequence] > timeout:
                 del self._held[sequence]
                 message = (
@@ -114,7 +118,7 @@ class Dispatcher:
     def _take_unstarted(self) -> list[Sequence]:
         taken = []
         for scheduler in self.schedulers.values():
-            for sequence in [s for s in scheduler.waiting if not s.proven]:
+            for sequence in [s for s in scheduler.waiting if not s.high_water_mark]:
                 scheduler.remove(sequence)
                 taken.append(sequence)
         return taken

@@ -43,7 +43,7 @@ class Scheduler:
         self.waiting[sequence] = None
 
     def remove(self, sequence: Sequence) -> None:
-        """Frees its pages at once. Steps run in order, so a late one cannot harm their heir."""
+        """Frees its pages at once. Steps run in order, so a late one harms no new owner."""
         self.waiting.pop(sequence, None)
         if row := self.running.pop(sequence, None):
             row.released = True
@@ -55,13 +55,13 @@ class Scheduler:
         if len(self.in_flight) == STEPS_IN_FLIGHT:
             return None
         self._admit()
-        struck = [row for row in self.running.values() if row.sequence.strikes]
-        suspects = [row for row in struck if row.sequence.suspect]
-        if suspects and self.in_flight:
+        crashed = [row for row in self.running.values() if row.sequence.crashes]
+        quarantined = [row for row in crashed if row.sequence.quarantined]
+        if quarantined and self.in_flight:
             return None
 
         step = Step(self._steps + 1, self._budget)
-        rows = suspects[:1] or list(self.running.values())
+        rows = quarantined[:1] or list(self.running.values())
         prompts = [row for row in rows if row.length > row.scheduled + 1]
         self._add_single_tokens(step, rows)
         self._add_prompts(step, [row for row in prompts if not row.released])
@@ -87,8 +87,8 @@ class Scheduler:
             row.computed += count
             if row.computed % PAGE_TOKENS < count:
                 self._publish(row, row.computed - count)
-            if row.computed > sequence.proven:
-                sequence.proven, sequence.strikes = row.computed, 0
+            if row.computed > sequence.high_water_mark:
+                sequence.high_water_mark, sequence.crashes = row.computed, 0
             if scores and (scored := scores.get(row.index)):
                 sequence.prompt_scores += scored.prompt
                 entries = iter(scored.output)
@@ -132,7 +132,7 @@ class Scheduler:
                 step.add(row, min(row.backlog, step.budget))
 
     def _admit(self) -> None:
-        """Seats waiting sequences in order, for as long as the next step has tokens to spare."""
+        """Admits waiting sequences in order, for as long as the next step has tokens to spare."""
         if not self.waiting or not self._free_rows:
             return
         # The most that one prompt counts for, so as not to bar all others.
@@ -160,7 +160,7 @@ class Scheduler:
                 computed=cached,
                 grammar=sequence.request.grammar,
             )
-            if not sequence.proven:
+            if not sequence.high_water_mark:
                 sequence.max_length = min(sequence.max_length, self.limit)
                 sequence.cached_tokens = min(cached, len(sequence.request.prompt))
             if sequence.scoring_prompt:

@@ -14,10 +14,10 @@ from shardline_protos.inference_pb2 import (
 )
 from shardline_router.request import Request
 
-# Any death strikes all that were running, so the first strikes prove nothing.
-_STRIKES_TO_ISOLATE = 2
-_STRIKES_TO_BLAME = 4
-_STRIKE_IN_REPLAY = 0.25  # Those tokens have been computed before, and did no harm then.
+# A crash counts against all that were running, so the first ones say little about any of them.
+_CRASHES_TO_QUARANTINE = 2
+_CRASHES_TO_BLAME = 4
+_CRASH_WHILE_RECOMPUTING = 0.25  # Those tokens have been computed before, and did no harm then.
 
 
 class Sequence:
@@ -28,18 +28,18 @@ class Sequence:
         self.cached_tokens = 0
         self.preemptions = 0
         self.prompt_scores: list[TokenLogprobs] = []
-        self.proven = 0  # the most tokens that any group has computed without dying
-        self.strikes = 0.0  # for failures of its group, since that number last grew
+        self.high_water_mark = 0  # the most tokens that any group has computed without dying
+        self.crashes = 0.0  # for failures of its group, since that number last grew
         self._keys: list[bytes] = []
 
     @property
-    def suspect(self) -> bool:
+    def quarantined(self) -> bool:
         """It may be what kills shards, so it runs alone until it makes progress."""
-        return self.strikes >= _STRIKES_TO_ISOLATE
+        return self.crashes >= _CRASHES_TO_QUARANTINE
 
     @property
-    def guilty(self) -> bool:
-        return self.strikes >= _STRIKES_TO_BLAME
+    def blamed(self) -> bool:
+        return self.crashes >= _CRASHES_TO_BLAME
 
     @property
     def scoring_prompt(self) -> bool:
@@ -52,9 +52,9 @@ class Sequence:
         """How many pages may come from the cache. A cached token gives no logits."""
         return 0 if self.scoring_prompt else (len(self.tokens) - 1) // PAGE_TOKENS
 
-    def strike(self, scheduled: int) -> None:
+    def count_crash(self, scheduled: int) -> None:
         """Its group failed while computing it up to this length."""
-        self.strikes += 1 if scheduled > self.proven else _STRIKE_IN_REPLAY
+        self.crashes += 1 if scheduled > self.high_water_mark else _CRASH_WHILE_RECOMPUTING
 
     def page_key(self, index: int) -> bytes:
         """Names a full page by its adapter, its tokens and all before them."""

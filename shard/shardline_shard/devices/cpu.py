@@ -7,9 +7,9 @@ from torch import Tensor
 
 from shardline_kernels import cpu
 from shardline_protos import wire_pb2 as wire
-from shardline_shard.collectives.epoch import Epoch
-from shardline_shard.collectives.forming import form_collective
+from shardline_shard.collectives.cpu.forming import form_collective
 from shardline_shard.collectives.interface import Collective
+from shardline_shard.collectives.rendezvous.epoch import Epoch
 from shardline_shard.devices.host import HostDevice
 from shardline_shard.devices.interface import Bucket, Replay
 from shardline_shard.errors import StartError
@@ -53,5 +53,5 @@ class CpuDevice(HostDevice):
     def use_threads(self, count: int) -> None:
         cpu.set_threads(count)
 
-    def pulse(self) -> int:
-        return cpu.pulse()
+    def ticks(self) -> int:
+        return cpu.ticks()

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from shardline_kernels import gpu
 from shardline_protos import wire_pb2 as wire
-from shardline_shard.collectives.cuda import CudaCollectives
-from shardline_shard.collectives.epoch import Epoch
+from shardline_shard.collectives.gpu.forming import CudaCollectives
 from shardline_shard.collectives.interface import Alone, Collective
+from shardline_shard.collectives.rendezvous.epoch import Epoch
 from shardline_shard.devices.interface import Array, Bucket, Column, Device, Mark, Replay, pieces_of
 from shardline_shard.errors import StartError, gibibytes
 from shardline_shard.settings import ShardSettings

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from shardline_kernels import Kernels
 from shardline_protos import wire_pb2 as wire
-from shardline_shard.collectives.epoch import Epoch
 from shardline_shard.collectives.interface import Collective
+from shardline_shard.collectives.rendezvous.epoch import Epoch
 
 Array = NDArray[Any]
 
@@ -44,7 +44,7 @@ class Bucket(NamedTuple):
 
 
 class Device(ABC):
-    """Used from the compute thread alone, but for `pulse`. Nothing in a step waits for it."""
+    """Used from the compute thread alone, but for `ticks`. Nothing in a step waits for it."""
 
     place: torch.device
     kernels: Kernels
@@ -108,6 +108,6 @@ class Device(ABC):
     def use_threads(self, count: int) -> None:  # noqa: B027
         """This shard's share of the CPUs."""
 
-    def pulse(self) -> int:
+    def ticks(self) -> int:
         """Grows as kernels work, on a device where they keep the compute thread busy."""
         return 0

@@ -4,9 +4,9 @@ import os
 
 import torch
 
-from shardline_shard.collectives.epoch import Epoch
-from shardline_shard.collectives.forming import form_collective
+from shardline_shard.collectives.cpu.forming import form_collective
 from shardline_shard.collectives.interface import Collective
+from shardline_shard.collectives.rendezvous.epoch import Epoch
 from shardline_shard.devices.host import HostDevice
 from shardline_shard.settings import ShardSettings
 

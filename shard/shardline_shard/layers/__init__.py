@@ -1,1 +1,1 @@
-"""The pieces that models are made of, each holding one rank's share of its weights."""
+"""The pieces that models are made of, each holding one rank's partition of its weights."""

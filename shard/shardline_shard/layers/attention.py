@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from shardline_kernels import Placement
+from shardline_kernels import Batch
 from shardline_shard.errors import StartError
 from shardline_shard.layers.linear import ColumnLinear, RowLinear
 from shardline_shard.layers.norm import HeadNorm
 from shardline_shard.layers.rank import Rank
-from shardline_shard.weights.shares import Heads
+from shardline_shard.weights.partitions import Heads
 
 
 @dataclass
@@ -29,13 +29,15 @@ class Attention:
             raise StartError(f"the config's sliding_window is {self.window}; it must be positive")
         self._attended = self.rank.buffer("attended", len(self.heads.queries))
 
-    def __call__(self, x: Tensor, at: Placement, cache: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, batch: Batch, cache: Tensor) -> Tensor:
         kernels, attended = self.rank.kernels, self._attended[: len(x)]
         q, k, v = self.qkv(x)
         if self.norms:
             self.norms[0](q)
             self.norms[1](k)
-        kernels.rotate_and_cache(q, k, v, self.rope, at, cache)
+        kernels.rotate_and_cache(q, k, v, self.rope, batch, cache)
         scale = self.scale or self.heads.size**-0.5
-        kernels.attend(q, cache, at, scale, attended, window=self.window, softcap=self.softcap)
+        kernels.paged_attention(
+            q, cache, batch, scale, attended, window=self.window, softcap=self.softcap
+        )
         return self.out(attended)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from shardline_kernels import Placement
+from shardline_kernels import Batch
 from shardline_shard.layers.attention import Attention
 from shardline_shard.layers.norm import Norm
 
@@ -20,8 +20,8 @@ class Block:
     mlp: Feed
 
     def __call__(
-        self, residual: Tensor, partial: Tensor | None, at: Placement, cache: Tensor
+        self, residual: Tensor, partial: Tensor | None, batch: Batch, cache: Tensor
     ) -> Tensor | None:
         """Takes and returns this rank's term of what is still to be added to the residual."""
-        partial = self.attention(self.attention_norm(residual, partial), at, cache)
+        partial = self.attention(self.attention_norm(residual, partial), batch, cache)
         return self.mlp(self.mlp_norm(residual, partial))

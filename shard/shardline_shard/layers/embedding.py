@@ -5,7 +5,7 @@ from torch import Tensor
 from shardline_shard.errors import StartError
 from shardline_shard.layers.lora import EmbeddingLora, Lora
 from shardline_shard.layers.rank import Rank
-from shardline_shard.weights.shares import Cut, split_padded, whole
+from shardline_shard.weights.partitions import Slice, split_padded, whole
 
 
 class Embedding:
@@ -14,12 +14,12 @@ class Embedding:
     ) -> None:
         """Id 0 stands at entry `offset`."""
         self._rank, self._scale = rank, scale
-        self.share = split_padded(entries, rank.index, rank.size)
-        self.table = rank.matrix([Cut(name, self.share, whole(width))])
+        self.partition = split_padded(entries, rank.index, rank.size)
+        self.table = rank.matrix([Slice(name, self.partition, whole(width))])
         if self.table.block:
             raise StartError(f"{name}.weight is FP8, which is not supported for an embedding")
-        self._first_id = self.share.start - offset
-        self._lora = EmbeddingLora(rank, Cut(name, whole(width), self.share))
+        self._first_id = self.partition.start - offset
+        self._lora = EmbeddingLora(rank, Slice(name, whole(width), self.partition))
         self._out = rank.buffer(name, width)
 
     def __call__(self, ids: Tensor) -> Tensor:
@@ -41,12 +41,12 @@ class Output:
     def __init__(
         self, rank: Rank, name: str, tokens: Embedding, tied: bool, softcap: float | None
     ) -> None:
-        self._rank, self._softcap, self.share = rank, softcap, tokens.share
+        self._rank, self._softcap, self.partition = rank, softcap, tokens.partition
         self.width = tokens.table.inputs
-        cuts = [Cut(name, self.share, whole(self.width))]
-        self._table = tokens.table if tied else rank.matrix(cuts)
-        self._lora = Lora(rank, cuts, "output")
-        padded = len(split_padded(self.share.total, 0, rank.size))
+        pieces = [Slice(name, self.partition, whole(self.width))]
+        self._table = tokens.table if tied else rank.matrix(pieces)
+        self._lora = Lora(rank, pieces, "output")
+        padded = len(split_padded(self.partition.total, 0, rank.size))
         self._own = rank.logit_buffer(padded)
         self._all = rank.logit_buffer(padded * rank.size if rank.size > 1 else 0)
 
@@ -68,8 +68,8 @@ class Output:
     def last_logits(self, rows: int, of_all_ranks: bool) -> Tensor:
         """What the last call of one of those returned."""
         if of_all_ranks and self._rank.size > 1:
-            return self._all[:rows, : self.share.total]
-        return self._own[:rows, : len(self.share)]
+            return self._all[:rows, : self.partition.total]
+        return self._own[:rows, : len(self.partition)]
 
 
 def ends(
@@ -82,7 +82,7 @@ def ends(
     softcap: float | None = None,
 ) -> tuple[Embedding, Output]:
     """`names` are those of the tokens' table and of the head."""
-    share = split_padded(entries, rank.index, rank.size)
-    tied = tied and rank.checkpoint.tie(*(Cut(name, share, whole(width)) for name in names))
+    partition = split_padded(entries, rank.index, rank.size)
+    tied = tied and rank.checkpoint.tie(*(Slice(name, partition, whole(width)) for name in names))
     tokens = Embedding(rank, names[0], entries, width, scale)
     return tokens, Output(rank, names[1], tokens, tied, softcap)

@@ -1,4 +1,4 @@
-"""A mixture of experts. Each rank holds a share of every expert, so all have the same work."""
+"""A mixture of experts. Each rank holds a partition of every expert, so all have the same work."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ from shardline_shard.errors import StartError
 from shardline_shard.layers.linear import ColumnLinear
 from shardline_shard.layers.mlp import activation_named
 from shardline_shard.layers.rank import Rank
-from shardline_shard.weights.shares import Cut, split_aligned, whole
+from shardline_shard.weights.partitions import Slice, split_aligned, whole
 
 
 class Experts:
@@ -31,37 +31,39 @@ class Experts:
             raise StartError(f"num_experts_per_tok is {active}, and there are {count} experts")
         self._kernels, self._activation = rank.kernels, activation_named(activation)
         self._active, self._normalize = active, normalize
-        share, width = split_aligned(inner, rank.index, rank.size), whole(hidden)
+        partition, width = split_aligned(inner, rank.index, rank.size), whole(hidden)
         *gate_up, down = projections
         experts = [f"{name}.experts.{index}" for index in range(count)]
 
         self._router = ColumnLinear(rank, [(f"{name}.gate", whole(count))], hidden, bias=False)
-        self._up = rank.matrix(*([Cut(f"{e}.{p}", share, width) for p in gate_up] for e in experts))
-        self._down = rank.matrix(*([Cut(f"{e}.{down}", width, share)] for e in experts))
+        self._up = rank.matrix(
+            *([Slice(f"{e}.{p}", partition, width) for p in gate_up] for e in experts)
+        )
+        self._down = rank.matrix(*([Slice(f"{e}.{down}", width, partition)] for e in experts))
 
         self._groups = rank.groups("expert", count, per_token=active)
         self._choices = rank.buffer("expert choices", active, dtype=torch.int32)
-        self._shares = rank.buffer("expert shares", active, dtype=torch.float32)
-        self._projected = rank.buffer("expert projections", 2 * len(share), active)
-        self._activated = rank.buffer("expert activations", len(share), active)
+        self._topk_weights = rank.buffer("expert shares", active, dtype=torch.float32)
+        self._projected = rank.buffer("expert projections", 2 * len(partition), active)
+        self._activated = rank.buffer("expert activations", len(partition), active)
         self._results = rank.buffer("expert results", hidden, active)
         self._out = rank.buffer("partial", hidden)
 
     def __call__(self, x: Tensor) -> Tensor:
         kernels, tokens, slots = self._kernels, len(x), len(x) * self._active
-        choices, shares, groups = (
+        choices, topk_weights, groups = (
             self._choices[:tokens],
-            self._shares[:tokens],
+            self._topk_weights[:tokens],
             self._groups.of(slots),
         )
         projected, activated = self._projected[:slots], self._activated[:slots]
         results, out = self._results[:slots], self._out[:tokens]
         gate, up = projected.split_with_sizes([activated.shape[1]] * 2, dim=1)
 
-        kernels.choose(self._router(x)[0], self._normalize, choices, shares)
+        kernels.topk_softmax(self._router(x)[0], self._normalize, choices, topk_weights)
         kernels.group(choices.view(slots), groups)
         kernels.grouped_linear(x, self._up, groups, projected)
         kernels.activate(self._activation, gate, up, activated)
         kernels.grouped_linear(activated, self._down, groups, results)
-        kernels.mix(results, shares, out)
+        kernels.combine(results, topk_weights, out)
         return out

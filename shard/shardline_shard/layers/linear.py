@@ -1,4 +1,4 @@
-"""The two halves of a tensor-parallel product: split the outputs, then split the inputs.
+"""The two halves of a tensor-parallel matmul: split the outputs, then split the inputs.
 
 The sum over ranks is left to the norm that follows, which a GPU fuses with it.
 """
@@ -9,21 +9,27 @@ from torch import Tensor
 
 from shardline_shard.layers.lora import Lora
 from shardline_shard.layers.rank import Rank
-from shardline_shard.weights.shares import Cut, Share, whole
+from shardline_shard.weights.partitions import Partition, Slice, whole
 
-Part = tuple[str, *tuple[Share, ...]]
+Part = tuple[str, *tuple[Partition, ...]]
 """A stored projection's name, and the stretches of its outputs that make up one result."""
 
 
 class ColumnLinear:
-    """This rank's outputs of several projections of one input, as a single product."""
+    """This rank's outputs of several projections of one input, as a single matmul."""
 
     def __init__(
         self, rank: Rank, parts: Sequence[Part], inputs: int, bias: bool, transposed: bool = False
     ) -> None:
-        cuts = [Cut(p[0], share, whole(inputs), transposed) for p in parts for share in p[1:]]
-        self._kernels, self._weight, self._lora = rank.kernels, rank.matrix(cuts), Lora(rank, cuts)
-        self._bias = rank.vector(*((f"{c.name}.bias", c.outputs) for c in cuts)) if bias else None
+        pieces = [
+            Slice(p[0], partition, whole(inputs), transposed) for p in parts for partition in p[1:]
+        ]
+        self._kernels, self._weight, self._lora = (
+            rank.kernels,
+            rank.matrix(pieces),
+            Lora(rank, pieces),
+        )
+        self._bias = rank.vector(*((f"{c.name}.bias", c.outputs) for c in pieces)) if bias else None
         self.widths = [sum(map(len, part[1:])) for part in parts]
         self._out = rank.buffer("projections", sum(self.widths))
 
@@ -41,13 +47,17 @@ class RowLinear:
         self,
         rank: Rank,
         name: str,
-        inputs: Share,
+        inputs: Partition,
         outputs: int,
         bias: bool,
         transposed: bool = False,
     ) -> None:
-        cuts = [Cut(name, whole(outputs), inputs, transposed)]
-        self._kernels, self._weight, self._lora = rank.kernels, rank.matrix(cuts), Lora(rank, cuts)
+        pieces = [Slice(name, whole(outputs), inputs, transposed)]
+        self._kernels, self._weight, self._lora = (
+            rank.kernels,
+            rank.matrix(pieces),
+            Lora(rank, pieces),
+        )
         self._bias = rank.vector((f"{name}.bias", whole(outputs))) if bias else None
         if rank.index != 0:
             self._bias = None  # or the sum would hold it once for each rank

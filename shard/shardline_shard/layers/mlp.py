@@ -8,7 +8,7 @@ from shardline_kernels import Activation
 from shardline_shard.errors import StartError
 from shardline_shard.layers.linear import ColumnLinear, RowLinear
 from shardline_shard.layers.rank import Rank
-from shardline_shard.weights.shares import split_aligned
+from shardline_shard.weights.partitions import split_aligned
 
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
@@ -39,11 +39,13 @@ class MLP:
     ) -> None:
         """`names` are those of the gate, if it has one, then of the up and down projections."""
         *gate_up, down = names
-        share = split_aligned(inner, rank.index, rank.size)
+        partition = split_aligned(inner, rank.index, rank.size)
         self._kernels, self._activation = rank.kernels, activation_named(activation)
-        self._up = ColumnLinear(rank, [(name, share) for name in gate_up], hidden, bias, transposed)
-        self._down = RowLinear(rank, down, share, hidden, bias, transposed)
-        self._activated = rank.buffer("activated", len(share))
+        self._up = ColumnLinear(
+            rank, [(name, partition) for name in gate_up], hidden, bias, transposed
+        )
+        self._down = RowLinear(rank, down, partition, hidden, bias, transposed)
+        self._activated = rank.buffer("activated", len(partition))
 
     def __call__(self, x: Tensor) -> Tensor:
         activated = self._activated[: len(x)]

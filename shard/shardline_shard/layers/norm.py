@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from shardline_shard.layers.rank import Rank
-from shardline_shard.weights.shares import whole
+from shardline_shard.weights.partitions import whole
 
 Norm = Callable[[Tensor, Tensor | None], Tensor]
 

@@ -11,7 +11,7 @@ from shardline_shard.collectives.interface import Alone, Collective
 from shardline_shard.errors import StartError
 from shardline_shard.weights.adapters import Adapter
 from shardline_shard.weights.checkpoint import Checkpoint, Rows
-from shardline_shard.weights.shares import Cut, Heads, Share
+from shardline_shard.weights.partitions import Heads, Partition, Slice
 
 _CONVERT_AT_ONCE = 1 << 20  # elements, so that changing a weight's type needs no copy of it
 
@@ -53,30 +53,30 @@ class Rank:
             pages, page_tokens, kv_heads, heads.size, self.cache_dtype, self.place
         )
 
-    def matrix(self, *stack: Sequence[Cut]) -> Matrix:
-        """One weight for each argument, made of its cuts' outputs end to end."""
+    def matrix(self, *stack: Sequence[Slice]) -> Matrix:
+        """One weight for each argument, made of its slices' outputs end to end."""
         leader = stack[0][0]
         rows = self.checkpoint.rows(leader)
         dtype = rows.values.dtype if rows.block else self.weight_dtype or rows.values.dtype
-        shape = len(stack), sum(len(cut.outputs) for cut in stack[0]), len(leader.inputs)
+        shape = len(stack), sum(len(piece.outputs) for piece in stack[0]), len(leader.inputs)
         matrix = self.kernels.new_matrix(*shape, dtype, self.place, rows.block)
-        for index, cuts in enumerate(stack):
+        for index, pieces in enumerate(stack):
             first = 0
-            for cut in cuts:
-                if cut is not leader:
+            for piece in pieces:
+                if piece is not leader:
                     del rows  # and with it the file's pages, before the next are read
-                    rows = self.checkpoint.rows(cut)
+                    rows = self.checkpoint.rows(piece)
                 if rows.block != matrix.block:
                     raise StartError(
-                        f"{leader.name} and {cut.name} are fused, so both or neither must be FP8"
+                        f"{leader.name} and {piece.name} are fused, so both or neither must be FP8"
                     )
                 self._fill(matrix, index, first, rows, dtype)
-                first += len(cut.outputs)
+                first += len(piece.outputs)
         return matrix
 
-    def vector(self, *parts: tuple[str, Share], dtype: torch.dtype | None = None) -> Tensor:
+    def vector(self, *parts: tuple[str, Partition], dtype: torch.dtype | None = None) -> Tensor:
         # Not torch.cat: on the meta device it imports torch's compiler, which takes seconds.
-        sizes = [len(share) for _, share in parts]
+        sizes = [len(partition) for _, partition in parts]
         joined = torch.empty(sum(sizes), dtype=dtype or self.dtype, device=self.place)
         for target, part in zip(joined.split_with_sizes(sizes), parts, strict=True):
             target.copy_(self.checkpoint.read(*part))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from shardline_kernels import Placement
+from shardline_kernels import Batch
 from shardline_shard.errors import StartError
 from shardline_shard.layers.attention import Attention
 from shardline_shard.layers.block import Block
@@ -22,8 +22,8 @@ class Sandwich(Block):
     mlp_result_norm: RMSNorm
     rank: Rank
 
-    def __call__(self, residual: Tensor, _: Tensor | None, at: Placement, cache: Tensor) -> None:
-        partial = self.attention(self.attention_norm(residual, None), at, cache)
+    def __call__(self, residual: Tensor, _: Tensor | None, batch: Batch, cache: Tensor) -> None:
+        partial = self.attention(self.attention_norm(residual, None), batch, cache)
         self._add(residual, partial, self.attention_result_norm)
         self._add(residual, self.mlp(self.mlp_norm(residual, None)), self.mlp_result_norm)
 

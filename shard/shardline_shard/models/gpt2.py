@@ -10,7 +10,7 @@ from shardline_shard.layers.mlp import MLP
 from shardline_shard.layers.norm import LayerNorm
 from shardline_shard.layers.rank import Rank
 from shardline_shard.models.interface import Config, Model
-from shardline_shard.weights.shares import split_heads
+from shardline_shard.weights.partitions import split_heads
 
 
 class GPT2(Model):

@@ -6,12 +6,12 @@ from types import SimpleNamespace
 
 from torch import Tensor
 
-from shardline_kernels import Placement
+from shardline_kernels import Batch
 from shardline_shard.layers.block import Block
 from shardline_shard.layers.embedding import Output
 from shardline_shard.layers.norm import Norm
 from shardline_shard.layers.rank import Rank
-from shardline_shard.weights.shares import Heads
+from shardline_shard.weights.partitions import Heads
 
 Config = SimpleNamespace
 """A transformers config, as the router resolved it: every default is filled in."""
@@ -29,15 +29,15 @@ class Model(ABC):
 
     @abstractmethod
     def __init__(self, config: Config, rank: Rank) -> None:
-        """Reads the rank's share of the weights."""
+        """Reads the rank's partition of the weights."""
 
     @abstractmethod
     def embed(self, ids: Tensor, positions: Tensor) -> tuple[Tensor, Tensor | None]:
         """The residual, and this rank's term of anything still to be added to it."""
 
-    def __call__(self, ids: Tensor, at: Placement, caches: list[Tensor]) -> Tensor:
+    def __call__(self, ids: Tensor, batch: Batch, caches: list[Tensor]) -> Tensor:
         """Each token's last hidden state. It calls nothing but kernels, so it can be recorded."""
-        residual, partial = self.embed(ids, at.positions)
+        residual, partial = self.embed(ids, batch.positions)
         for layer, cache in zip(self.layers, caches, strict=True):
-            partial = layer(residual, partial, at, cache)
+            partial = layer(residual, partial, batch, cache)
         return self.norm(residual, partial)

@@ -5,7 +5,7 @@ from shardline_shard.layers.block import Block
 from shardline_shard.layers.linear import ColumnLinear, Part, RowLinear
 from shardline_shard.layers.mlp import MLP
 from shardline_shard.models.llama import Llama
-from shardline_shard.weights.shares import Share
+from shardline_shard.weights.partitions import Partition
 
 
 class InternLM2(Llama):
@@ -26,10 +26,10 @@ class InternLM2(Llama):
         queries = heads.queries.total // count
         stride = queries + 2 * heads.size
 
-        def part(share: Share, offset: int) -> Part:
-            """Each KV head's stretch of `share`, moved to its place in the packed tensor."""
-            pieces = (share.within_block(head, count) for head in range(count))
-            moved = (Share(offset + p.start, offset + p.stop, stride) for p in pieces)
+        def part(partition: Partition, offset: int) -> Part:
+            """Each KV head's stretch of `partition`, moved to its place in the packed tensor."""
+            stretches = (partition.within_block(head, count) for head in range(count))
+            moved = (Partition(offset + p.start, offset + p.stop, stride) for p in stretches)
             return f"{name}.wqkv", *(p.in_block(head, count) for head, p in enumerate(moved))
 
         parts = part(heads.queries, 0), part(heads.kv, queries), part(heads.kv, stride - heads.size)

@@ -12,7 +12,7 @@ from shardline_shard.layers.norm import RMSNorm
 from shardline_shard.layers.rank import Rank
 from shardline_shard.layers.rope import rope_table
 from shardline_shard.models.interface import Config, Model
-from shardline_shard.weights.shares import split_heads
+from shardline_shard.weights.partitions import split_heads
 
 GATED = "gate_proj", "up_proj", "down_proj"
 
@@ -52,8 +52,8 @@ class Llama(Model):
     def attention(self, name: str, index: int) -> Attention:
         rank, heads = self.rank, self.heads
         qkv_bias, out_bias = self.attention_biases()
-        shares = {"q_proj": heads.queries, "k_proj": heads.kv, "v_proj": heads.kv}
-        parts = [(f"{name}.{part}", share) for part, share in shares.items()]
+        partitions = {"q_proj": heads.queries, "k_proj": heads.kv, "v_proj": heads.kv}
+        parts = [(f"{name}.{part}", partition) for part, partition in partitions.items()]
         qkv = ColumnLinear(rank, parts, self.width, qkv_bias)
         out = RowLinear(rank, f"{name}.o_proj", heads.queries, self.width, out_bias)
         return Attention(rank, heads, qkv, out, self.rope, window=self.window(index))

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from shardline_kernels import Placement
+from shardline_kernels import Batch
 from shardline_shard.errors import StartError
 from shardline_shard.layers.attention import Attention
 from shardline_shard.layers.block import Block
@@ -12,7 +12,7 @@ from shardline_shard.layers.mlp import MLP
 from shardline_shard.layers.norm import LayerNorm, NoNorm
 from shardline_shard.layers.rank import Rank
 from shardline_shard.models.interface import Config, Model
-from shardline_shard.weights.shares import split_heads, whole
+from shardline_shard.weights.partitions import split_heads, whole
 
 _EPS = 1e-5
 _FIRST_POSITION = 2
@@ -21,8 +21,8 @@ _FIRST_POSITION = 2
 class NormsAfter(Block):
     """Its norms work in place."""
 
-    def __call__(self, residual: Tensor, _: Tensor | None, at: Placement, cache: Tensor) -> None:
-        self.attention_norm(residual, self.attention(residual, at, cache))
+    def __call__(self, residual: Tensor, _: Tensor | None, batch: Batch, cache: Tensor) -> None:
+        self.attention_norm(residual, self.attention(residual, batch, cache))
         self.mlp_norm(residual, self.mlp(residual))
 
 
@@ -72,6 +72,6 @@ class OPT(Model):
         partial = self.widen(partial)[0] if self.widen else partial
         return self.sum(self.positions(positions), partial), None
 
-    def __call__(self, ids: Tensor, at: Placement, caches: list[Tensor]) -> Tensor:
-        hidden = super().__call__(ids, at, caches)
+    def __call__(self, ids: Tensor, batch: Batch, caches: list[Tensor]) -> Tensor:
+        hidden = super().__call__(ids, batch, caches)
         return self.narrow(hidden)[0] if self.narrow else hidden

@@ -1,1 +1,1 @@
-"""Finding a checkpoint, and reading one rank's share of it."""
+"""Finding a checkpoint, and reading one rank's partition of it."""

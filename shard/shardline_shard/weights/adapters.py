@@ -13,7 +13,7 @@ from torch import Tensor
 from shardline_protos import wire_pb2 as wire
 from shardline_shard.errors import StartError
 from shardline_shard.weights.checkpoint import Checkpoint, Stored
-from shardline_shard.weights.shares import Cut, Share, whole
+from shardline_shard.weights.partitions import Partition, Slice, whole
 
 log = logging.getLogger(__name__)
 
@@ -54,20 +54,20 @@ class Adapter:
         if not self.checkpoint.names:
             raise StartError(f"{self._title} has no tensors")
 
-    def factors(self, cut: Cut, base: Checkpoint, role: Role) -> tuple[Tensor, Tensor] | None:
-        """It adds `up @ down` to the cut. Returns those as (down, up), or None if it adds nothing.
+    def factors(self, piece: Slice, base: Checkpoint, role: Role) -> tuple[Tensor, Tensor] | None:
+        """It adds `up @ down` to the slice. Returns (down, up), or None if it adds nothing.
 
         An embedding's inputs are its entries.
         """
         pattern = "{}.lora_embedding_{}" if role == "embedding" else "{}.lora_{}.weight"
-        down, up = (pattern.format(cut.name, letter) for letter in "AB")
-        inputs, outputs = cut.inputs, cut.outputs
+        down, up = (pattern.format(piece.name, letter) for letter in "AB")
+        inputs, outputs = piece.inputs, piece.outputs
         if role == "embedding":
-            inputs = self._vocabulary(Cut(cut.name, inputs, outputs), base, down, dimension=-1)
+            inputs = self._vocabulary(Slice(piece.name, inputs, outputs), base, down, dimension=-1)
         elif role == "output":
-            outputs = self._vocabulary(cut, base, up, dimension=0)
+            outputs = self._vocabulary(piece, base, up, dimension=0)
         if down not in self.checkpoint.names:
-            if role == "projection" and self._must_adapt(cut.name):
+            if role == "projection" and self._must_adapt(piece.name):
                 raise StartError(f"{self._title} has no tensor {down}, but target_modules has it")
             return None
         module = self.checkpoint.names[down].removeprefix("base_model.model.").split(".lora_")[0]
@@ -86,7 +86,7 @@ class Adapter:
         is_plain = isinstance(targets, list) and all(each in (None, []) for each in exceptions)
         return is_plain and f".{module}".endswith(tuple(f".{target}" for target in targets or []))
 
-    def _vocabulary(self, table: Cut, base: Checkpoint, factor: str, dimension: int) -> Share:
+    def _vocabulary(self, table: Slice, base: Checkpoint, factor: str, dimension: int) -> Partition:
         """The rank's entries of a table. Appended ones have no place in the served tokenizer."""
         names, entries = self.checkpoint.names, table.outputs
         # PEFT saves a copy of a table that was adapted or resized, in case training changed it.
@@ -105,7 +105,7 @@ class Adapter:
             self._check_unchanged(table, base, self.checkpoint.read(copy, entries, table.inputs))
         return entries
 
-    def _check_unchanged(self, table: Cut, base: Checkpoint, copy: Tensor) -> None:
+    def _check_unchanged(self, table: Slice, base: Checkpoint, copy: Tensor) -> None:
         if not isinstance(base, Stored):
             return  # The weights are made up.
         for ours, theirs in zip(base.rows(table).values.split(1024), copy.split(1024), strict=True):

@@ -14,7 +14,7 @@ from shardline_shard.errors import StartError
 from shardline_shard.weights.files import fingerprint
 from shardline_shard.weights.fp8 import FP8, Fp8
 from shardline_shard.weights.mapping import MappedFiles
-from shardline_shard.weights.shares import Cut, Share
+from shardline_shard.weights.partitions import Partition, Slice
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -33,13 +33,13 @@ class Checkpoint(ABC):
     fingerprint = ""
 
     @abstractmethod
-    def read(self, name: str, *shares: Share) -> Tensor:
-        """One share for each dimension."""
+    def read(self, name: str, *partitions: Partition) -> Tensor:
+        """One partition for each dimension."""
 
     @abstractmethod
-    def rows(self, cut: Cut) -> Rows: ...
+    def rows(self, piece: Slice) -> Rows: ...
 
-    def tie(self, table: Cut, head: Cut) -> bool:
+    def tie(self, table: Slice, head: Slice) -> bool:
         """For two matrices that the config says are one. Whether they are."""
         return True
 
@@ -70,33 +70,35 @@ class Stored(Checkpoint):
             raise StartError(f"{self._title} has no tensor {name}, which its config calls for")
         return self._files.shapes[self.names[name]]
 
-    def read(self, name: str, *shares: Share, dtypes: tuple[torch.dtype, ...] = _FLOATS) -> Tensor:
-        shape, expected = self.shape(name), [share.total for share in shares]
+    def read(
+        self, name: str, *partitions: Partition, dtypes: tuple[torch.dtype, ...] = _FLOATS
+    ) -> Tensor:
+        shape, expected = self.shape(name), [partition.total for partition in partitions]
         where = f"{self.names[name]} in {self._files.paths[self.names[name]]}"
         if shape != expected:
             raise StartError(f"{where} has shape {shape}; the config calls for {expected}")
-        tensor = self._files.view(self.names[name], [slice(s.start, s.stop) for s in shares])
+        tensor = self._files.view(self.names[name], [slice(s.start, s.stop) for s in partitions])
         if tensor.dtype not in dtypes:
             raise StartError(f"{where} is {tensor.dtype}, which is not supported there")
         self._unread.discard(name)
         self._on_progress(1 - len(self._unread) / len(self.names))
         return tensor
 
-    def rows(self, cut: Cut) -> Rows:
-        name, dtypes = f"{cut.name}.weight", (*_FLOATS, FP8) if self._fp8 else _FLOATS
-        if cut.transposed:
-            return Rows(self.read(name, cut.inputs, cut.outputs).T)
-        values = self.read(name, cut.outputs, cut.inputs, dtypes=dtypes)
+    def rows(self, piece: Slice) -> Rows:
+        name, dtypes = f"{piece.name}.weight", (*_FLOATS, FP8) if self._fp8 else _FLOATS
+        if piece.transposed:
+            return Rows(self.read(name, piece.inputs, piece.outputs).T)
+        values = self.read(name, piece.outputs, piece.inputs, dtypes=dtypes)
         if not (self._fp8 and values.dtype == FP8):
             return Rows(values)
         # Despite its name, weight_scale_inv multiplies too.
         name += "_scale_inv" if f"{name}_scale_inv" in self.names else "_scale"
-        stored = self.read(name, *(Share(0, size, size) for size in self.shape(name)))
-        return Rows(values, *self._fp8.scales(name, stored, cut))
+        stored = self.read(name, *(Partition(0, size, size) for size in self.shape(name)))
+        return Rows(values, *self._fp8.scales(name, stored, piece))
 
-    def tie(self, table: Cut, head: Cut) -> bool:
+    def tie(self, table: Slice, head: Slice) -> bool:
         """As in transformers, either stands in for the other, and two that differ stay apart."""
-        names = {f"{cut.name}.weight" for cut in (table, head)}
+        names = {f"{piece.name}.weight" for piece in (table, head)}
         if names <= self.names.keys():
             ours, theirs = self.rows(table).values, self.rows(head).values
             return ours.dtype == theirs.dtype != FP8 and torch.equal(ours, theirs)
@@ -121,20 +123,22 @@ class Tally(Checkpoint):
         self.bytes = 0
         self._dtype, self._fp8 = dtype, fp8
 
-    def read(self, name: str, *shares: Share) -> Tensor:
-        return self._make(name, shares, self._dtype)
+    def read(self, name: str, *partitions: Partition) -> Tensor:
+        return self._make(name, partitions, self._dtype)
 
-    def rows(self, cut: Cut) -> Rows:
-        shares = cut.outputs, cut.inputs
+    def rows(self, piece: Slice) -> Rows:
+        partitions = piece.outputs, piece.inputs
         # Published FP8 models keep what lies outside their numbered layers in 16 bits.
-        if not (self._fp8 and re.search(r"\.\d+\.", cut.name)):
-            return Rows(self._make(cut.name, shares, self._dtype))
-        values, block = self._make(cut.name, shares, FP8), self._fp8.block_of(cut.inputs)
-        scales = values.new_ones(len(values), -(-len(cut.inputs) // block), dtype=torch.float32)
+        if not (self._fp8 and re.search(r"\.\d+\.", piece.name)):
+            return Rows(self._make(piece.name, partitions, self._dtype))
+        values, block = self._make(piece.name, partitions, FP8), self._fp8.block_of(piece.inputs)
+        scales = values.new_ones(len(values), -(-len(piece.inputs) // block), dtype=torch.float32)
         return Rows(values, scales, block)
 
-    def _make(self, name: str, shares: tuple[Share, ...], dtype: torch.dtype) -> Tensor:
-        tensor = torch.empty([len(share) for share in shares], dtype=dtype, device="meta")
+    def _make(self, name: str, partitions: tuple[Partition, ...], dtype: torch.dtype) -> Tensor:
+        tensor = torch.empty(
+            [len(partition) for partition in partitions], dtype=dtype, device="meta"
+        )
         self.bytes += tensor.nbytes
         return tensor
 
@@ -154,8 +158,10 @@ class RandomWeights(Tally):
         super().__init__(dtype, fp8)
         self._place, self._on_progress = place, on_progress
 
-    def _make(self, name: str, shares: tuple[Share, ...], dtype: torch.dtype) -> Tensor:
+    def _make(self, name: str, partitions: tuple[Partition, ...], dtype: torch.dtype) -> Tensor:
         self._on_progress(0)
-        generator = torch.Generator(self._place).manual_seed(zlib.crc32(f"{name}{shares}".encode()))
-        tensor = torch.empty([len(s) for s in shares], dtype=self._dtype, device=self._place)
+        generator = torch.Generator(self._place).manual_seed(
+            zlib.crc32(f"{name}{partitions}".encode())
+        )
+        tensor = torch.empty([len(s) for s in partitions], dtype=self._dtype, device=self._place)
         return tensor.uniform_(-0.05, 0.05, generator=generator).to(dtype)

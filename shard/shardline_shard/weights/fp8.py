@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from shardline_shard.errors import StartError
-from shardline_shard.weights.shares import Cut, Share
+from shardline_shard.weights.partitions import Partition, Slice
 
 FP8 = torch.float8_e4m3fn
 
@@ -23,12 +23,12 @@ class Fp8:
 
     block: tuple[int, int] | None = None  # outputs and inputs that share a scale
 
-    def block_of(self, inputs: Share) -> int:
-        """A share that starts within a stored block takes smaller ones, which start with it."""
+    def block_of(self, inputs: Partition) -> int:
+        """A partition that starts within a stored block takes smaller ones, which start with it."""
         return math.gcd(self.block[1], inputs.start) if self.block else max(len(inputs), 1)
 
-    def scales(self, name: str, stored: Tensor, cut: Cut) -> tuple[Tensor, int]:
-        outputs, inputs = cut.outputs, cut.inputs
+    def scales(self, name: str, stored: Tensor, piece: Slice) -> tuple[Tensor, int]:
+        outputs, inputs = piece.outputs, piece.inputs
         high, wide = self.block or (1 if stored.numel() > 1 else outputs.total, inputs.total)
         grid = [-(-outputs.total // high), -(-inputs.total // wide)]
         if stored.numel() != math.prod(grid) or (stored.ndim > 1 and list(stored.shape) != grid):

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "placement.h"
+#include "indices.h"
 #include "pool.h"
 #include "scratch.h"
 #include "span.h"
@@ -25,7 +25,7 @@ struct Run {
 struct Attention {
   Rows q;
   Cache cache;
-  Placement at;
+  Batch batch;
   float scale;
   Rows out;
   Index window;
@@ -42,31 +42,33 @@ struct Attention {
       while (last < q.count && last - first < limit && continues_run(last)) ++last;
       for (Index head = 0; head < cache.kv_heads; ++head) {
         planned.push_back({first, last - first, head, oldest(first) / kSpanTokens,
-                           at.positions[first] / kSpanTokens});
+                           batch.positions[first] / kSpanTokens});
       }
     }
     return planned;
   }
 
   bool continues_run(Index token) const {
-    return at.positions[token] / kSpanTokens == at.positions[token - 1] / kSpanTokens &&
+    return batch.positions[token] / kSpanTokens == batch.positions[token - 1] / kSpanTokens &&
            oldest(token) / kSpanTokens == oldest(token - 1) / kSpanTokens &&
            joins_previous(token, 0);
   }
 
   // Whether a token can go over a span together with the one before it.
   bool joins_previous(Index token, Index span) const {
-    if (at.rows[token] == at.rows[token - 1]) {
-      return at.positions[token] == at.positions[token - 1] + 1;
+    if (batch.rows[token] == batch.rows[token - 1]) {
+      return batch.positions[token] == batch.positions[token - 1] + 1;
     }
-    const auto *own = at.pages_of(token), *other = at.pages_of(token - 1);
+    const auto *own = batch.pages_of(token), *other = batch.pages_of(token - 1);
     const Index first = span * kSpanPages;
-    return span < at.positions[token] / kSpanTokens && oldest(token) + oldest(token - 1) == 0 &&
+    return span < batch.positions[token] / kSpanTokens && oldest(token) + oldest(token - 1) == 0 &&
            std::equal(own + first, own + first + kSpanPages, other + first);
   }
 
   // The first position that a token sees.
-  Index oldest(Index token) const { return std::max<Index>(at.positions[token] + 1 - window, 0); }
+  Index oldest(Index token) const {
+    return std::max<Index>(batch.positions[token] + 1 - window, 0);
+  }
 
   void share_out_runs() const {
     parallel_for(runs.size(), [&](Index item) {
@@ -172,12 +174,12 @@ struct Attention {
   }
 
   Index end(Index token, Index span) const {
-    return std::min(at.positions[token] + 1 - span * kSpanTokens, kSpanTokens);
+    return std::min(batch.positions[token] + 1 - span * kSpanTokens, kSpanTokens);
   }
 
   SpanPages pages_of(const Run& run, Index span) const {
     const Index last = run.first_token + run.tokens - 1;
-    return {cache, at.pages_of(last) + span * kSpanPages, run.head, end(last, span)};
+    return {cache, batch.pages_of(last) + span * kSpanPages, run.head, end(last, span)};
   }
 
   float* head_of(const Rows& rows, const Run& run, Index query) const {
@@ -188,10 +190,11 @@ struct Attention {
   Index floats_of(const Run& run) const { return run.tokens * group * partial_size; }
 };
 
-void attend(Rows q, Cache cache, Placement at, float scale, Rows out, Index window, float softcap) {
+void paged_attention(Rows q, Cache cache, Batch batch, float scale, Rows out, Index window,
+                     float softcap) {
   if (q.width == 0) return;
-  check_placement(at, q.count, cache);
-  const Attention attention{q, cache, at, scale, out, window, softcap};
+  check_batch(batch, q.count, cache);
+  const Attention attention{q, cache, batch, scale, out, window, softcap};
   const bool few_runs = static_cast<Index>(attention.runs.size()) < 4 * thread_count();
   few_runs ? attention.share_out_spans() : attention.share_out_runs();
 }

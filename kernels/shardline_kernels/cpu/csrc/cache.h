@@ -1,13 +1,13 @@
 // The KV cache's layout, and the op that writes it. For each page and KV head it holds
 //   values, in strips of 16 elements of the head (the last may be narrower): [strips, tokens, 16]
 //   keys, transposed so that a vector spans tokens:                          [head_size, tokens]
-// So both of attention's products read whole cache lines in order. Values come first, so that a
+// So both of attention's matmuls read whole cache lines in order. Values come first, so that a
 // vector which overhangs a narrow strip still lies within the cache.
 #pragma once
 
 #include <algorithm>
 
-#include "placement.h"
+#include "indices.h"
 #include "pool.h"
 #include "simd.h"
 
@@ -58,16 +58,16 @@ void write_slot(const Cache& cache, Index page, Index slot, const float* k, cons
   }
 }
 
-void rotate_and_cache(Rows q, Rows k, Rows v, Table<float> rope, Placement at, Cache cache) {
-  check_placement(at, q.count, cache);
-  if (rope) check_positions(at, q.count, rope);
+void rotate_and_cache(Rows q, Rows k, Rows v, Table<float> rope, Batch batch, Cache cache) {
+  check_batch(batch, q.count, cache);
+  if (rope) check_positions(batch, q.count, rope);
   parallel_rows(q.count, q.width + k.width + v.width, [&](Index token) {
-    const Index position = at.positions[token];
+    const Index position = batch.positions[token];
     if (rope) {
       rotate(q[token], q.width, cache.head_size, rope[position]);
       rotate(k[token], k.width, cache.head_size, rope[position]);
     }
-    const Index page = at.pages_of(token)[position / kPageTokens];
+    const Index page = batch.pages_of(token)[position / kPageTokens];
     write_slot(cache, page, position % kPageTokens, k[token], v[token]);
   });
 }

@@ -1,4 +1,4 @@
-// What surrounds a grouped product: choosing experts, sorting slots by choice, mixing the results.
+// What surrounds a grouped matmul: choosing experts, sorting slots by choice, mixing the results.
 #pragma once
 
 #include <algorithm>
@@ -6,7 +6,7 @@
 #include <numeric>
 
 #include "exponential.h"
-#include "placement.h"
+#include "indices.h"
 #include "pool.h"
 
 namespace shardline {
@@ -33,12 +33,12 @@ float sum_of_exponentials(const float* logits, Index count, float peak) {
   return sum_of_lanes(sums);
 }
 
-void choose(Rows logits, bool normalize, Array<std::int32_t> choices, Rows shares) {
-  const Index k = shares.width;
+void topk_softmax(Rows logits, bool normalize, Array<std::int32_t> choices, Rows topk_weights) {
+  const Index k = topk_weights.width;
   if (k == 0) return;
   parallel_rows(logits.count, logits.width * k, [&](Index token) {
     std::int32_t* best = &choices[token * k];
-    float* chosen = shares[token];
+    float* chosen = topk_weights[token];
     find_best(logits[token], logits.width, best, k);
     for (Index i = 0; i < k; ++i) chosen[i] = logits[token][best[i]];
     const float peak = chosen[0];
@@ -64,13 +64,13 @@ void group(Array<std::int32_t> choices, Groups groups) {
   }
 }
 
-void mix(Rows x, Rows shares, Rows out) {
-  const Index k = shares.width;
+void combine(Rows x, Rows topk_weights, Rows out) {
+  const Index k = topk_weights.width;
   parallel_rows(out.count, out.width * k, [&](Index token) {
     for_lanes(out.width, [&](Lanes lanes) {
       Floats sum{};
       for (Index i = 0; i < k; ++i) {
-        sum = multiply_add(broadcast(shares[token][i]), lanes.read(x[token * k + i]), sum);
+        sum = multiply_add(broadcast(topk_weights[token][i]), lanes.read(x[token * k + i]), sum);
       }
       lanes.write(out[token], sum);
     });

@@ -87,14 +87,14 @@ void Group::exchange(const float* piece, Index count) {
   const auto posted = std::chrono::steady_clock::now();
   for (Index peer = 0; peer < size_; ++peer) wait_for(peer);
   waited_ += std::chrono::steady_clock::now() - posted;
-  beat();
+  tick();
 }
 
 // Counts slices slept rather than reading a clock, which also runs while this process is stopped.
 void Group::wait_for(Index peer) {
   const auto over = [&] { return mailboxes_[peer].round >= round_ || aborted_; };
   poll_until(over, kSpinning);
-  for (double slept = 0; !over(); beat()) {
+  for (double slept = 0; !over(); tick()) {
     if (slept >= timeout_) {
       lost_peer_ = peer;
       break;

@@ -17,11 +17,24 @@ namespace {
 
 // A constant expression, since an initializer would run on processors that lack the instructions.
 constexpr Kernels compiled_as(const char* name) {
-  return {name,     kPanelWidth, fill,           linear,
-          choose,   group,       grouped_linear, mix,
-          embed,    add,         soft_cap,       norm_heads,
-          rms_norm, layer_norm,  activate,       rotate_and_cache,
-          attend,   sample};
+  return {name,
+          kPanelWidth,
+          fill,
+          linear,
+          topk_softmax,
+          group,
+          grouped_linear,
+          combine,
+          embed,
+          add,
+          soft_cap,
+          norm_heads,
+          rms_norm,
+          layer_norm,
+          activate,
+          rotate_and_cache,
+          paged_attention,
+          sample};
 }
 
 }  // namespace

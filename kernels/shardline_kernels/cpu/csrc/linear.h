@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <vector>
 
+#include "indices.h"
 #include "panels.h"
-#include "placement.h"
 #include "pool.h"
 #include "scratch.h"
 #include "tile.h"
@@ -30,7 +30,7 @@ struct Lookahead {
   Index step;
 };
 
-// The rows that a product serves: the first `count`, or a group's slots, `k` to each row of x.
+// The rows that a matmul serves: the first `count`, or a group's slots, `k` to each row of x.
 struct Tokens {
   Index count;
   const std::int32_t* slots = nullptr;
@@ -40,9 +40,9 @@ struct Tokens {
   Index target(Index token) const { return slots ? slots[token] : token; }
 };
 
-// One weight's product, cut into items for the pool.
+// One weight's matmul, cut into items for the pool.
 template <class Format>
-struct Product {
+struct Matmul {
   static constexpr Index kRowBytes = kPanelWidth * sizeof(typename Format::Bits);
 
   Rows x;
@@ -186,8 +186,8 @@ struct Product {
 void linear(Rows x, Matrix weight, Array<float> bias, Rows out) {
   with_format(weight.dtype, [&](auto format) {
     const Rows addend{bias.data, out.count, out.width, 0};
-    const Product<decltype(format)> product{x, {x.count}, {weight, 0}, addend, out};
-    parallel_for(product.items(), [&](Index item) { product.run(item); });
+    const Matmul<decltype(format)> matmul{x, {x.count}, {weight, 0}, addend, out};
+    parallel_for(matmul.items(), [&](Index item) { matmul.run(item); });
   });
 }
 
@@ -196,23 +196,23 @@ void grouped_linear(Rows x, Matrix weights, Groups groups, Rows out, bool accumu
   if (out.count == 0) return;
   const std::int32_t k = out.count / x.count;
   with_format(weights.dtype, [&](auto format) {
-    std::vector<Product<decltype(format)>> products;
-    std::vector<Index> starts{0};  // each product's first item, then the number of items
+    std::vector<Matmul<decltype(format)>> matmuls;
+    std::vector<Index> starts{0};  // each matmul's first item, then the number of items
     Index tiles = 0;
     for (Index i = 0; i < groups.count; ++i) {
       const Tokens tokens{groups.bounds[i + 1] - groups.bounds[i], groups.order + groups.bounds[i],
                           k};
       if (tokens.count == 0) continue;
-      products.push_back({x, tokens, {weights, i}, accumulate ? out : Rows{}, out});
-      starts.push_back(starts.back() + products.back().items());
-      tiles += products.back().tiles;
+      matmuls.push_back({x, tokens, {weights, i}, accumulate ? out : Rows{}, out});
+      starts.push_back(starts.back() + matmuls.back().items());
+      tiles += matmuls.back().tiles;
     }
-    if (products.empty()) return;
+    if (matmuls.empty()) return;
     // An adapter's panel can be too little work to hand to a thread on its own.
-    const Index work = x.width * kPanelWidth * tiles / products.size();
+    const Index work = x.width * kPanelWidth * tiles / matmuls.size();
     parallel_rows(starts.back(), work, [&](Index item) {
       const Index i = std::upper_bound(starts.begin(), starts.end(), item) - starts.begin() - 1;
-      products[i].run(item - starts[i]);
+      matmuls[i].run(item - starts[i]);
     });
   });
 }

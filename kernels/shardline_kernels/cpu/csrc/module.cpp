@@ -7,8 +7,8 @@
 
 #include "casters.h"
 #include "group.h"
+#include "indices.h"
 #include "instruction_sets.h"
-#include "placement.h"
 #include "pool.h"
 #include "recording.h"
 
@@ -83,7 +83,7 @@ void use_instruction_set(const std::string& name) {
     kernels = set;
     return;
   }
-  throw py::value_error("this processor cannot run '" + name + "'; choose from " +
+  throw py::value_error("this processor cannot run '" + name + "'; topk_softmax from " +
                         std::string(py::str(instruction_set_names())));
 }
 
@@ -107,9 +107,8 @@ PYBIND11_MODULE(_native, module) {
   module.def("instruction_set", [] { return kernels->name; });
   module.def("use_instruction_set", use_instruction_set, py::arg("name"));
   module.def("panel_width", [] { return kernels->panel_width; });
-  module.def(
-      "set_threads", [](Index n) { without_gil([n] { set_threads(n); }); }, py::arg("n"));
-  module.def("pulse", pulse);
+  module.def("set_threads", [](Index n) { without_gil([n] { set_threads(n); }); }, py::arg("n"));
+  module.def("ticks", ticks);
 
   module.def("fill", [](Matrix matrix, Index index, Index first_output, Index outputs, Strided rows,
                         Strided scales) {
@@ -118,10 +117,10 @@ PYBIND11_MODULE(_native, module) {
   });
   module.def("expand_chunks", issuer_of(&expand_chunks));
   module.def("linear", issuer_of(&Kernels::linear));
-  module.def("choose", issuer_of(&Kernels::choose));
+  module.def("topk_softmax", issuer_of(&Kernels::topk_softmax));
   module.def("group", issuer_of(&Kernels::group));
   module.def("grouped_linear", issuer_of(&Kernels::grouped_linear));
-  module.def("mix", issuer_of(&Kernels::mix));
+  module.def("combine", issuer_of(&Kernels::combine));
   module.def("embed", issuer_of(&Kernels::embed));
   module.def("add", issuer_of(&Kernels::add));
   module.def("soft_cap", issuer_of(&Kernels::soft_cap));
@@ -130,7 +129,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("layer_norm", issuer_of(&Kernels::layer_norm));
   module.def("activate", issuer_of(&Kernels::activate));
   module.def("rotate_and_cache", issuer_of(&Kernels::rotate_and_cache));
-  module.def("attend", issuer_of(&Kernels::attend));
+  module.def("paged_attention", issuer_of(&Kernels::paged_attention));
   module.def("sample", issuer_of(&Kernels::sample));
 
   py::class_<Recording>(module, "Recording").def(py::init(&record)).def("replay", replay);

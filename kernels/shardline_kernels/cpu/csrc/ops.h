@@ -79,7 +79,7 @@ struct Cache {
   Index pages, kv_heads, head_size;
 };
 
-struct Placement {
+struct Batch {
   const std::int32_t *positions, *rows, *page_table;
   Index table_rows, table_width, table_stride;
 
@@ -112,10 +112,10 @@ struct Kernels {
   void (*fill)(Matrix matrix, Index index, Index first_output, Index outputs, Strided rows,
                Strided scales);
   void (*linear)(Rows x, Matrix weight, Array<float> bias, Rows out);
-  void (*choose)(Rows logits, bool normalize, Array<std::int32_t> choices, Rows shares);
+  void (*topk_softmax)(Rows logits, bool normalize, Array<std::int32_t> choices, Rows topk_weights);
   void (*group)(Array<std::int32_t> choices, Groups groups);
   void (*grouped_linear)(Rows x, Matrix weights, Groups groups, Rows out, bool accumulate);
-  void (*mix)(Rows x, Rows shares, Rows out);
+  void (*combine)(Rows x, Rows topk_weights, Rows out);
   void (*embed)(Array<std::int32_t> ids, Matrix table, Index first_id, Rows out, float scale);
   void (*add)(Rows residual, Rows update);
   void (*soft_cap)(Rows x, float cap);
@@ -124,9 +124,9 @@ struct Kernels {
   void (*layer_norm)(Rows residual, Rows update, Array<float> weight, Array<float> bias, float eps,
                      Rows out);
   void (*activate)(Activation kind, Rows x, Rows up, Rows out);
-  void (*rotate_and_cache)(Rows q, Rows k, Rows v, Table<float> rope, Placement at, Cache cache);
-  void (*attend)(Rows q, Cache cache, Placement at, float scale, Rows out, Index window,
-                 float softcap);
+  void (*rotate_and_cache)(Rows q, Rows k, Rows v, Table<float> rope, Batch batch, Cache cache);
+  void (*paged_attention)(Rows q, Cache cache, Batch batch, float scale, Rows out, Index window,
+                          float softcap);
   void (*sample)(Rows logits, Index first_id, Draws draws, Array<float> scores,
                  Array<std::int32_t> ids);
 };

@@ -57,7 +57,7 @@ void fill_rows(const Panels<Format> weight, const Columns columns, const Strided
   }
 }
 
-// A block that holds a NaN gets NaN for a scale, so that the product need not look for one.
+// A block that holds a NaN gets NaN for a scale, so that the matmul need not look for one.
 void fill_scales(const Panels<Float8>& weight, const Columns& columns, const Strided& source) {
   typedef Float8::Bits Row __attribute__((vector_size(kPanelWidth)));
   const Float8::Bits* rows = weight.rows_of(columns.panel);

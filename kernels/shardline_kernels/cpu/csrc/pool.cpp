@@ -36,7 +36,7 @@ class alignas(64) Hand {
   }
 
   // Here because its thread has just pulled this cache line in.
-  std::atomic<std::uint64_t> pulse{0};
+  std::atomic<std::uint64_t> ticks{0};
 
  private:
   static std::uint64_t join(std::uint64_t first, std::uint64_t last) { return first << 32 | last; }
@@ -118,7 +118,7 @@ class Pool {
     for (Index i = 0; i < size; ++i) {
       while (const auto item = hands[(self + i) % size].take(i == 0)) {
         task_(context_, *item);
-        hands[self].pulse.fetch_add(1, std::memory_order_relaxed);
+        hands[self].ticks.fetch_add(1, std::memory_order_relaxed);
         ++done;
       }
     }
@@ -164,19 +164,19 @@ void set_threads(Index count) {
 
 Index thread_count() { return pool().size(); }
 
-std::uint64_t pulse() {
+std::uint64_t ticks() {
   std::uint64_t total = 0;
-  for (const Hand& hand : hands) total += hand.pulse.load(std::memory_order_relaxed);
+  for (const Hand& hand : hands) total += hand.ticks.load(std::memory_order_relaxed);
   return total;
 }
 
-void beat() { hands[0].pulse.fetch_add(1, std::memory_order_relaxed); }
+void tick() { hands[0].ticks.fetch_add(1, std::memory_order_relaxed); }
 
 void run_items(Index items, Task task, const void* context) {
   if (items > 1 && thread_count() > 1 && pool().try_run(items, task, context)) return;
   for (Index item = 0; item < items; ++item) {
     task(context, item);
-    beat();
+    tick();
   }
 }
 

@@ -11,9 +11,9 @@ namespace shardline {
 void set_threads(Index count);
 Index thread_count();
 
-// Grows with each item done and each `beat`, so that a watchdog can tell slow from stuck.
-std::uint64_t pulse();
-void beat();
+// Grows with each item done and each `tick`, so that a watchdog can tell slow from stuck.
+std::uint64_t ticks();
+void tick();
 
 using Task = void (*)(const void* context, Index item);
 void run_items(Index items, Task task, const void* context);

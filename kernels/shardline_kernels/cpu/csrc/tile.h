@@ -1,4 +1,4 @@
-// The register tile behind every matrix product, those of attention included.
+// The register tile behind every matmul, those of attention included.
 #pragma once
 
 #include <type_traits>

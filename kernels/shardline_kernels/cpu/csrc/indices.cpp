@@ -1,0 +1,68 @@
+#include "indices.h"
+
+#include <stdexcept>
+#include <string>
+
+namespace shardline {
+namespace {
+
+void check_range(const char* what, Index value, const char* where, Index size) {
+  if (0 <= value && value < size) return;
+  throw std::out_of_range(std::string(what) + " " + std::to_string(value) + " is outside " + where +
+                          ", which holds " + std::to_string(size));
+}
+
+}  // namespace
+
+void expand_chunks(Chunks chunks, Table<std::int32_t> tokens, Inputs inputs, Count count) {
+  for (Index token = 0, chunk = 0; token < count.value; ++token) {
+    while (chunk < chunks.count && token >= chunks.starts[chunk + 1]) ++chunk;
+    const bool padding = chunk == chunks.count;
+    const Index row = chunks.rows[chunk];
+    const Index position = padding ? 0 : chunks.positions[chunk] + token - chunks.starts[chunk];
+    check_range("row", row, "the table of tokens", tokens.count);
+    check_range("position", position, "its row of tokens", tokens.width);
+    inputs.ids[token] = tokens[row][position];
+    inputs.rows[token] = row;
+    inputs.positions[token] = position;
+    inputs.adapters[token] = chunks.adapters[chunk];
+  }
+}
+
+void check_batch(const Batch& batch, Index tokens, const Cache& cache) {
+  Index checked = 0;  // pages of the current sequence
+  for (Index token = 0; token < tokens; ++token) {
+    const Index position = batch.positions[token];
+    check_range("row", batch.rows[token], "the page table", batch.table_rows);
+    check_range("position", position, "its row of the page table", batch.table_width * kPageTokens);
+    if (token > 0 && batch.rows[token] != batch.rows[token - 1]) checked = 0;
+    for (; checked <= position / kPageTokens; ++checked) {
+      check_range("page", batch.pages_of(token)[checked], "the cache", cache.pages);
+    }
+  }
+}
+
+void check_positions(const Batch& batch, Index tokens, const Table<float>& rope) {
+  for (Index token = 0; token < tokens; ++token) {
+    check_range("position", batch.positions[token], "the rope table", rope.count);
+  }
+}
+
+void check_choices(Array<std::int32_t> choices, const Groups& groups) {
+  for (Index slot = 0; slot < groups.slots; ++slot) {
+    if (choices[slot] != -1) check_range("choice", choices[slot], "the matrix", groups.count);
+  }
+}
+
+void check_groups(const Groups& groups) {
+  for (Index i = 0, least = 0; i <= groups.count; least = groups.bounds[i++]) {
+    if (least <= groups.bounds[i] && groups.bounds[i] <= groups.slots) continue;
+    throw std::out_of_range("bound " + std::to_string(groups.bounds[i]) + " is outside " +
+                            std::to_string(least) + " to " + std::to_string(groups.slots));
+  }
+  for (Index i = groups.bounds[0]; i < groups.bounds[groups.count]; ++i) {
+    check_range("slot", groups.order[i], "the output", groups.slots);
+  }
+}
+
+}  // namespace shardline

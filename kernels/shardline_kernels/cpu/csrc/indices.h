@@ -1,0 +1,24 @@
+// The indices that place tokens in pages and slots in groups change between replays, so they are
+// checked each time an op runs.
+#pragma once
+
+#include "ops.h"
+
+namespace shardline {
+
+// Throws std::out_of_range unless each chunk lies within the table of tokens.
+void expand_chunks(Chunks chunks, Table<std::int32_t> tokens, Inputs inputs, Count count);
+
+// Throws std::out_of_range unless each token's row, position and pages so far all exist.
+void check_batch(const Batch& batch, Index tokens, const Cache& cache);
+
+// Throws std::out_of_range unless the rope table has each token's position.
+void check_positions(const Batch& batch, Index tokens, const Table<float>& rope);
+
+// Throws std::out_of_range unless each slot's choice is a group or -1.
+void check_choices(Array<std::int32_t> choices, const Groups& groups);
+
+// Throws std::out_of_range unless the bounds rise within the order, and the slots there all exist.
+void check_groups(const Groups& groups);
+
+}  // namespace shardline

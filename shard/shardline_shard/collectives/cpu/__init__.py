@@ -1,0 +1,1 @@
+"""Collectives between CPU ranks: shared memory on one host, and gloo across hosts."""

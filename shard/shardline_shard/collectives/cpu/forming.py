@@ -1,0 +1,35 @@
+"""Picks a group's collective. All ranks reach the same choice."""
+
+import socket
+from urllib.parse import urlsplit
+
+from shardline_shard.collectives.cpu.gloo import Gloo
+from shardline_shard.collectives.cpu.shared_memory import form_shared_memory
+from shardline_shard.collectives.interface import Alone, Collective
+from shardline_shard.collectives.rendezvous.epoch import Epoch
+from shardline_shard.settings import ShardSettings
+
+
+def form_collective(epoch: Epoch, settings: ShardSettings, can_share_memory: bool) -> Collective:
+    rank, size = settings.rank, settings.tp
+    if size == 1:
+        return Alone()
+    wanted = can_share_memory and not settings.disable_custom_all_reduce
+    shared = form_shared_memory(epoch, rank, size, wanted)
+    return shared or Gloo(epoch, rank, size, settings.advertise_host or _towards(settings.router))
+
+
+def _towards(router: str) -> str:
+    """This host's address on its route to the router."""
+    url = urlsplit(router)
+    if url.scheme != "tcp":
+        return "127.0.0.1"
+    try:
+        family, *_, address = socket.getaddrinfo(url.hostname, url.port)[0]
+        with socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect(address)  # sends nothing
+            return str(probe.getsockname()[0])
+    except OSError as error:
+        raise ConnectionError(
+            f"found no route to {router}; set --advertise-host: {error}"
+        ) from None

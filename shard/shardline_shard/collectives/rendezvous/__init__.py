@@ -1,0 +1,1 @@
+"""How ranks find each other in an epoch, whichever collective they then form."""

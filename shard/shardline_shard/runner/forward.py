@@ -1,0 +1,76 @@
+"""Runs the model over a step's tokens, by replaying the recording of the least bucket that fits.
+
+A recording knows only its bucket's shapes. Which sequences the step has, their lengths and their
+pages are all read on the device, so prompts and streams replay alike, in any mix.
+"""
+
+from collections.abc import Callable
+from dataclasses import fields
+from functools import partial
+
+import numpy as np
+from torch import Tensor
+
+from shardline_kernels import Batch, Chunks, Inputs
+from shardline_protos import PAGE_TOKENS
+from shardline_protos import wire_pb2 as wire
+from shardline_shard.devices.interface import Bucket, Device, Replay
+from shardline_shard.layers.lora import choose_adapters
+from shardline_shard.layers.rank import Rank
+from shardline_shard.models.interface import Model
+from shardline_shard.runner.columns import Columns
+from shardline_shard.runner.rows import HostChunks, RowTable
+
+
+class Forward:
+    def __init__(
+        self, model: Model, rank: Rank, device: Device, rows: RowTable, capacity: wire.Capacity
+    ) -> None:
+        self._model, self._rank, self._device, self._rows = model, rank, device, rows
+        self._caches = [
+            rank.cache(capacity.pages + 1, PAGE_TOKENS, model.heads) for _ in model.layers
+        ]
+        none, spare = np.int32(0), np.int32(rows.spare)
+        self._chunks = Columns(
+            device, capacity.rows + 1, starts=none, rows=spare, positions=none, adapters=none - 1
+        )
+        self._inputs = rows.tokens.new_empty(len(fields(Inputs)), capacity.step_tokens)
+        self._buckets = device.buckets(capacity)
+        self._replays: dict[Bucket, Replay] = {}
+
+    def prepare(self, step: HostChunks) -> Callable[[], Tensor]:
+        """Returns a function that gives each token's last hidden state, and perhaps padding."""
+        sequences, tokens = len(step.rows), int(step.ends[-1])
+        starts = np.full(self._rows.spare + 1, tokens)
+        starts[:sequences] = step.ends - step.counts
+        adapters = step.options["adapter"]
+        self._chunks.write(
+            starts=starts, rows=step.rows, positions=step.positions, adapters=adapters
+        )
+        exact = Bucket(tokens, sequences, decode_only=tokens == sequences)
+        for bucket, replay in self._replays.items():
+            if bucket.holds(exact):
+                return partial(replay, tokens)
+        return partial(self._run, exact)
+
+    def record_ahead(self, on_progress: Callable[[float], None]) -> None:
+        """The largest first, so that the rest fit in the memory that it took."""
+        self._chunks.write()
+        replays = {}
+        for bucket in reversed(self._buckets):
+            replays[bucket] = self._device.record(partial(self._run, bucket), bucket.tokens)
+            on_progress(len(replays) / len(self._buckets))
+        self._replays = dict(reversed(replays.items()))
+
+    def forget_recordings(self) -> None:
+        self._replays = {}
+
+    def _run(self, bucket: Bucket) -> Tensor:
+        chunks = Chunks(**self._chunks.first(bucket.sequences + 1))
+        inputs = Inputs(*self._inputs[:, : bucket.tokens])
+        self._rank.kernels.expand_chunks(chunks, self._rows.tokens, inputs)
+        if self._rank.adapters:
+            choose_adapters(self._rank, inputs.adapters)
+        pages = self._rows.pages
+        batch = Batch(inputs.positions, inputs.rows, pages, chunks.starts, bucket.decode_only)
+        return self._model(inputs.ids, batch, self._caches)

@@ -1,0 +1,144 @@
+"""Hidden states to tokens. Every rank draws the same ones, so none has to be told.
+
+It has two stages, which a GPU replays as graphs: find the logits, then pick from them. What only
+some requests ask for comes between the two.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import fields
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardline_kernels import Draws
+from shardline_shard.devices.interface import Array, Device, Replay
+from shardline_shard.layers.embedding import Output
+from shardline_shard.layers.lora import choose_adapters
+from shardline_shard.layers.rank import Rank
+from shardline_shard.runner.adjustments import Adjustments
+from shardline_shard.runner.columns import Columns
+from shardline_shard.runner.rows import NO_LOGPROBS, RowTable
+from shardline_shard.runner.scoring import Scores
+
+_ROW_OPTIONS = "seed", "adapter", "temperature", "top_k", "top_p", "min_p"
+
+
+class _Shape(NamedTuple):
+    draws: int
+    all_logits: bool  # or just this rank's, of which only the winner is exchanged
+
+
+class Sampler:
+    def __init__(self, rank: Rank, device: Device, output: Output, table: RowTable) -> None:
+        self._rank, self._device, self._output, self._table = rank, device, output, table
+        self._adjustments = Adjustments(device, table)
+        most = min(len(table.options), rank.step_tokens)
+        self._columns = Columns(
+            device,
+            most,
+            place=np.int64(0),  # of its hidden state in the step
+            slot=np.int64(table.spare * table.tokens.shape[1]),  # of its token in the table
+            seed=np.int64(0),
+            position=np.int32(0),
+            adapter=np.int32(-1),
+            temperature=np.float32(0),
+            top_k=np.int32(0),
+            top_p=np.float32(1),
+            min_p=np.float32(0),
+        )
+        self._hidden = torch.zeros(most, output.width, dtype=rank.dtype, device=device.place)
+        self._buckets = device.draw_buckets(most)
+        self._replays: dict[_Shape, tuple[Replay, Replay]] = {}
+
+    def __call__(
+        self,
+        hidden: Tensor,
+        places: Array,
+        rows: Array,
+        positions: Array,
+        masks: Mapping[int, bytes],
+    ) -> tuple[Tensor, Scores | None]:
+        """Draws from `hidden[places]` a token for each row, and writes it there at its position.
+
+        Returns the tokens, perhaps with padding, and the scores of those that asked.
+        """
+        count, options = len(rows), self._table.options.take(rows)
+        self._columns.write(
+            place=places,
+            slot=rows.astype(np.int64) * self._table.tokens.shape[1] + positions,
+            position=positions,
+            **{name: options[name] for name in _ROW_OPTIONS},
+        )
+        columns = self._columns.first(count)
+        torch.index_select(hidden, 0, columns["place"], out=self._hidden[:count])
+
+        adjusted = bool(masks or options["adjusted"].any())
+        all_logits = adjusted or self._rank.size == 1 or bool(options["needs_all_logits"].any())
+        find_logits, pick = self._stages(_Shape(count, all_logits))
+        logits = find_logits(count)
+        if len(scored := np.flatnonzero(options["logprobs"] != NO_LOGPROBS)):
+            [indices] = self._device.upload(scored)
+            unadjusted = logits.index_select(0, indices)
+        if adjusted:
+            self._adjustments.apply(logits, rows, columns["position"], masks)
+        ids = pick(count)
+        if not len(scored):
+            return ids, None
+
+        size = logits.shape[1]
+        scores = Scores("output", rows[scored], options["logprobs"][scored], size, self._device)
+        drawn = ids.index_select(0, indices).clamp_(0, size - 1)
+        self._rank.kernels.score(unadjusted, drawn, scores.logprobs, scores.ids)
+        scores.download(self._device)
+        return ids, scores
+
+    def record_ahead(self, on_progress: Callable[[], None]) -> None:
+        self._columns.write()
+        record = self._device.record
+        for draws in reversed(self._buckets):
+            for shape in sorted({_Shape(draws, True), _Shape(draws, self._rank.size == 1)}):
+                find_logits, pick = partial(self._find_logits, shape), partial(self._pick, shape)
+                self._replays[shape] = record(find_logits, draws), record(pick, draws)
+                on_progress()
+
+    def forget_recordings(self) -> None:
+        self._replays = {}
+
+    def _stages(self, shape: _Shape) -> tuple[Replay, Replay]:
+        if not self._replays:
+            return lambda _: self._find_logits(shape), lambda _: self._pick(shape)
+        bucket = next(draws for draws in self._buckets if draws >= shape.draws)
+        return self._replays[_Shape(bucket, shape.all_logits)]
+
+    def _find_logits(self, shape: _Shape) -> Tensor:
+        if self._rank.adapters:
+            choose_adapters(self._rank, self._columns.first(shape.draws)["adapter"])
+        find = self._output.all_logits if shape.all_logits else self._output.own_logits
+        return find(self._hidden[: shape.draws])
+
+    def _pick(self, shape: _Shape) -> Tensor:
+        columns, partition = self._columns.first(shape.draws), self._output.partition
+        draws = Draws(**{field.name: columns[field.name] for field in fields(Draws)})
+        scores, ids = torch.empty_like(draws.temperature), torch.empty_like(draws.position)
+        logits, first_id = (
+            self._output.last_logits(*shape),
+            0 if shape.all_logits else partition.start,
+        )
+        self._rank.kernels.sample(logits, first_id, draws, scores, ids)
+        if not shape.all_logits:
+            ids = self._best_of_ranks(scores, ids)
+        # The next step is already planned, and reads its input here. It must be a valid id even if
+        # no logit was finite, or a collective was cut short and left garbage.
+        self._table.tokens.put_(columns["slot"], ids.clamp(0, partition.total - 1))
+        return ids
+
+    def _best_of_ranks(self, scores: Tensor, ids: Tensor) -> Tensor:
+        """Ranks exchange their winners, not their logits. The lowest rank wins a tie."""
+        winners = scores.new_empty(len(ids), self._rank.size * 2)
+        # float32 holds any token id exactly.
+        self._rank.collective.all_gather(torch.stack([scores, ids.float()], dim=1), winners)
+        best = winners[:, 0::2].argmax(dim=1, keepdim=True)
+        return winners[:, 1::2].gather(1, best).squeeze(1).int()
