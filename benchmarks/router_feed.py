@@ -25,17 +25,19 @@ from tests.rig.checkpoints import save_llama
 from tests.rig.processes import Process, Router
 
 STREAMS, CONTEXT = 256, 32_768
-CAPACITY = wire.Capacity(pages=600_000, rows=STREAMS, step_tokens=8192, sequence_tokens=CONTEXT)
+CAPACITY = wire.Capacity(
+    pages=600_000,
+    rows=STREAMS,
+    step_tokens=8192,
+    sequence_tokens=CONTEXT,
+    draws=STREAMS,
+    windows=[0],
+)
 
 
 class InstantShard:
-    def __init__(self):
-        self._lengths = {}
-
     def answer(self, step):
-        self._lengths |= {each.row: len(each.token_ids) for each in step.admissions}
-        chunks = zip(step.rows, step.starts, step.counts, strict=True)
-        counts = [int(start + count >= self._lengths[row]) for row, start, count in chunks]
+        counts = step.draws
         token_ids = random.choices(range(260, 320), k=sum(counts))  # words of the tiny vocabulary
         return wire.StepResult(number=step.number, counts=counts, token_ids=token_ids)
 
@@ -44,6 +46,7 @@ class InstantShard:
         socket.connect(endpoint)
         report = wire.Report(protocol=PROTOCOL_VERSION, group="g0", tp=1, capacity=CAPACITY)
         report.instance = os.getpid()
+        report.weights.append("none")
         epoch, due = wire.Epoch(), 0
         while True:
             if time.monotonic() > due:
@@ -61,7 +64,7 @@ class InstantShard:
 
 def step_times(context, queued):
     """Yields each full step's planning, encoding and applying, from and to bytes."""
-    scheduler, shard = Scheduler(CAPACITY), InstantShard()
+    scheduler, shard = Scheduler(CAPACITY, ("none",)), InstantShard()
     for index in range(STREAMS + queued):
         prompt = [index, *range(context + index % 16 if index < STREAMS else 32)]
         scheduler.add(Sequence(Request(prompt=prompt, max_tokens=10_000, sampling=Sampling())))

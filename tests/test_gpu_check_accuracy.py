@@ -25,8 +25,8 @@ def with_fp8_units(matmul, narrow=lambda x: x.to(FP8), reach=448):
     """The reference, with activations rounded as a GPU's FP8 units need them."""
 
     def quantized(x, weights, *rest, **options):
-        if weights.block:
-            parts = x.float().split(weights.block, dim=1)
+        if weights.format.block:
+            parts = x.float().split(weights.format.block, dim=1)
             scales = [part.abs().amax(1, keepdim=True).clamp(min=1e-20) / reach for part in parts]
             pairs = zip(parts, scales, strict=True)
             x = torch.cat([narrow((p / s).clamp(-448, 448)).float() * s for p, s in pairs], 1)
@@ -69,7 +69,7 @@ def norm_over_one_too_few(residual, update, weight, eps, out):
 
 
 def fp8_tail_dropped(x, weight, bias, out):
-    if weight.block:
+    if weight.format.block:
         x = x.clone()
         x[:, -1] = 0
     RIGHT["linear"](x, weight, bias, out)

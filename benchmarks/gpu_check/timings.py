@@ -5,7 +5,7 @@ from functools import partial
 import torch
 
 from benchmarks.gpu_check.clock import measure_ceilings, seconds_in_a_graph
-from shardline_kernels import Batch, gpu
+from shardline_kernels import Batch, Format, gpu
 from shardline_kernels.gpu import fp8, matmul, scaled_mm
 from shardline_protos import PAGE_TOKENS
 
@@ -91,7 +91,7 @@ class Dense:
             self.narrow.append(self._matrix(rows.to(torch.float8_e4m3fn), scales, inputs))
 
     def _matrix(self, rows, scales=None, block=0):
-        matrix = gpu.new_matrix(1, *rows.shape, rows.dtype, rows.device, block)
+        matrix = gpu.new_matrix(1, *rows.shape, Format(rows.dtype, block), rows.device)
         gpu.fill(matrix, 0, 0, rows, scales)
         return matrix
 

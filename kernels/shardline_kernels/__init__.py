@@ -1,11 +1,13 @@
 """The ops that models are made of: `interface` names them, and each backend has them all."""
 
 from shardline_kernels.interface import (
+    REJECTED,
     Activation,
     Batch,
     Biases,
     Chunks,
     Draws,
+    Format,
     Groups,
     Inputs,
     Kernels,
@@ -14,11 +16,13 @@ from shardline_kernels.interface import (
 )
 
 __all__ = [
+    "REJECTED",
     "Activation",
     "Batch",
     "Biases",
     "Chunks",
     "Draws",
+    "Format",
     "Groups",
     "Inputs",
     "Kernels",

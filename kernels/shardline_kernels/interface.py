@@ -13,21 +13,36 @@ from torch import Tensor
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
 
+REJECTED = -2
+"""In place of a token that was drawn after a wrong draft."""
+
+
+@dataclass(frozen=True)
+class Format:
+    """How a matrix stores its values.
+
+    FP8 (float8_e4m3fn) has a float32 scale for each output and each `block` inputs, of which the
+    last may be short. The wider types have no scales, and a `block` of 0.
+    """
+
+    dtype: torch.dtype
+    block: int = 0
+
+    def blocks(self, inputs: int) -> int:
+        """How many scales an output has."""
+        return -(-inputs // self.block) if self.block else 0
+
 
 @dataclass(frozen=True)
 class Matrix:
-    """`count` weights of `[outputs, inputs]`, in the layout of the backend that made them.
+    """`count` weights of `[outputs, inputs]`, in the layout of the backend that made them."""
 
-    FP8 weights (float8_e4m3fn) have a float32 scale for each output and each `block` inputs. The
-    last block may be short.
-    """
-
+    format: Format
     data: Tensor
     outputs: int
     inputs: int
     count: int = 1
     scales: Tensor | None = None
-    block: int = 0
 
 
 @dataclass(frozen=True)
@@ -51,7 +66,6 @@ class Chunks:
 
     starts: Tensor  # where in the step its tokens start; spare entries repeat the last one's end
     rows: Tensor  # its sequence's row of the tables of tokens and pages
-    positions: Tensor  # of its first token in its sequence
     adapters: Tensor  # its adapter's index, or -1
 
 
@@ -119,19 +133,34 @@ class Biases:
 
 
 class Kernels(Protocol):
-    def expand_chunks(self, chunks: Chunks, tokens: Tensor, out: Inputs) -> None:
-        """Reads ids from `tokens`, an int32 `[rows, length]`. Padding stands at position 0."""
+    def expand_chunks(self, chunks: Chunks, tokens: Tensor, lengths: Tensor, out: Inputs) -> None:
+        """Lays out each chunk from where its row stands, and moves the row on to the chunk's end.
+
+        `tokens` is int32 `[rows, length]`, and `lengths` says how many of each row's have been
+        computed. Padding stands at position 0.
+        """
+
+    def commit(
+        self,
+        ids: Tensor,
+        rows: Tensor,
+        later: Tensor,
+        vocabulary: int,
+        tokens: Tensor,
+        lengths: Tensor,
+    ) -> None:
+        """Writes sampled `ids` to their `rows`, accepting drafts for as long as they equal those.
+
+        A sequence's draws are adjacent, and `later` says how many of them follow each. The last is
+        for the position `lengths[row]`, and the drafts stand at the others'. Draws past the first
+        that differs from its draft become `REJECTED`, and the row's length goes back by as many.
+        What is written is clamped to the vocabulary, since the next step reads it regardless.
+        """
 
     def new_matrix(
-        self,
-        count: int,
-        outputs: int,
-        inputs: int,
-        dtype: torch.dtype,
-        device: torch.device,
-        block: int = 0,
+        self, count: int, outputs: int, inputs: int, format: Format, device: torch.device
     ) -> Matrix:
-        """Weights that are zero until filled. `block` is given for FP8, and only for FP8."""
+        """Weights that are zero until filled. They may be filled again."""
 
     def fill(
         self, matrix: Matrix, index: int, first_output: int, rows: Tensor, scales: Tensor | None

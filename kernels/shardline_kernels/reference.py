@@ -8,7 +8,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shardline_kernels.interface import Activation, Batch, Chunks, Draws, Groups, Inputs, Matrix
+from shardline_kernels.interface import (
+    REJECTED,
+    Activation,
+    Batch,
+    Chunks,
+    Draws,
+    Format,
+    Groups,
+    Inputs,
+    Matrix,
+)
 from shardline_kernels.logits import add_biases as add_biases
 from shardline_kernels.logits import apply_masks as apply_masks
 from shardline_kernels.logits import penalize as penalize
@@ -22,22 +32,38 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 }
 
 
-def expand_chunks(chunks: Chunks, tokens: Tensor, out: Inputs) -> None:
+def expand_chunks(chunks: Chunks, tokens: Tensor, lengths: Tensor, out: Inputs) -> None:
     places = torch.arange(len(out.ids), dtype=torch.int32)
     chunk = torch.searchsorted(chunks.starts.contiguous(), places, right=True) - 1
-    positions = chunks.positions[chunk] + places - chunks.starts[chunk]
+    positions = lengths[chunks.rows[chunk]] + places - chunks.starts[chunk]
     out.positions.copy_(positions.masked_fill(places >= chunks.starts[-1], 0))
     out.rows.copy_(chunks.rows[chunk])
     out.adapters.copy_(chunks.adapters[chunk])
     out.ids.copy_(tokens[out.rows, out.positions])
+    lengths.index_add_(0, chunks.rows[:-1], chunks.starts.diff())
+
+
+def commit(
+    ids: Tensor, rows: Tensor, later: Tensor, vocabulary: int, tokens: Tensor, lengths: Tensor
+) -> None:
+    rejecting = False
+    for draw, (row, following) in enumerate(zip(rows.tolist(), later.tolist(), strict=True)):
+        if rejecting:
+            ids[draw] = REJECTED
+        else:
+            position = int(lengths[row]) - following
+            if rejecting := bool(tokens[row, position] != ids[draw]):
+                lengths[row] = position
+            tokens[row, position] = ids[draw].clamp(0, vocabulary - 1)
+        rejecting = rejecting and following > 0
 
 
 def new_matrix(
-    count: int, outputs: int, inputs: int, dtype: torch.dtype, device: torch.device, block: int = 0
+    count: int, outputs: int, inputs: int, format: Format, device: torch.device
 ) -> Matrix:
-    data = torch.zeros(count, outputs, inputs, dtype=dtype, device=device)
-    scales = torch.zeros(count, outputs, -(-inputs // block), device=device) if block else None
-    return Matrix(data, outputs, inputs, count, scales, block)
+    data = torch.zeros(count, outputs, inputs, dtype=format.dtype, device=device)
+    scales = torch.zeros(count, outputs, format.blocks(inputs), device=device)
+    return Matrix(format, data, outputs, inputs, count, scales if format.block else None)
 
 
 def fill(
@@ -53,7 +79,7 @@ def _widen(matrix: Matrix, index: int, dtype: torch.dtype) -> Tensor:
     weight = matrix.data[index].to(dtype)
     if matrix.scales is None:
         return weight
-    scales = matrix.scales[index].repeat_interleave(matrix.block, dim=1)
+    scales = matrix.scales[index].repeat_interleave(matrix.format.block, dim=1)
     return (weight * scales[:, : matrix.inputs]).to(dtype)
 
 

@@ -1,8 +1,8 @@
 """The public API and the router-shard wire. `make protos` generates the `*_pb2*` modules."""
 
-from shardline_protos.wire_pb2 import Phase
+from shardline_protos.wire_pb2 import Capacity, Phase
 
-PROTOCOL_VERSION = 2
+PROTOCOL_VERSION = 3
 """Raised with any change to wire.proto, or to the constants here, that old shards would misread."""
 
 PAGE_TOKENS = 16
@@ -28,3 +28,8 @@ machine stops the count too, so it is not taken for a death.
 def phase_name(phase: Phase.ValueType) -> str:
     name = Phase.Name(phase) if phase in Phase.values() else "unknown"
     return name.removeprefix("PHASE_").replace("_", " ").lower()
+
+
+def cache_tokens(capacity: Capacity) -> int:
+    """How many tokens the KV cache holds while no window has freed any."""
+    return capacity.pages // max(len(capacity.windows), 1) * PAGE_TOKENS

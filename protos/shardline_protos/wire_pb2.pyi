@@ -227,9 +227,9 @@ class Report(google.protobuf.message.Message):
     group: builtins.str
     """The group that it belongs to."""
     rank: builtins.int
-    """Its rank in the group."""
+    """The rank that it claims. This is its name: the router gives it a Rank for each epoch."""
     tp: builtins.int
-    """How many ranks the group has."""
+    """How many shards the whole group has."""
     pid: builtins.int
     """Its process id."""
     host: builtins.str
@@ -252,8 +252,6 @@ class Report(google.protobuf.message.Message):
     """Why it is exiting this instant, if it is."""
     number: builtins.int
     """Counts its reports, so that those still queued on an old connection are known to be old."""
-    weights: builtins.str
-    """Set once it has loaded: a digest of its weight files and their type, the same on every rank."""
     @property
     def model(self) -> global___Model:
         """The model that it holds or is loading, without the config. Unset before any Welcome."""
@@ -261,6 +259,12 @@ class Report(google.protobuf.message.Message):
     @property
     def capacity(self) -> global___Capacity:
         """Set once it has loaded."""
+
+    @property
+    def weights(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Set once it has loaded, and the same on every rank: a digest of the model's files and the types
+        that it computes in, then a digest of each adapter's files.
+        """
 
     @property
     def work(self) -> global___Work:
@@ -287,7 +291,7 @@ class Report(google.protobuf.message.Message):
         leaving: builtins.bool = ...,
         exit_reason: builtins.str = ...,
         number: builtins.int = ...,
-        weights: builtins.str = ...,
+        weights: collections.abc.Iterable[builtins.str] | None = ...,
         work: global___Work | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["capacity", b"capacity", "model", b"model", "work", b"work"]) -> builtins.bool: ...
@@ -351,14 +355,25 @@ class Capacity(google.protobuf.message.Message):
     ROWS_FIELD_NUMBER: builtins.int
     STEP_TOKENS_FIELD_NUMBER: builtins.int
     SEQUENCE_TOKENS_FIELD_NUMBER: builtins.int
+    DRAWS_FIELD_NUMBER: builtins.int
+    WINDOWS_FIELD_NUMBER: builtins.int
+    RECURRENT_FIELD_NUMBER: builtins.int
     pages: builtins.int
-    """Pages in the KV cache."""
+    """Pages in the KV cache, which all page tables draw on."""
     rows: builtins.int
     """Sequences at once."""
     step_tokens: builtins.int
     """Tokens in one step."""
     sequence_tokens: builtins.int
     """Tokens in one sequence."""
+    draws: builtins.int
+    """Tokens that one step may sample."""
+    recurrent: builtins.bool
+    """Whether a layer keeps a recurrent state. That cannot be shared or rolled back."""
+    @property
+    def windows(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """For each of a sequence's page tables, how many tokens its layers look back over, or 0 for all."""
+
     def __init__(
         self,
         *,
@@ -366,10 +381,35 @@ class Capacity(google.protobuf.message.Message):
         rows: builtins.int = ...,
         step_tokens: builtins.int = ...,
         sequence_tokens: builtins.int = ...,
+        draws: builtins.int = ...,
+        windows: collections.abc.Iterable[builtins.int] | None = ...,
+        recurrent: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["pages", b"pages", "rows", b"rows", "sequence_tokens", b"sequence_tokens", "step_tokens", b"step_tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["draws", b"draws", "pages", b"pages", "recurrent", b"recurrent", "rows", b"rows", "sequence_tokens", b"sequence_tokens", "step_tokens", b"step_tokens", "windows", b"windows"]) -> None: ...
 
 global___Capacity = Capacity
+
+@typing.final
+class Rank(google.protobuf.message.Message):
+    """A shard's place among the ranks that divide the model."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    INDEX_FIELD_NUMBER: builtins.int
+    SIZE_FIELD_NUMBER: builtins.int
+    index: builtins.int
+    """From 0."""
+    size: builtins.int
+    """How many there are."""
+    def __init__(
+        self,
+        *,
+        index: builtins.int = ...,
+        size: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["index", b"index", "size", b"size"]) -> None: ...
+
+global___Rank = Rank
 
 @typing.final
 class Model(google.protobuf.message.Message):
@@ -445,20 +485,26 @@ class Welcome(google.protobuf.message.Message):
 
     MODEL_FIELD_NUMBER: builtins.int
     SHARD_TIMEOUT_FIELD_NUMBER: builtins.int
+    RANK_FIELD_NUMBER: builtins.int
     shard_timeout: builtins.float
     """Seconds without a sign of life after which a router, a peer or a step is given up on."""
     @property
     def model(self) -> global___Model:
         """What to load, unless it is loaded."""
 
+    @property
+    def rank(self) -> global___Rank:
+        """The partition to load: that of the rank which it is likely to be given."""
+
     def __init__(
         self,
         *,
         model: global___Model | None = ...,
         shard_timeout: builtins.float = ...,
+        rank: global___Rank | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["model", b"model"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["model", b"model", "shard_timeout", b"shard_timeout"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["model", b"model", "rank", b"rank"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["model", b"model", "rank", b"rank", "shard_timeout", b"shard_timeout"]) -> None: ...
 
 global___Welcome = Welcome
 
@@ -505,14 +551,21 @@ class Form(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     TRACEPARENT_FIELD_NUMBER: builtins.int
+    RANK_FIELD_NUMBER: builtins.int
     traceparent: builtins.str
     """The W3C trace context of the recovery that this is to end, if it is traced."""
+    @property
+    def rank(self) -> global___Rank:
+        """This shard's for the epoch. If it holds another rank's partition, it loads this one's first."""
+
     def __init__(
         self,
         *,
         traceparent: builtins.str = ...,
+        rank: global___Rank | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["traceparent", b"traceparent"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["rank", b"rank"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["rank", b"rank", "traceparent", b"traceparent"]) -> None: ...
 
 global___Form = Form
 
@@ -543,7 +596,8 @@ class Step(google.protobuf.message.Message):
     """One forward pass over a chunk of each of several sequences. Shards run steps in order.
 
     A sequence is sent whole once, as an Admission to a row. After that it costs three integers a
-    step: the tokens that it samples stay in its row.
+    step: the tokens that it samples stay in its row, and each chunk carries on where the row stands.
+    Only the shard knows where that is, since a step in flight may accept any number of its drafts.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -568,8 +622,9 @@ class Step(google.protobuf.message.Message):
     TRACEPARENT_FIELD_NUMBER: builtins.int
     ADMISSIONS_FIELD_NUMBER: builtins.int
     ROWS_FIELD_NUMBER: builtins.int
-    STARTS_FIELD_NUMBER: builtins.int
     COUNTS_FIELD_NUMBER: builtins.int
+    DRAWS_FIELD_NUMBER: builtins.int
+    DRAFT_TOKEN_IDS_FIELD_NUMBER: builtins.int
     NEW_PAGES_FIELD_NUMBER: builtins.int
     MASKS_FIELD_NUMBER: builtins.int
     RECORDED_FIELD_NUMBER: builtins.int
@@ -588,16 +643,24 @@ class Step(google.protobuf.message.Message):
         """For each chunk, its sequence's row."""
 
     @property
-    def starts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """For each chunk, the position of its first token."""
+    def counts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """For each chunk, how many tokens it has, drafts included."""
 
     @property
-    def counts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """For each chunk, how many tokens it has. A chunk that reaches its row's last token samples."""
+    def draws(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """For each chunk, how many of its last tokens are sampled from: 0 in the middle of a prompt, and
+        otherwise 1 and one more for each draft.
+        """
+
+    @property
+    def draft_token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Guesses at the tokens that come next, chunk after chunk. They end their chunks. Each is accepted
+        if it, and every one before it, is the token that is sampled at its position.
+        """
 
     @property
     def new_pages(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """Pages given to running sequences, as triples: row, index in the row, page."""
+        """Pages given to running sequences, in fours: row, page table, index in that, page."""
 
     @property
     def masks(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.bytes]:
@@ -610,13 +673,14 @@ class Step(google.protobuf.message.Message):
         traceparent: builtins.str = ...,
         admissions: collections.abc.Iterable[global___Admission] | None = ...,
         rows: collections.abc.Iterable[builtins.int] | None = ...,
-        starts: collections.abc.Iterable[builtins.int] | None = ...,
         counts: collections.abc.Iterable[builtins.int] | None = ...,
+        draws: collections.abc.Iterable[builtins.int] | None = ...,
+        draft_token_ids: collections.abc.Iterable[builtins.int] | None = ...,
         new_pages: collections.abc.Iterable[builtins.int] | None = ...,
         masks: collections.abc.Mapping[builtins.int, builtins.bytes] | None = ...,
         recorded: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["admissions", b"admissions", "counts", b"counts", "masks", b"masks", "new_pages", b"new_pages", "number", b"number", "recorded", b"recorded", "rows", b"rows", "starts", b"starts", "traceparent", b"traceparent"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["admissions", b"admissions", "counts", b"counts", "draft_token_ids", b"draft_token_ids", "draws", b"draws", "masks", b"masks", "new_pages", b"new_pages", "number", b"number", "recorded", b"recorded", "rows", b"rows", "traceparent", b"traceparent"]) -> None: ...
 
 global___Step = Step
 
@@ -630,6 +694,7 @@ class Admission(google.protobuf.message.Message):
     TOKEN_IDS_FIELD_NUMBER: builtins.int
     PROMPT_TOKENS_FIELD_NUMBER: builtins.int
     PAGES_FIELD_NUMBER: builtins.int
+    CACHED_TOKENS_FIELD_NUMBER: builtins.int
     SAMPLING_FIELD_NUMBER: builtins.int
     BANNED_TOKEN_IDS_FIELD_NUMBER: builtins.int
     BANNED_UNTIL_FIELD_NUMBER: builtins.int
@@ -640,6 +705,8 @@ class Admission(google.protobuf.message.Message):
     """The row that it takes."""
     prompt_tokens: builtins.int
     """How many of those are the prompt."""
+    cached_tokens: builtins.int
+    """How many of its tokens those already hold."""
     banned_until: builtins.int
     """See banned_token_ids."""
     logprobs: builtins.int
@@ -653,8 +720,8 @@ class Admission(google.protobuf.message.Message):
         """Its prompt and its output so far."""
 
     @property
-    def pages(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """Its pages, in order."""
+    def pages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Pages]:
+        """Its pages in each page table."""
 
     @property
     def sampling(self) -> shardline_protos.inference_pb2.Sampling:
@@ -670,7 +737,8 @@ class Admission(google.protobuf.message.Message):
         row: builtins.int = ...,
         token_ids: collections.abc.Iterable[builtins.int] | None = ...,
         prompt_tokens: builtins.int = ...,
-        pages: collections.abc.Iterable[builtins.int] | None = ...,
+        pages: collections.abc.Iterable[global___Pages] | None = ...,
+        cached_tokens: builtins.int = ...,
         sampling: shardline_protos.inference_pb2.Sampling | None = ...,
         banned_token_ids: collections.abc.Iterable[builtins.int] | None = ...,
         banned_until: builtins.int = ...,
@@ -679,13 +747,37 @@ class Admission(google.protobuf.message.Message):
         adapter: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "adapter", b"adapter", "banned_token_ids", b"banned_token_ids", "banned_until", b"banned_until", "logprobs", b"logprobs", "pages", b"pages", "prompt_logprobs", b"prompt_logprobs", "prompt_tokens", b"prompt_tokens", "row", b"row", "sampling", b"sampling", "token_ids", b"token_ids"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "adapter", b"adapter", "banned_token_ids", b"banned_token_ids", "banned_until", b"banned_until", "cached_tokens", b"cached_tokens", "logprobs", b"logprobs", "pages", b"pages", "prompt_logprobs", b"prompt_logprobs", "prompt_tokens", b"prompt_tokens", "row", b"row", "sampling", b"sampling", "token_ids", b"token_ids"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_logprobs", b"_logprobs"]) -> typing.Literal["logprobs"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_prompt_logprobs", b"_prompt_logprobs"]) -> typing.Literal["prompt_logprobs"] | None: ...
 
 global___Admission = Admission
+
+@typing.final
+class Pages(google.protobuf.message.Message):
+    """Some of a sequence's pages in one page table."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FIRST_FIELD_NUMBER: builtins.int
+    PAGES_FIELD_NUMBER: builtins.int
+    first: builtins.int
+    """The index of the first. Those before it are behind the table's window."""
+    @property
+    def pages(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """In order."""
+
+    def __init__(
+        self,
+        *,
+        first: builtins.int = ...,
+        pages: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["first", b"first", "pages", b"pages"]) -> None: ...
+
+global___Pages = Pages
 
 @typing.final
 class StepResult(google.protobuf.message.Message):
@@ -719,7 +811,7 @@ class StepResult(google.protobuf.message.Message):
     """The step's number."""
     @property
     def counts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """For each chunk, how many tokens it sampled."""
+        """For each chunk, how many tokens it added: its accepted drafts, and the one sampled after them."""
 
     @property
     def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
@@ -755,7 +847,7 @@ class Scores(google.protobuf.message.Message):
 
     @property
     def output(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[shardline_protos.inference_pb2.TokenLogprobs]:
-        """Of the tokens that it sampled."""
+        """Of the tokens that it added."""
 
     def __init__(
         self,

@@ -9,7 +9,7 @@ from grpc import StatusCode
 from shardline_protos import HEARTBEAT_SECONDS
 from shardline_protos import wire_pb2 as wire
 from shardline_router.cluster.endpoint import ShardEndpoint
-from shardline_router.cluster.group import Member
+from shardline_router.cluster.group import Group, Member
 from shardline_router.cluster.membership import Closed, Membership, Opened, Send
 from shardline_router.errors import RequestError
 from shardline_router.model import ServedModel
@@ -114,7 +114,7 @@ class Engine:
                 if message.HasField("result"):
                     outputs = self._apply(member, message.result)
                 elif message.HasField("entry"):
-                    self.membership.broadcast(member.group, wire.ToShard(entry=message.entry))
+                    self._broadcast(member.group, wire.ToShard(entry=message.entry))
                 elif message.HasField("timeline"):
                     self.monitor.timeline.relay(member, message.timeline.intervals)
             self._act()
@@ -144,20 +144,27 @@ class Engine:
         decisions = self.membership.decisions
         while decisions or self._plan():
             match decisions.popleft():
-                case Send(connections, message):
-                    payload = message.SerializeToString()
-                    for connection in connections:
-                        if not self._endpoint.send(connection, payload):
-                            self.membership.lose(connection)
-                case Opened(group, capacity):
+                case Send(connection, message):
+                    self._send([connection], message)
+                case Opened(group, capacity, weights):
                     self.monitor.recoveries.end(group)
-                    self.dispatcher.open(group, capacity)
+                    self.dispatcher.open(group, capacity, weights)
                     self.changed.set()
                 case Closed() as closed:
                     self._close(closed)
                     self.changed.set()
         while self.dispatcher.failures:
             self._drop(*self.dispatcher.failures.pop())
+
+    def _broadcast(self, group: Group, message: wire.ToShard) -> None:
+        message.epoch.CopyFrom(group.epoch)
+        self._send(group.connections, message)
+
+    def _send(self, connections: list[bytes], message: wire.ToShard) -> None:
+        payload = message.SerializeToString()
+        for connection in connections:
+            if not self._endpoint.send(connection, payload):
+                self.membership.lose(connection)
 
     def _close(self, closed: Closed) -> None:
         interrupted = (self._calls[s] for s in self.dispatcher.schedulers[closed.group].running)
@@ -168,14 +175,15 @@ class Engine:
         self.dispatcher.close(closed.group, closed.crashed)
 
     def _plan(self) -> bool:
+        """Sends each group its next steps. Returns whether that showed a shard to be gone."""
         for name, scheduler in self.dispatcher.schedulers.items():
-            while step := scheduler.plan():
+            while not self.membership.decisions and (step := scheduler.plan()):
                 message = wire.ToShard(step=step.encode())
                 calls = (self._calls[row.sequence] for row in step.rows)
                 self.monitor.steps.start(name, message.step, calls)
                 for row in step.rows if step.admissions else ():
                     self.monitor.scheduled(self._streams[row.sequence])
-                self.membership.broadcast(self.membership.groups[name], message)
+                self._broadcast(self.membership.groups[name], message)
             if scheduler.preemptions:
                 self.monitor.metrics.preemptions.inc(scheduler.preemptions)
                 scheduler.preemptions = 0

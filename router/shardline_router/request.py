@@ -20,6 +20,13 @@ class Grammar(Protocol):
     def advance(self, token_id: int) -> None: ...
 
 
+class Drafter(Protocol):
+    """Guesses a sequence's next tokens. A wrong guess costs time, and changes no output."""
+
+    def propose(self, tokens: list[int], position: int, most: int) -> list[int]:
+        """Valid ids for `position` onwards. Steps in flight may be sampling some before it."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Request:
     """Checked, tokenized, and with every default filled in."""
@@ -28,6 +35,7 @@ class Request:
     max_tokens: int
     sampling: Sampling
     adapter: int = 0  # its number; 0 is the base model
+    cache_salt: str = ""  # Only requests with the same one share cached pages.
     resumed: tuple[int, ...] = ()
     min_tokens: int = 0
     stop: tuple[str, ...] = ()
@@ -35,4 +43,5 @@ class Request:
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     grammar: Grammar | None = None
+    drafter: Drafter | None = None
     tool_use: ToolUse | None = None

@@ -2,7 +2,7 @@
 
 import os
 
-from shardline_protos import PAGE_TOKENS, phase_name
+from shardline_protos import cache_tokens, phase_name
 from shardline_protos import inference_pb2 as api
 from shardline_router.cluster.group import Group, Member
 from shardline_router.engine import Engine
@@ -30,7 +30,7 @@ def _group_status(group: Group) -> api.GroupStatus:
         steps=group.steps,
         shards=[_shard_status(member) for _, member in sorted(group.members.items())],
         tp=group.tp,
-        kv_cache_tokens=group.capacity.pages * PAGE_TOKENS if group.ready else 0,
+        kv_cache_tokens=cache_tokens(group.capacity) if group.ready else 0,
     )
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from shardline_kernels import Batch, Draws, Groups, gpu
+from shardline_kernels import Batch, Draws, Format, Groups, gpu
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ def token_by_token(model, step):
     """Every op that takes each token alone."""
 
     def matrix(outputs):
-        return gpu.new_matrix(1, outputs, model.hidden, model.dtype, torch.device("meta"))
+        return gpu.new_matrix(1, outputs, model.hidden, Format(model.dtype), torch.device("meta"))
 
     def buffer(width):
         return empty(step.tokens, width, dtype=model.dtype)
@@ -105,7 +105,7 @@ def products(model, step):
 
     def matrix(count, outputs, inputs, block=model.block):
         dtype = torch.float8_e4m3fn if block else model.dtype
-        return gpu.new_matrix(count, outputs, inputs, dtype, x.device, block)
+        return gpu.new_matrix(count, outputs, inputs, Format(dtype, block), x.device)
 
     def grouped(choices, count):
         groups = Groups(step.column(len(choices)), step.column(count + 1))

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from shardline_kernels import gpu, reference
+from shardline_kernels import Format, gpu, reference
 from tests.gpu_kernels.operands import (
     assert_matches,
     blank,
@@ -123,7 +123,7 @@ def test_linear_matches_the_reference(logits, biased, tokens, inputs, outputs, d
 
 
 def test_a_matrix_is_zero_but_for_the_rows_filled_from_views_of_any_stride(device):
-    source, matrix = torch.randn(9, 7), gpu.new_matrix(2, 6, 4, torch.float32, device)
+    source, matrix = torch.randn(9, 7), gpu.new_matrix(2, 6, 4, Format(torch.float32), device)
     gpu.fill(matrix, 1, 2, source.T[1::2, 1::2], None)
     expected = torch.zeros(2, 6, 4)
     expected[1, 2:5] = source.T[1::2, 1::2]

@@ -5,7 +5,7 @@ import torch
 
 from shardline_kernels import Biases, Penalties, gpu, reference
 from tests.gpu_kernels.operands import assert_matches, exact, fenced, realistic
-from tests.rig.chunks import STEPS, check_expansion
+from tests.rig.chunks import STEPS, check_commit, check_expansion
 
 pytestmark = pytest.mark.triton
 
@@ -25,6 +25,10 @@ def check(op, logits, device, make_operands):
 @pytest.mark.parametrize("step", STEPS, ids=str)
 def test_chunks_expand_to_their_tokens_and_then_padding(step, device):
     check_expansion(gpu, *step, device=device)
+
+
+def test_drafts_stand_until_the_first_that_is_not_the_sampled_token(device):
+    check_commit(gpu, device)
 
 
 @pytest.mark.parametrize(("width", "length"), [(300, 1500), realistic(128_256, 40_000)])

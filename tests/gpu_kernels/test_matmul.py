@@ -3,7 +3,7 @@ from unittest import mock
 import pytest
 import torch
 
-from shardline_kernels import Groups, Matrix, gpu, reference
+from shardline_kernels import Format, Groups, Matrix, gpu, reference
 from shardline_kernels.gpu import fp8, matmul_plans
 from tests.gpu_kernels.operands import (
     assert_close,
@@ -186,7 +186,10 @@ def test_a_weight_past_the_reach_of_32_bit_offsets_is_read(device, tmp_path):
     count = 2**31 // (64 * 2**14) + 1
     data = vast((count, 64, 2**14), torch.float16, device, tmp_path)
     weight, x = weights_of(1, 64, 2**14, torch.float16)[0][0], random(1, 2**14, dtype=torch.float16)
-    matrix, out = Matrix(data, 64, 2**14, count), blank(1, 64, torch.float16, device)
+    matrix, out = (
+        Matrix(Format(data.dtype), data, 64, 2**14, count),
+        blank(1, 64, torch.float16, device),
+    )
     gpu.fill(matrix, count - 1, 0, weight, None)
     bounds = torch.arange(count + 1, dtype=torch.int32, device=device) // count
     gpu.grouped_linear(x.to(device), matrix, Groups(bounds[:1], bounds), out)

@@ -3,7 +3,7 @@ from itertools import pairwise
 import pytest
 import torch
 
-from shardline_kernels import cpu, reference
+from shardline_kernels import Format, cpu, reference
 from tests.kernels.tensors import (
     assert_matches,
     assert_same_bits,
@@ -75,7 +75,9 @@ def test_fill_takes_any_strides_and_keeps_the_dtype(dtype, block):
 @every_format
 def test_fill_starts_at_any_output_and_leaves_the_rest_alone(dtype, block):
     weight, scales, _ = random_weights((203, 150), dtype, block)
-    matrices = {k: k.new_matrix(1, 203, 150, dtype, weight.device, block) for k in (cpu, reference)}
+    matrices = {
+        k: k.new_matrix(1, 203, 150, Format(dtype, block), weight.device) for k in (cpu, reference)
+    }
     parts = [slice(*ends) for ends in pairwise([0, 1, 3, 3, 16, 64, 67, 190, 203])]
     for i in torch.randperm(len(parts)):
         part = parts[i]

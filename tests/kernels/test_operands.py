@@ -2,7 +2,7 @@ import psutil
 import pytest
 import torch
 
-from shardline_kernels import Groups, Matrix, cpu
+from shardline_kernels import Format, Groups, Matrix, cpu
 from tests.kernels.tensors import batch_of, int32
 from tests.rig.matrices import pack
 
@@ -15,7 +15,7 @@ from tests.rig.matrices import pack
         ("x", torch.zeros(8)),
         ("x", torch.zeros(8, 3).T),
         ("x", torch.zeros(3, 8, device="meta")),
-        ("weight", Matrix(torch.zeros(5, 8), 5, 8)),
+        ("weight", Matrix(Format(torch.float32), torch.zeros(5, 8), 5, 8)),
         ("bias", torch.zeros(4)),
         ("bias", torch.zeros(10)[::2]),
         ("out", torch.zeros(2, 5)),
@@ -89,7 +89,7 @@ def test_a_cache_costs_no_memory_until_it_is_written():
 def test_a_matrix_costs_memory_only_as_it_is_filled():
     rows = torch.ones(2048, 2048, dtype=torch.bfloat16)
     before = resident()
-    matrix = cpu.new_matrix(32, *rows.shape, rows.dtype, rows.device)
+    matrix = cpu.new_matrix(32, *rows.shape, Format(rows.dtype), rows.device)
     cpu.fill(matrix, 5, 0, rows, None)
     assert resident() - before < 2 * rows.nbytes
 

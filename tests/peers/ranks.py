@@ -41,7 +41,9 @@ class Rank:
                     seen.add(file)
                 time.sleep(0.01)
 
-        epoch = Epoch(wire.Epoch(), send, timeout, Progress())
+        epoch = Epoch(
+            wire.Epoch(), wire.Rank(index=self.index, size=self.size), send, timeout, Progress()
+        )
         threading.Thread(target=relay, daemon=True).start()
         return epoch
 

@@ -21,6 +21,7 @@ from shardline_shard.service import worker
 from shardline_shard.settings import ShardSettings
 from tests.rig.processes import wait_for
 
+RANK = wire.Rank(index=0, size=2)
 TIMEOUT = 6
 
 
@@ -44,7 +45,7 @@ class Gate:
 
 
 class Runner:
-    weights, capacity, collective = "", wire.Capacity(pages=1), Alone()
+    weights, capacity, collective = (), wire.Capacity(pages=1), Alone()
 
     def __init__(self, launch):
         self._launch = launch
@@ -69,7 +70,7 @@ class Rig:
         self.group = mock.Mock(abort=self.gates["abort"])
         place = torch.device("cpu")
         device = mock.Mock(place=place, ticks=lambda: 0, fence=lambda: lambda: True)
-        device.form = lambda epoch: Nccl(epoch, 0, 2, place)
+        device.form = lambda epoch: Nccl(epoch, place)
         nccl = mock.Mock(return_value=self.group)
         monkeypatch.setattr(distributed, "ProcessGroupNCCL", nccl, raising=False)
         for name in ("Stream", "stream", "device"):
@@ -83,7 +84,7 @@ class Rig:
         self._epoch = wire.Epoch(number=1)
         self._shard = service.Shard(ShardSettings(tp=2), observe=lambda _: None)
         self.worker = self._shard._worker
-        self.send(welcome=wire.Welcome(shard_timeout=TIMEOUT))
+        self.send(welcome=wire.Welcome(shard_timeout=TIMEOUT, rank=RANK))
         wait_for(lambda: self.worker.capacity, "the weights")
         self.form()
 
@@ -91,7 +92,7 @@ class Rig:
         self._shard._handle(wire.ToShard(epoch=self._epoch, **body))
 
     def form(self):
-        self.send(form=wire.Form())
+        self.send(form=wire.Form(rank=RANK))
         wait_for(lambda: self.worker.ticks() is None, "the group")
         assert self.worker.progress.phase == wire.PHASE_SERVING
 

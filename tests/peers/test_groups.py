@@ -33,6 +33,7 @@ class Shard:
     def __init__(self, rank, name="custom", fake_gpus=2):
         from shardline_shard.collectives.gpu import forming as cuda
 
+        layout = cuda.Layout
         self.real = "DRIVER_FAULT" not in os.environ
         if self.real:
             self.device = torch.device("cuda", rank.index % torch.cuda.device_count())
@@ -40,7 +41,7 @@ class Shard:
             self.width, self.sizes = 4096, [1, 3, 4200, 200, 1]
         else:
             fake_cuda.install(rank.index % fake_gpus, fake_gpus)
-            cuda.Layout = partial(cuda.Layout, half_bytes=1)  # so that 17 rows are too many
+            layout = partial(layout, half_bytes=1)  # so that 17 rows are too many
             self.device, self.width, self.sizes = torch.device("cpu"), 48, [1, 17]
         self.log = []
         cuda.log.setLevel(logging.INFO)
@@ -48,7 +49,9 @@ class Shard:
         settings = ShardSettings(
             tp=rank.size, rank=rank.index, disable_custom_all_reduce=name == "nccl"
         )
-        self.collectives = cuda.CudaCollectives(settings, self.device, DTYPE, self.width)
+        self.collectives = cuda.CudaCollectives(
+            settings, self.device, layout(rank.size, self.width, DTYPE)
+        )
         self.sums = Sums(rank, self.width, DTYPE, self.device)
 
     def call_everything(self, collective):
@@ -104,7 +107,7 @@ def two_epochs(rank, name):
             torch.cuda.synchronize()
             lagging = collective.waited
         assert lagging == waited()
-        exchange(epoch, "done", rank.index, rank.size, b"")
+        exchange(epoch, "done", b"")
         epoch.end()
         del graphs
         collective.close()
@@ -129,7 +132,7 @@ def outlive_a_peer(rank, name):
         step = shard.recorded(collective, 2)
         step(x := torch.ones(2, shard.width, dtype=DTYPE, device=shard.device))
         assert (x == 2).all()
-        exchange(epoch, "served", rank.index, rank.size, b"")
+        exchange(epoch, "served", b"")
         if rank.index == 0:
             os.kill(os.getpid(), signal.SIGKILL)
 
@@ -146,7 +149,7 @@ def outlive_a_peer(rank, name):
 
     collective = shard.collectives.form(epoch := rank.next_epoch())
     shard.call_everything(collective)
-    exchange(epoch, "done", rank.index, rank.size, b"")
+    exchange(epoch, "done", b"")
     rank.index += 2 * spare
     return collective.name
 
@@ -163,7 +166,7 @@ def form_once(rank, faulty_rank=None):
         os.environ["DRIVER_FAULT"] = "no-import"
     collective = shard.collectives.form(epoch := rank.next_epoch())
     shard.call_everything(collective)
-    exchange(epoch, "done", rank.index, rank.size, b"")
+    exchange(epoch, "done", b"")
     settings = {name: value for name, value in os.environ.items() if name.startswith("NCCL_")}
     return {
         "name": collective.name,
@@ -193,7 +196,7 @@ def form_twice_on_one_gpu(rank):
     for _ in range(2):
         collective = shard.collectives.form(epoch := rank.next_epoch())
         shard.call_everything(collective)
-        exchange(epoch, "done", rank.index, rank.size, b"")
+        exchange(epoch, "done", b"")
         collective.close()
     return {"name": collective.name, "log": shard.log, "NCCL_HOSTID": os.environ["NCCL_HOSTID"]}
 
@@ -228,7 +231,7 @@ def connect_alone(rank):
     epoch = rank.next_epoch()
     threading.Timer(0.3, epoch.end).start()
     with pytest.raises(ConnectionError, match=r"epoch has ended|aborted"):
-        nccl.Nccl(epoch, 0, 2, torch.device("cpu"))
+        nccl.Nccl(epoch, torch.device("cpu"))
 
 
 @full

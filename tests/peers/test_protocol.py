@@ -34,7 +34,7 @@ def join(rank, width=40, dtype=torch.float32, programs=3, patience=10**9):
     THRESHOLDS[rank.size] = THRESHOLDS[rank.size]._replace(one_shot=3 * slot)
     os.ftruncate(own := os.memfd_create("window"), rank.size * layout.region_bytes)
     rank.epoch = rank.next_epoch()
-    with pass_around(rank.epoch, rank.index, rank.size, own) as arrived:
+    with pass_around(rank.epoch, own) as arrived:
         rank.memory = mmap.mmap(arrived[0], 0)
     window = ctypes.addressof(ctypes.c_char.from_buffer(rank.memory))
     return PeerGroup(layout, window, rank.index, torch.device("cpu"), programs, patience)
@@ -120,7 +120,7 @@ def calls_without_the_last_rank(rank):
             group.all_reduce(torch.ones(5, 40))
             with pytest.raises(ConnectionError, match=words):
                 group.check()
-        exchange(rank.epoch, "given up", rank.index, rank.size, b"")
+        exchange(rank.epoch, "given up", b"")
         if rank.index < rank.size - 1:
             before = bytes(rank.memory)
             group.all_reduce(torch.zeros(7, 40))

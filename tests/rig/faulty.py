@@ -40,9 +40,16 @@ def wrap(owner, name, before):
     setattr(owner, name, lambda *arguments: before(*arguments) or original(*arguments))
 
 
+lengths = {}  # by row
+
+
 def positions(step):
-    chunks = zip(step.starts, step.counts, strict=True)
-    return {str(start + offset) for start, count in chunks for offset in range(count)}
+    lengths.update({admission.row: admission.cached_tokens for admission in step.admissions})
+    found = set()
+    for row, count in zip(step.rows, step.counts, strict=True):
+        found |= {str(lengths[row] + offset) for offset in range(count)}
+        lengths[row] += count
+    return found
 
 
 if __name__ == "__main__":
@@ -50,8 +57,12 @@ if __name__ == "__main__":
     from shardline_shard.runner import sampler
     from shardline_shard.service import worker
 
-    wrap(worker, "load", lambda _, settings, *__: trip({"load"}, settings.rank))
+    wrap(worker, "load", lambda _, rank, *__: trip({"load"}, rank.index))
     wrap(worker.Worker, "_form", lambda self, *_: trip({"form"}, self._settings.rank))
     wrap(worker.Worker, "_run", lambda self, _, step: trip(positions(step), self._settings.rank))
-    wrap(sampler.Sampler, "__call__", lambda self, *_: trip({"sample"}, self._rank.index))
+    wrap(
+        sampler.Sampler,
+        "__call__",
+        lambda self, _, step, __: step.draws.any() and trip({"sample"}, self._rank.index),
+    )
     main()

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from shardline import SamplingParams
 from shardline_protos import inference_pb2 as api
+from shardline_protos import wire_pb2 as wire
 from shardline_router.api.validation import build_request
 from shardline_router.model import resolve_model
 from shardline_router.scheduling.scheduler import Scheduler
@@ -33,18 +34,29 @@ class LocalEngine:
         for rank in reversed(range(ranks)):
             own = ShardSettings(**{"device": "cpu", "tp": ranks, "rank": rank} | settings)
             self.device = make_device(own)
-            runners.insert(0, load(self.model.spec, own, self.device, Progress()))
+            runners.insert(
+                0,
+                load(
+                    self.model.spec,
+                    wire.Rank(index=own.rank, size=own.tp),
+                    own,
+                    self.device,
+                    Progress(),
+                ),
+            )
         self.device.use_threads(1)  # Tiny models gain nothing from more, and tests run two at once.
         self.runner = runners[0]
         native = self.device.kernels.__name__.endswith(".cpu")
         self._launch = Lockstep(runners, native).launch if ranks > 1 else self.runner.launch
         for runner in runners:
             runner.record_ahead(lambda _: None)
-        self.scheduler, self.steps = Scheduler(self.runner.capacity), 0
+        self.scheduler, self.steps = Scheduler(self.runner.capacity, tuple(self.runner.weights)), 0
 
-    def request(self, prompt, grammar=None, **options):
+    def request(self, prompt, grammar=None, drafter=None, **options):
         given = SamplingParams(**{"ignore_eos": True} | options).request(prompt)
-        return replace(asyncio.run(build_request(given, self.model)), grammar=grammar)
+        return replace(
+            asyncio.run(build_request(given, self.model)), grammar=grammar, drafter=drafter
+        )
 
     def generate(self, prompt, **options):
         return self.run([self.request(prompt, **options)])[0]

@@ -4,6 +4,7 @@ import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from functools import partial
 from types import SimpleNamespace
 
 import torch
@@ -51,10 +52,10 @@ class Lockstep:
 def _sharing(ranks):
     from shardline_kernels.cpu import SharedMemoryGroup
 
-    epoch = SimpleNamespace(timeout=120, on_end=lambda _: None)
+    epoch = partial(SimpleNamespace, size=ranks, timeout=120, on_end=lambda _: None)
     with os.fdopen(os.memfd_create("lockstep"), "wb") as memory:
         memory.truncate(SharedMemoryGroup.bytes_needed(ranks))
-        return [SharedMemory(memory.fileno(), epoch, rank, ranks) for rank in range(ranks)]
+        return [SharedMemory(memory.fileno(), epoch(rank=rank)) for rank in range(ranks)]
 
 
 class _Member(Collective):

@@ -1,6 +1,7 @@
 """A stand-in for a group of shards, whose every token depends on all that its pages hold."""
 
 import zlib
+from itertools import accumulate, islice
 
 from shardline_protos import PAGE_TOKENS
 from shardline_protos import inference_pb2 as api
@@ -8,11 +9,25 @@ from shardline_protos import wire_pb2 as wire
 from shardline_router.request import Request
 from shardline_router.scheduling.sequence import Sequence
 
+WEIGHTS = "the model", "an adapter", "another"
 
-def capacity(pages=64, rows=8, step_tokens=32, sequence_tokens=4096):
+
+def capacity(pages=64, rows=8, step_tokens=32, sequence_tokens=4096, windows=(0,), **more):
+    sizes = {"step_tokens": step_tokens, "draws": min(rows + 6, step_tokens), **more}
     return wire.Capacity(
-        pages=pages, rows=rows, step_tokens=step_tokens, sequence_tokens=sequence_tokens
+        pages=pages, rows=rows, sequence_tokens=sequence_tokens, windows=windows, **sizes
     )
+
+
+class Guesser:
+    """A drafter that knows the sequence's real tokens, and gets some of them wrong."""
+
+    def __init__(self, tokens, depth=3, wrong_every=4):
+        self.tokens, self.depth, self.wrong_every = tokens, depth, wrong_every
+
+    def propose(self, tokens, position, most):
+        ahead = enumerate(self.tokens[position : position + self.depth], position)
+        return [abs(token_id - (n % self.wrong_every == 0)) for n, token_id in ahead]
 
 
 def sequence(prompt, max_tokens=4, **options):
@@ -35,29 +50,46 @@ def expected_tokens(request, limit):
 
 
 class SimulatedGroup:
-    def __init__(self):
-        self.rows, self.slots = {}, {}
+    def __init__(self, windows=(0,)):
+        self.windows, self.rows, self.lengths, self.pages, self.slots = windows, {}, {}, {}, {}
 
     def run(self, step):
         for admission in step.admissions:
-            self.rows[admission.row] = admission
-        for row, index, page in zip(*[iter(step.new_pages)] * 3, strict=True):
-            assert index == len(self.rows[row].pages)
-            self.rows[row].pages.append(page)
+            row = admission.row
+            self.rows[row], self.lengths[row] = admission, admission.cached_tokens
+            self.pages[row] = [dict(enumerate(run.pages, run.first)) for run in admission.pages]
+        for row, table, index, page in zip(*[iter(step.new_pages)] * 4, strict=True):
+            self.pages[row][table][index] = page
 
-        result = wire.StepResult(number=step.number)
-        for index, start, count in zip(step.rows, step.starts, step.counts, strict=True):
-            row, end = self.rows[index], start + count
-            places = [(row.pages[i // PAGE_TOKENS], i % PAGE_TOKENS) for i in range(end)]
-            # A slot holds a digest of its whole prefix, as a real key does.
-            digests = [zlib.crc32(bytes(row.token_ids[: i + 1])) for i in range(end)]
-            assert [self.slots.get(place) for place in places[:start]] == digests[:start]
-            self.slots.update(zip(places[start:], digests[start:], strict=True))
+        result, drafts = wire.StepResult(number=step.number), iter(step.draft_token_ids)
+        chunks = list(zip(step.rows, step.counts, step.draws, strict=True))
+        for index, count, draws in chunks:  # As on a device, all write before any reads.
+            self.rows[index].token_ids.extend(islice(drafts, max(draws - 1, 0)))
+            self.lengths[index] += count
+            assert bool(draws) == (self.lengths[index] == len(self.rows[index].token_ids))
+            self.slots.update(self._entries(index, count, with_context=False))
+        for index, count, draws in chunks:
+            assert self._entries(index, count, with_context=True).items() <= self.slots.items()
+            row, end = self.rows[index], self.lengths[index]
             if row.HasField("prompt_logprobs"):
-                for token_id in row.token_ids[start + 1 : min(end + 1, row.prompt_tokens)]:
+                for token_id in row.token_ids[end - count + 1 : min(end + 1, row.prompt_tokens)]:
                     result.scores[index].prompt.add(token_id=token_id)
-            result.counts.append(int(end == len(row.token_ids)))
-            if end == len(row.token_ids):
-                row.token_ids.append(next_token(row.token_ids[:]))
-                result.token_ids.append(row.token_ids[-1])
+            before = len(result.token_ids)
+            for position in range(end - draws + 1, end + 1):
+                result.token_ids.append(token_id := next_token(row.token_ids[:position]))
+                if row.token_ids[position : position + 1] != [token_id]:
+                    row.token_ids[position:], self.lengths[index] = [token_id], position
+                    break
+            result.counts.append(len(result.token_ids) - before)
         return result
+
+    def _entries(self, index, count, with_context):
+        """What a chunk writes, or all that it reads. A slot's digest covers its whole prefix."""
+        end, entries = self.lengths[index], {}
+        digests = [*accumulate(self.rows[index].token_ids, lambda x, t: hash((x, t)), initial=0)]
+        for table, window in enumerate(self.windows):
+            seen = max(end - count + 1 - window, 0) if window else 0
+            for n in range(seen if with_context else end - count, end):
+                page = self.pages[index][table][n // PAGE_TOKENS]
+                entries[page, n % PAGE_TOKENS] = table, digests[n + 1]
+        return entries

@@ -2,13 +2,13 @@ import grpc
 
 from shardline_protos import HEARTBEAT_SECONDS
 from shardline_router.scheduling.dispatcher import Dispatcher
-from tests.rig.simulation import SimulatedGroup, capacity, sequence
+from tests.rig.simulation import WEIGHTS, SimulatedGroup, capacity, sequence
 
 
 def dispatcher_of(**groups):
     dispatcher = Dispatcher(recovery_timeout=1)
     for name, pages in groups.items():
-        dispatcher.open(name, capacity(pages=pages, step_tokens=512))
+        dispatcher.open(name, capacity(pages=pages, step_tokens=512), WEIGHTS)
     return dispatcher
 
 
@@ -28,7 +28,7 @@ def test_a_request_follows_its_cached_prefix_until_that_group_is_crowded():
     dispatcher = dispatcher_of(b=64)
     dispatcher.add(sequence([1] * 200))
     run(dispatcher, "b")
-    dispatcher.open("a", capacity())
+    dispatcher.open("a", capacity(), WEIGHTS)
     for _ in range(3):
         dispatcher.add(sequence([1] * 200))
     assert queues(dispatcher) == {"a": 0, "b": 3}
@@ -41,7 +41,7 @@ def test_a_new_group_takes_its_share_of_the_queue():
     dispatcher = dispatcher_of(a=64)
     for n in range(10):
         dispatcher.add(sequence([n]))
-    dispatcher.open("b", capacity())
+    dispatcher.open("b", capacity(), WEIGHTS)
     assert queues(dispatcher) == {"a": 5, "b": 5}
 
 
@@ -56,7 +56,7 @@ def test_streams_that_have_begun_move_ahead_of_those_that_have_not():
     dispatcher, begun, fresh = dispatcher_of(a=64), sequence([1], max_tokens=9), sequence([2])
     dispatcher.add(begun)
     run(dispatcher, "a", steps=2)
-    dispatcher.open("b", capacity())
+    dispatcher.open("b", capacity(), WEIGHTS)
     dispatcher.add(fresh)
     dispatcher.close("a", crashed=True)
     assert list(dispatcher.schedulers["b"].waiting) == [begun, fresh]
@@ -81,7 +81,7 @@ def test_deaths_while_redoing_proven_work_are_weak_evidence_but_not_endless():
     while not dispatcher.failures and deaths < 100:
         dispatcher.schedulers["a"].plan()
         dispatcher.close("a", crashed=True)
-        dispatcher.open("a", capacity(step_tokens=32))
+        dispatcher.open("a", capacity(step_tokens=32), WEIGHTS)
         deaths += 1
     assert deaths == 1 + 12
 
@@ -94,7 +94,7 @@ def test_a_stream_that_outgrows_a_smaller_group_waits_for_a_larger_one():
     outputs += run(dispatcher, "small")
     dispatcher.add(sequence([2] * 50))  # too long for the small group, but the other may return
     assert (len(stream.tokens), dispatcher.waiting, dispatcher.failures) == (32, 2, [])
-    dispatcher.open("large", capacity())
+    dispatcher.open("large", capacity(), WEIGHTS)
     outputs += run(dispatcher, "large")
     endings = [bool(output.finish_reason) for output in outputs if output.sequence is stream]
     assert endings == [False] * 99 + [True]

@@ -17,7 +17,7 @@ class World:
     def __init__(self):
         self.membership = Membership(wire.Welcome(model=MODEL, shard_timeout=TIMEOUT), 100)
         self.shards, self.epochs, self.refusals, self.events = {}, {}, {}, []
-        self.connections = 0
+        self.connections, self.ranks = 0, {}
 
     def start(self, rank, **fields):
         self.connections += 1
@@ -48,14 +48,15 @@ class World:
             if not isinstance(decision, Send):
                 self.events.append(decision)
                 continue
-            for connection in decision.connections:
-                if connection not in self.shards:
-                    self.membership.lose(connection)
-                elif decision.message.HasField("form"):
-                    self.epochs[connection] = decision.message.epoch
-                elif decision.message.HasField("shutdown"):
-                    self.refusals[connection] = decision.message.shutdown.reason
-                    del self.shards[connection]
+            connection = decision.connection
+            if connection not in self.shards:
+                self.membership.lose(connection)
+            elif decision.message.HasField("form"):
+                self.epochs[connection] = decision.message.epoch
+                self.ranks[connection] = decision.message.form.rank
+            elif decision.message.HasField("shutdown"):
+                self.refusals[connection] = decision.message.shutdown.reason
+                del self.shards[connection]
 
 
 @pytest.fixture
@@ -64,8 +65,15 @@ def world():
     world.start(0, capacity=capacity(pages=9))
     world.start(1, capacity=capacity(rows=3))
     world.heartbeat(2)
-    assert world.events == [Opened("g", capacity(pages=9, rows=3))]
+    assert world.events == [Opened("g", capacity(pages=9, rows=3), ())]
     return world
+
+
+def test_each_shard_is_given_its_rank_and_the_size_in_whatever_order_they_join():
+    world = World()
+    shards = {rank: world.start(rank, tp=3) for rank in (2, 0, 1)}
+    world.heartbeat(2)
+    assert world.ranks == {shard: wire.Rank(index=n, size=3) for n, shard in shards.items()}
 
 
 def test_a_shard_that_goes_is_a_warning_only_once_its_group_has_served(world, caplog):
@@ -114,10 +122,10 @@ def test_a_replacement_that_comes_before_the_death_is_noticed_waits_for_the_seat
 
 
 def test_a_rank_that_has_loaded_other_weights_is_refused(world):
-    world.shards[b"1"].weights = "old"
+    world.shards[b"1"].weights.append("old")
     del world.shards[b"2"]
     world.heartbeat()
-    newcomer = world.start(1, weights="new")
+    newcomer = world.start(1, weights=["new"])
     world.heartbeat()
     assert "weight files or --dtype differ" in world.refusals[newcomer]
 

@@ -5,16 +5,27 @@ from hypothesis import strategies as st
 
 from shardline_protos import PAGE_TOKENS
 from shardline_router.scheduling.scheduler import Scheduler
-from tests.rig.simulation import SimulatedGroup, capacity, expected_tokens, sequence
+from tests.rig.simulation import (
+    WEIGHTS,
+    Guesser,
+    SimulatedGroup,
+    capacity,
+    expected_tokens,
+    sequence,
+)
 
 
 class Bench:
     """Runs a scheduler against a simulated group, and audits it after every move."""
 
-    def __init__(self, **sizes):
+    def __init__(self, weights=WEIGHTS, **sizes):
         self.capacity = capacity(**sizes)
-        self.scheduler, self.group = Scheduler(self.capacity), SimulatedGroup()
+        self.scheduler, self.group = (
+            Scheduler(self.capacity, weights),
+            SimulatedGroup(self.capacity.windows),
+        )
         self.sent, self.steps, self.finished = deque(), [], []
+        self.most_held = 0
 
     def plan(self):
         while step := self.scheduler.plan():
@@ -22,6 +33,7 @@ class Bench:
             self.steps.append(step.encode())
             assert 0 < sum(step.counts) <= self.capacity.step_tokens
             assert min(step.counts) > 0
+            assert sum(step.draws) <= self.capacity.draws
         assert len(self.sent) <= 2
         self.audit()
 
@@ -40,15 +52,18 @@ class Bench:
             assert self.sent, "there is work, but no step"
             assert len(self.steps) < 20_000, "no end in sight"
             self.turn()
-        assert self.scheduler.pool.available == self.capacity.pages
+        assert self.scheduler.cache.pool.available == self.capacity.pages
 
     def audit(self):
         rows = list(self.scheduler.running.values())
-        holders = Counter(page for row in rows for page in row.pages)
-        assert len(holders) + self.scheduler.pool.available == self.capacity.pages
+        tables = [(row, table) for row in rows for table in row.allocation.tables]
+        holders = Counter(page for _, table in tables for page in table.pages)
+        self.most_held = max(self.most_held, len(holders))
+        assert len(holders) + self.scheduler.cache.pool.available == self.capacity.pages
         assert len({row.index for row in rows}) == len(rows) <= self.capacity.rows
-        for row in rows:
-            assert all(holders[page] == 1 for page in row.pages[row.scheduled // PAGE_TOKENS :])
+        for row, table in tables:
+            unfilled = table.pages[row.computed // PAGE_TOKENS - table.first :]
+            assert all(holders[page] == 1 for page in unfilled)
 
 
 PROMPTS = st.builds(
@@ -57,9 +72,20 @@ PROMPTS = st.builds(
     st.integers(0, 40),
     st.lists(st.integers(0, 3), min_size=1, max_size=20),
 )
+
+
+def drafted(prompt, drafts=None, **options):
+    """`drafts` is a depth, and how often a guess is wrong."""
+    plain = sequence(prompt, **options | {"stop_token_ids": frozenset()})
+    drafter = drafts and Guesser(expected_tokens(plain.request, 4096), *drafts)
+    return sequence(prompt, drafter=drafter, **options)
+
+
+WINDOWS = st.sampled_from([[0], [0], [1], [17], [5, 0], [16, 40, 0], []])
 SEQUENCES = st.builds(
-    sequence,
+    drafted,
     PROMPTS,
+    st.none() | st.tuples(st.integers(1, 20), st.integers(1, 30)),
     max_tokens=st.integers(1, 50),
     stop_token_ids=st.frozensets(st.integers(0, 49), max_size=2),
     prompt_logprobs=st.sampled_from([None, None, 0]),
@@ -67,10 +93,11 @@ SEQUENCES = st.builds(
 MOVES = st.lists(SEQUENCES | st.just("turn") | st.integers(0, 20), min_size=8, max_size=40)
 
 
-@settings(max_examples=200)
-@given(MOVES, st.integers(4, 12), st.integers(1, 6), st.integers(1, 48))
-def test_any_load_on_any_pool_finishes_with_the_right_tokens(moves, pages, rows, step_tokens):
-    bench, live = Bench(pages=pages, rows=rows, step_tokens=step_tokens), []
+@settings(max_examples=300)
+@given(MOVES, WINDOWS, st.integers(4, 12), st.integers(1, 6), st.integers(1, 48))
+def test_any_load_on_any_pool_finishes_with_the_right_tokens(moves, windows, pages, rows, budget):
+    sizes = {"pages": pages * len(windows), "windows": windows, "recurrent": not windows}
+    bench, live = Bench(rows=rows, step_tokens=budget, **sizes), []
     for move in moves:
         if move == "turn":
             for _ in range(3):
@@ -81,9 +108,10 @@ def test_any_load_on_any_pool_finishes_with_the_right_tokens(moves, pages, rows,
         elif live and live[move % len(live)] not in bench.finished:
             bench.scheduler.remove(live.pop(move % len(live)))
     bench.run()
+    assert bench.scheduler.limit >= pages * PAGE_TOKENS
     assert Counter(bench.finished) == Counter(live)
     for each in live:
-        assert each.tokens == expected_tokens(each.request, pages * PAGE_TOKENS)
+        assert each.tokens == expected_tokens(each.request, bench.scheduler.limit)
         scored = [] if each.request.prompt_logprobs is None else each.request.prompt[1:]
         assert [entry.token_id for entry in each.prompt_scores] == scored
 
@@ -111,7 +139,7 @@ def test_the_next_step_is_planned_before_this_one_returns():
     bench = Bench()
     bench.scheduler.add(sequence([1, 2, 3]))
     bench.plan()
-    assert [(step.starts, step.counts) for step in bench.sent] == [([0], [3]), ([3], [1])]
+    assert [(step.counts, step.draws) for step in bench.sent] == [([3], [1]), ([1], [1])]
     assert [len(step.admissions) for step in bench.sent] == [1, 0]
 
 
@@ -142,7 +170,7 @@ def test_a_page_is_not_shared_before_its_result_is_back():
     bench.scheduler.add(first)
     bench.plan()
     bench.scheduler.remove(first)
-    assert bench.scheduler.pool.find(second.reusable_keys()) == []
+    assert bench.scheduler.cache.cached_pages(second) == 0
 
 
 def test_a_sequence_under_a_grammar_has_one_step_in_flight():
@@ -166,3 +194,56 @@ def test_a_cached_prefix_serves_only_the_adapter_that_computed_it():
         bench.run(each)
     assert [each.cached_tokens for each in sequences] == [0, 0, 0, PAGE_TOKENS, PAGE_TOKENS]
     assert [admitted.adapter for step in bench.steps for admitted in step.admissions] == adapters
+
+
+def test_a_cached_prefix_serves_only_requests_with_its_salt():
+    bench, salts = Bench(), ["", "a", "b", "a", ""]
+    sequences = [sequence(range(PAGE_TOKENS + 1), cache_salt=salt) for salt in salts]
+    for each in sequences:
+        bench.run(each)
+    assert [each.cached_tokens for each in sequences] == [0, 0, 0, PAGE_TOKENS, PAGE_TOKENS]
+
+
+def test_a_pages_key_follows_the_weights_that_computed_it_and_no_others():
+    page = sequence(range(PAGE_TOKENS), adapter=1)
+    key = page.page_key(0, ("model", "own", "other"))
+    assert page.page_key(0, ("newer model", "own", "other")) != key
+    assert page.page_key(0, ("model", "newer", "other")) != key
+    assert page.page_key(0, ("model", "own", "newer")) == key
+    assert sequence(range(PAGE_TOKENS), adapter=2).page_key(0, ("model", "other", "own")) == key
+
+
+def test_a_window_frees_the_pages_behind_it_so_a_sequence_may_outgrow_the_pool():
+    bench, long = Bench(pages=8, windows=[20], step_tokens=16), sequence([3] * 500, max_tokens=300)
+    bench.run(long)
+    assert long.tokens == expected_tokens(long.request, 4096)
+    assert (len(long.tokens), long.preemptions) == (800, 0)
+    assert bench.most_held <= 6
+
+
+def test_a_prefix_hit_is_the_longest_that_every_kind_of_layer_can_serve():
+    bench, prompt = Bench(pages=16, windows=[16, 0], step_tokens=16), list(range(161))
+    bench.run(sequence(prompt, max_tokens=1))  # The window's early pages are evicted on the way.
+    whole, start = sequence(prompt), sequence(prompt[:33])
+    assert [bench.scheduler.cache.cached_pages(each) for each in (whole, start)] == [10, 0]
+    bench.run(whole)
+    assert whole.tokens == expected_tokens(whole.request, 4096)
+
+
+def test_right_drafts_save_steps_with_two_in_flight():
+    bench, fast = Bench(), drafted([1], (3, 1000), max_tokens=41)
+    bench.scheduler.add(fast)
+    bench.turn()
+    bench.plan()
+    assert [step.draws for step in bench.sent] == [[4], [4]]
+    bench.run()
+    assert (fast.tokens, len(bench.steps)) == (expected_tokens(fast.request, 4096), 11)
+
+
+def test_a_recurrent_state_takes_no_drafts_and_no_cached_prefix():
+    bench = Bench(recurrent=True)
+    sequences = [drafted([1] * 40, (3, 1000)) for _ in range(2)]
+    for each in sequences:
+        bench.run(each)
+    assert [each.cached_tokens for each in sequences] == [0, 0]
+    assert not any(step.draft_token_ids for step in bench.steps)

@@ -59,7 +59,7 @@ def test_a_tied_head_that_is_stored_agrees_with_transformers(llama, tmp_path, ch
     edit_weights(folder, change)
     engine = LocalEngine(folder, ranks=2)
     oracle.assert_agrees(folder, prompt, engine.generate(prompt, **SCORED))
-    model = engine.runner._model
+    model = engine.runner.model
     assert (model.output._table is model.tokens.table) == shared
 
 

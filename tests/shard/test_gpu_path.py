@@ -64,7 +64,7 @@ def test_every_step_replays_and_its_padding_disturbs_no_sequence(llama):
     requests = [engine.request(p, max_tokens=30 - 2 * n, **GREEDY) for n, p in enumerate(prompts)]
     for prompt, whole in zip(prompts, engine.run(requests), strict=True):
         oracle.assert_greedy_matches(llama, prompt, whole, tolerance=1e-3)
-    assert engine.device.recorded == [40, 32, 16, 11, 8, 4, 2, 1, *(11, 11, 4, 4, 1, 1)]
+    assert engine.device.recorded == [40, 32, 16, 11, 8, 4, 2, 1, *(32, 32, 16, 16, 4, 4, 1, 1)]
     assert len(engine.device.replayed) == 3 * engine.steps  # the model, and the sampler's stages
     assert {1, 11, 40} <= set(engine.device.replayed)
 
@@ -166,13 +166,19 @@ def test_no_step_waits_for_the_device_or_mixes_it_up_with_the_host(tmp_path, fam
     with captured_launches() as launches:
         engine = LocalEngine(folder, Meta, lora=lora, tp=ranks, max_num_seqs=8)
         mixed, *_, decode = warm_up_steps(engine.runner.capacity)
-        later = wire.Step(rows=[0, 1, 2], starts=[16, 1, 1], counts=[1] * 3, new_pages=[0, 1, 7])
+        later = wire.Step(
+            rows=[0, 1, 2],
+            counts=[1, 1, 2],
+            draws=[1, 1, 2],
+            draft_token_ids=[5],
+            new_pages=[0, 0, 1, 7],
+        )
         for step in (mixed, decode, later):
             launches.clear()
             with OnlyOnDevice():
                 launched = engine.runner.launch(step)
             assert launches
-            assert len(launched.token_ids) >= len(step.rows)
+            assert len(launched.sampled.token_ids) >= len(step.rows)
 
 
 class FakeGpu:
@@ -200,7 +206,7 @@ def test_the_cache_gets_the_share_less_weights_and_the_measured_peak(monkeypatch
     with pytest.raises(
         StartError, match=r"needs 60.00 GiB for the weights.* --tp, or --gpu-memory"
     ):
-        device.prepare(60 << 30, torch.bfloat16, 4096)
+        device.prepare(60 << 30, torch.bfloat16, 4096, 1)
     card.reserved = 16 << 30
     assert device.cache_room(lambda: setattr(card, "peak", 19 << 30)) == room << 30
 

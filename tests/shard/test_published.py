@@ -69,7 +69,7 @@ class Hollow(CpuDevice):
     def dtypes(self, stored):
         return None, stored
 
-    def prepare(self, weight_bytes, dtype, width):
+    def prepare(self, weight_bytes, dtype, width, ranks):
         self.estimate = weight_bytes
 
     def cache_room(self, warm_up):

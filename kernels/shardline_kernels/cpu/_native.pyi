@@ -6,7 +6,7 @@ _Array: TypeAlias = int
 _Count: TypeAlias = tuple[int]
 _Rows: TypeAlias = tuple[int, int, int, int]
 _Table: TypeAlias = tuple[int, int, int, int]
-_Chunks: TypeAlias = tuple[int, int, int, int, int]
+_Chunks: TypeAlias = tuple[int, int, int, int]
 _Inputs: TypeAlias = tuple[int, int, int, int]
 _Strided: TypeAlias = tuple[int, int, int]
 _Matrix: TypeAlias = tuple[int, int, int, int, int, int]
@@ -38,7 +38,19 @@ def fill(
     scales: _Strided,
     /,
 ) -> None: ...
-def expand_chunks(chunks: _Chunks, tokens: _Table, inputs: _Inputs, count: _Count, /) -> None: ...
+def expand_chunks(
+    chunks: _Chunks, tokens: _Table, lengths: _Array, inputs: _Inputs, count: _Count, /
+) -> None: ...
+def commit(
+    ids: _Array,
+    rows: _Array,
+    later: _Array,
+    count: _Count,
+    vocabulary: int,
+    tokens: _Table,
+    lengths: _Array,
+    /,
+) -> None: ...
 def linear(x: _Rows, weight: _Matrix, bias: _Array, out: _Rows, /) -> None: ...
 def topk_softmax(
     logits: _Rows, normalize: bool, choices: _Array, topk_weights: _Rows, /

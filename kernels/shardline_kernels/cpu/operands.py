@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from shardline_kernels.cpu import _native
-from shardline_kernels.interface import Batch, Chunks, Draws, Groups, Inputs, Matrix
+from shardline_kernels.interface import Batch, Chunks, Draws, Format, Groups, Inputs, Matrix
 
 PAGE_TOKENS = 16
 WEIGHT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float8_e4m3fn)
@@ -55,24 +55,24 @@ def panels_shape(count: int, outputs: int, depth: int) -> tuple[int, int, int, i
     return count, -(-outputs // width), depth, width
 
 
-def blocks(inputs: int, dtype: torch.dtype, block: int) -> int:
-    """How many scales an output has."""
+def check_format(format: Format) -> None:
+    dtype, block = format.dtype, format.block
     if dtype not in WEIGHT_DTYPES:
         raise ValueError(f"a weight cannot be {dtype}; choose from {list(WEIGHT_DTYPES)}")
     if block < 0 or (block > 0) != (dtype is torch.float8_e4m3fn):
         raise ValueError(f"block must be positive for FP8 and else 0; it is {block} for {dtype}")
-    return -(-inputs // block) if block else 0
 
 
 def matrix(weight: Matrix) -> tuple[int, int, int, int, int, int]:
     data, count, outputs, inputs = weight.data, weight.count, weight.outputs, weight.inputs
-    depth = blocks(inputs, data.dtype, weight.block)
-    fits = data.shape == panels_shape(count, outputs, inputs)
-    complete = weight.scales is not None or not weight.block
+    check_format(weight.format)
+    depth, block = weight.format.blocks(inputs), weight.format.block
+    fits = data.shape == panels_shape(count, outputs, inputs) and data.dtype is weight.format.dtype
+    complete = weight.scales is not None or not block
     if not (fits and complete and data.is_cpu and data.is_contiguous()):
         _refuse("weight", data, f"made by new_matrix for {_native.instruction_set()}")
     scales = array("scales", weight.scales, *panels_shape(count, outputs, depth))
-    return data.data_ptr(), WEIGHT_DTYPES.index(data.dtype), outputs, inputs, scales, weight.block
+    return data.data_ptr(), WEIGHT_DTYPES.index(data.dtype), outputs, inputs, scales, block
 
 
 def one_weight(weight: Matrix) -> tuple[int, int, int, int, int, int]:
@@ -97,15 +97,20 @@ def cache(x: Tensor) -> tuple[int, int, int, int]:
     return array("cache", x, *cache_shape(pages, kv_heads, head_size)), pages, kv_heads, head_size
 
 
-def chunks(step: Chunks) -> tuple[int, int, int, int, int]:
+def chunks(step: Chunks) -> tuple[int, int, int, int]:
     entries = max(step.starts.numel(), 1)
     return (
         array("starts", step.starts, entries, dtype=torch.int32),
         array("rows", step.rows, entries, dtype=torch.int32),
-        array("positions", step.positions, entries, dtype=torch.int32),
         array("adapters", step.adapters, entries, dtype=torch.int32),
         entries - 1,
     )
+
+
+def token_table(tokens: Tensor, lengths: Tensor) -> tuple[tuple[int, int, int, int], int]:
+    count, width = shape("tokens", tokens)
+    table = rows("tokens", tokens, count, width, torch.int32)
+    return table, array("lengths", lengths, count, dtype=torch.int32)
 
 
 def inputs(step: Inputs, tokens: int) -> tuple[int, int, int, int]:

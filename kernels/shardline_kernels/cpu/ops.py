@@ -8,7 +8,16 @@ from torch import Tensor
 
 from shardline_kernels.cpu import _native, memory, operands
 from shardline_kernels.cpu.operands import PAGE_TOKENS, array, rows, shape, strided
-from shardline_kernels.interface import Activation, Batch, Chunks, Draws, Groups, Inputs, Matrix
+from shardline_kernels.interface import (
+    Activation,
+    Batch,
+    Chunks,
+    Draws,
+    Format,
+    Groups,
+    Inputs,
+    Matrix,
+)
 
 _Number = TypeVar("_Number", int, float)
 
@@ -17,23 +26,33 @@ _NO_WINDOW = 2**31  # past every position
 _weights = memory.HugePages()
 
 
-def expand_chunks(chunks: Chunks, tokens: Tensor, out: Inputs) -> None:
-    count = out.ids.numel()
-    _native.expand_chunks(
-        operands.chunks(chunks),
-        rows("tokens", tokens, *shape("tokens", tokens), torch.int32),
-        operands.inputs(out, count),
+def expand_chunks(chunks: Chunks, tokens: Tensor, lengths: Tensor, out: Inputs) -> None:
+    count, table = out.ids.numel(), operands.token_table(tokens, lengths)
+    _native.expand_chunks(operands.chunks(chunks), *table, operands.inputs(out, count), (count,))
+
+
+def commit(
+    ids: Tensor, rows: Tensor, later: Tensor, vocabulary: int, tokens: Tensor, lengths: Tensor
+) -> None:
+    count = ids.numel()
+    _native.commit(
+        array("ids", ids, count, dtype=torch.int32),
+        array("rows", rows, count, dtype=torch.int32),
+        array("later", later, count, dtype=torch.int32),
         (count,),
+        _positive("vocabulary", vocabulary),
+        *operands.token_table(tokens, lengths),
     )
 
 
 def new_matrix(
-    count: int, outputs: int, inputs: int, dtype: torch.dtype, device: torch.device, block: int = 0
+    count: int, outputs: int, inputs: int, format: Format, device: torch.device
 ) -> Matrix:
-    blocks = operands.blocks(inputs, dtype, block)
-    data = _weights.allocate(operands.panels_shape(count, outputs, inputs), dtype)
+    operands.check_format(format)
+    data = _weights.allocate(operands.panels_shape(count, outputs, inputs), format.dtype)
+    blocks = format.blocks(inputs)
     scales = _weights.allocate(operands.panels_shape(count, outputs, blocks), torch.float32)
-    return Matrix(data, outputs, inputs, count, scales if block else None, block)
+    return Matrix(format, data, outputs, inputs, count, scales if format.block else None)
 
 
 def fill(
@@ -47,7 +66,7 @@ def fill(
         )
     if (scales is None) != (matrix.scales is None):
         raise ValueError("scales must be given for FP8, and only for FP8")
-    blocks = operands.blocks(matrix.inputs, matrix.data.dtype, matrix.block)
+    blocks = matrix.format.blocks(matrix.inputs)
     scales = None if scales is None else scales.float()
     _native.fill(
         operands.matrix(matrix),
@@ -113,7 +132,7 @@ def combine(x: Tensor, topk_weights: Tensor, out: Tensor) -> None:
 
 
 def embed(ids: Tensor, table: Matrix, first_id: int, out: Tensor, scale: float = 1) -> None:
-    if table.block:
+    if table.format.block:
         raise ValueError("a table of embeddings cannot be FP8")
     tokens, _ = shape("out", out)
     _native.embed(

@@ -9,11 +9,11 @@ from shardline_kernels.gpu.activations import activate, soft_cap
 from shardline_kernels.gpu.adjustments import add_biases, apply_masks, penalize
 from shardline_kernels.gpu.attention import paged_attention
 from shardline_kernels.gpu.cache import new_cache, rotate_and_cache
-from shardline_kernels.gpu.inputs import expand_chunks
 from shardline_kernels.gpu.logprobs import score
 from shardline_kernels.gpu.matrices import embed, fill, grouped_linear, linear, new_matrix
 from shardline_kernels.gpu.norms import add, layer_norm, norm_heads, rms_norm
 from shardline_kernels.gpu.routing import combine, group, topk_softmax
+from shardline_kernels.gpu.rows import commit, expand_chunks
 from shardline_kernels.gpu.sampling import sample
 
 __all__ = [
@@ -22,6 +22,7 @@ __all__ = [
     "add_biases",
     "apply_masks",
     "combine",
+    "commit",
     "embed",
     "expand_chunks",
     "fill",

@@ -30,7 +30,7 @@ def matmul(
     if not out.numel() or not weights.count:
         return
     slots, outputs = out.shape
-    plan, block = plan_matmul(x, weights, slots), min(weights.block, weights.inputs)
+    plan, block = plan_matmul(x, weights, slots), min(weights.format.block, weights.inputs)
     x, x_scales = fp8.quantize(x, block) if plan.quantized else (x, None)
     order, bounds = (None, None) if groups is None else (groups.order, groups.bounds)
     parts = out.new_empty(plan.splits * (plan.splits > 1), slots, outputs, dtype=torch.float32)

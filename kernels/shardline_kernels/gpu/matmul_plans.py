@@ -56,7 +56,7 @@ def plan_matmul(x: Tensor, weights: Matrix, slots: int) -> Plan:
     itemsize = 1 if quantized else 4 if scaling == "weight" else x.itemsize
     depth = min(tile.depth_bytes // itemsize, _padded(weights.inputs, _LEAST_DEPTH))
     if scaling == "step":
-        depth = math.gcd(depth, weights.block)
+        depth = math.gcd(depth, weights.format.block)
 
     programs = _programs(tile, weights, slots)
     splits = 1 if busy else min(2 * _PROCESSORS // programs, weights.inputs // _LEAST_SPLIT)
@@ -65,11 +65,11 @@ def plan_matmul(x: Tensor, weights: Matrix, slots: int) -> Plan:
 
 
 def _scaling(weights: Matrix) -> Scaling:
-    if not weights.block or not weights.inputs:
+    if not weights.format.block or not weights.inputs:
         return "none"
-    if weights.block >= weights.inputs:
+    if weights.format.block >= weights.inputs:
         return "row"
-    return "weight" if weights.block % _LEAST_DEPTH else "step"
+    return "weight" if weights.format.block % _LEAST_DEPTH else "step"
 
 
 def _slot_tiles(tile: Tile, weights: Matrix, slots: int) -> int:

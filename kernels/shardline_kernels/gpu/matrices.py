@@ -7,20 +7,18 @@ from torch import Tensor
 
 from shardline_kernels.gpu.matmul import matmul
 from shardline_kernels.gpu.scaled_mm import scaled_mm, wins
-from shardline_kernels.interface import Groups, Matrix
+from shardline_kernels.interface import Format, Groups, Matrix
 
 _BLOCK = 1024
 
 
 def new_matrix(
-    count: int, outputs: int, inputs: int, dtype: torch.dtype, device: torch.device, block: int = 0
+    count: int, outputs: int, inputs: int, format: Format, device: torch.device
 ) -> Matrix:
     """Scales are `[count, blocks, outputs]`, since a kernel takes one block's for many outputs."""
-    data = torch.zeros(count, outputs, inputs, dtype=dtype, device=device)
-    if not block:
-        return Matrix(data, outputs, inputs, count)
-    scales = data.new_zeros(count, triton.cdiv(inputs, block), outputs, dtype=torch.float32)
-    return Matrix(data, outputs, inputs, count, scales, block)
+    data = torch.zeros(count, outputs, inputs, dtype=format.dtype, device=device)
+    scales = data.new_zeros(count, format.blocks(inputs), outputs, dtype=torch.float32)
+    return Matrix(format, data, outputs, inputs, count, scales if format.block else None)
 
 
 def fill(
@@ -34,9 +32,9 @@ def fill(
 
 def linear(x: Tensor, weight: Matrix, bias: Tensor | None, out: Tensor) -> None:
     columns = weight.data[0].T
-    if weight.block and out.dtype == x.dtype and out.is_contiguous() and wins(x, weight):
+    if weight.format.block and out.dtype == x.dtype and out.is_contiguous() and wins(x, weight):
         scaled_mm(x, weight, bias, out)
-    elif weight.block:
+    elif weight.format.block:
         matmul(x, weight, None, bias, out, accumulate=False)
     elif out.dtype != x.dtype:
         if x.is_cpu:  # under Triton's interpreter; torch has `out_dtype` only for CUDA

@@ -16,7 +16,7 @@ def wins(x: Tensor, weight: Matrix) -> bool:
     """It takes a scale for each token and each output, and writes only bfloat16."""
     return (
         len(x) > _MOST_TOKENS_IN_TRITON
-        and weight.block >= weight.inputs > 0
+        and weight.format.block >= weight.inputs > 0
         and weight.outputs > 0
         and weight.inputs % _ALIGNMENT == weight.outputs % _ALIGNMENT == 0
         and x.dtype == torch.bfloat16

@@ -1,5 +1,6 @@
 """The shards of one model replica, as the router knows them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from shardline_protos import inference_pb2 as api
@@ -10,17 +11,17 @@ from shardline_protos import wire_pb2 as wire
 class Member:
     connection: bytes
     group: "Group"
-    rank: int
+    rank: int  # that it has claimed, which is its name
     report: wire.Report
     epoch: wire.Epoch = field(default_factory=wire.Epoch)  # the one that its report speaks of
     silence: float = 0  # seconds since that report
     claimants: dict[int, int] = field(default_factory=dict)  # reports since each claimed its rank
     successor: tuple[bytes, wire.Report] | None = None  # the last such claim
 
-    def peer_unlike(self, weights: str) -> "Member | None":
+    def peer_unlike(self, weights: Sequence[str]) -> "Member | None":
         """Ranks with different weights would form a group, and serve nonsense."""
         peers = self.group.members.values()
-        return next((peer for peer in peers if peer.report.weights not in ("", weights)), None)
+        return next((peer for peer in peers if peer.report.weights not in ([], weights)), None)
 
     def __str__(self) -> str:
         return f"rank {self.rank} (pid {self.report.pid} on {self.report.host!r})"
@@ -50,6 +51,14 @@ class Group:
         return sum(r.HasField("capacity") and not r.leaving for r in reports) == self.tp
 
     @property
+    def connections(self) -> list[bytes]:
+        return [member.connection for member in self.members.values()]
+
+    @property
+    def weights(self) -> tuple[str, ...]:
+        return tuple(next(iter(self.members.values())).report.weights)
+
+    @property
     def current(self) -> list[Member]:
         """The members whose last report speaks of this epoch."""
         return [member for member in self.members.values() if member.epoch == self.epoch]
@@ -62,4 +71,7 @@ class Group:
             rows=min(capacity.rows for capacity in each),
             step_tokens=min(capacity.step_tokens for capacity in each),
             sequence_tokens=min(capacity.sequence_tokens for capacity in each),
+            draws=min(capacity.draws for capacity in each),
+            windows=each[0].windows,
+            recurrent=each[0].recurrent,
         )

@@ -5,11 +5,13 @@ import re
 import secrets
 from collections import Counter, deque
 from dataclasses import dataclass
+from typing import Any
 
-from shardline_protos import HEARTBEAT_SECONDS, LOADING_PATIENCE, PAGE_TOKENS, PROTOCOL_VERSION
+from shardline_protos import HEARTBEAT_SECONDS, LOADING_PATIENCE, PROTOCOL_VERSION
 from shardline_protos import inference_pb2 as api
 from shardline_protos import wire_pb2 as wire
 from shardline_router.cluster.group import Group, Member
+from shardline_router.scheduling.cache import longest_sequence
 
 log = logging.getLogger(__name__)
 
@@ -19,7 +21,7 @@ _REPORTS_TO_PROVE_LIFE = 3  # One or two may have been sent before the claimant 
 
 @dataclass(frozen=True)
 class Send:
-    connections: list[bytes]
+    connection: bytes
     message: wire.ToShard
 
 
@@ -29,6 +31,7 @@ class Opened:
 
     group: str
     capacity: wire.Capacity
+    weights: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -57,10 +60,6 @@ class Membership:
         member = self._members.get(connection)
         return member if member and member.group.epoch == epoch else None
 
-    def broadcast(self, group: Group, message: wire.ToShard) -> None:
-        message.epoch.CopyFrom(group.epoch)
-        self.decisions.append(Send([m.connection for m in group.members.values()], message))
-
     def hear(self, connection: bytes, epoch: wire.Epoch, report: wire.Report) -> None:
         member = self._members.get(connection) or self._claim(connection, report)
         if member is None:
@@ -80,15 +79,13 @@ class Membership:
             self._remove(member, "left", crashed=False)
             self._shut_down(connection)
         elif not group.formed and group.loaded:
-            group.formed = True
-            self._ping(group)
-            self.broadcast(group, wire.ToShard(form=wire.Form(traceparent=group.traceparent)))
+            self._form(group)
         elif group.formed and not group.ready and self._all_connected(group):
             group.state, group.traceparent = api.GROUP_STATE_READY, ""
             log.info("group %s is ready, in epoch %d", group.name, group.epoch.number)
-            if (room := group.capacity.pages * PAGE_TOKENS) < self._welcome.model.max_model_len:
+            if (room := longest_sequence(group.capacity)) < self._welcome.model.max_model_len:
                 log.info("its KV cache limits a sequence to %d tokens (--kv-cache-tokens)", room)
-            self.decisions.append(Opened(group.name, group.capacity))
+            self.decisions.append(Opened(group.name, group.capacity, group.weights))
 
     def lose(self, connection: bytes, cause: str = _GONE) -> None:
         if member := self._members.get(connection):
@@ -111,6 +108,14 @@ class Membership:
             group.empty_for = 0 if group.members else group.empty_for + HEARTBEAT_SECONDS
             if group.empty_for > self._forget_after:
                 self._forget(group)
+
+    def _form(self, group: Group) -> None:
+        """Starts the epoch. Its shards are given ranks in the order of those that they claimed."""
+        group.formed = True
+        self._ping(group)
+        for index, (_, member) in enumerate(sorted(group.members.items())):
+            rank = wire.Rank(index=index, size=len(group.members))
+            self._send(member, form=wire.Form(traceparent=group.traceparent, rank=rank))
 
     def _claim(self, connection: bytes, report: wire.Report) -> Member | None:
         if report.leaving or report.exit_reason:
@@ -139,8 +144,9 @@ class Membership:
         member = Member(connection, group, report.rank, wire.Report())
         self._members[connection] = group.members[report.rank] = member
         log.debug("group %s: rank %d joined", group.name, member.rank)
-        welcome = wire.ToShard(epoch=group.epoch, welcome=self._welcome)
-        self.decisions.append(Send([connection], welcome))
+        welcome = wire.Welcome(rank=wire.Rank(index=report.rank, size=report.tp))
+        welcome.MergeFrom(self._welcome)
+        self._send(member, welcome=welcome)
         return member
 
     def _objection(self, report: wire.Report) -> str | None:
@@ -216,14 +222,16 @@ class Membership:
     def _ping(self, group: Group) -> None:
         sharers = Counter(member.report.cpu_pool for member in self._members.values())
         for member in group.members.values():
-            ping = wire.Ping(cpu_sharers=sharers[member.report.cpu_pool])
-            self.decisions.append(
-                Send([member.connection], wire.ToShard(epoch=group.epoch, ping=ping))
-            )
+            self._send(member, ping=wire.Ping(cpu_sharers=sharers[member.report.cpu_pool]))
+
+    def _send(self, member: Member, **body: Any) -> None:
+        self.decisions.append(
+            Send(member.connection, wire.ToShard(epoch=member.group.epoch, **body))
+        )
 
     def _shut_down(self, connection: bytes, reason: str = "") -> None:
         shutdown = wire.ToShard(shutdown=wire.Shutdown(reason=reason))
-        self.decisions.append(Send([connection], shutdown))
+        self.decisions.append(Send(connection, shutdown))
 
 
 def _adapters(model: wire.Model) -> list[str]:

@@ -32,7 +32,7 @@ class Dispatcher:
 
     @property
     def kv_cache_usage(self) -> float:
-        pools = [s.pool for s in self.schedulers.values()]
+        pools = [s.cache.pool for s in self.schedulers.values()]
         return 1 - sum(p.available for p in pools) / sum(p.size for p in pools) if pools else 0
 
     def add(self, sequence: Sequence) -> None:
@@ -65,8 +65,8 @@ class Dispatcher:
         for scheduler in self.schedulers.values():
             scheduler.remove(sequence)
 
-    def open(self, group: str, capacity: wire.Capacity) -> None:
-        self.schedulers[group] = Scheduler(capacity)
+    def open(self, group: str, capacity: wire.Capacity, weights: tuple[str, ...]) -> None:
+        self.schedulers[group] = Scheduler(capacity, weights)
         self._missing.pop(group, None)
         self._outage = 0
         held, self._held = self._held, {}
@@ -125,5 +125,5 @@ class Dispatcher:
 
 
 def _cost(scheduler: Scheduler, sequence: Sequence) -> int:
-    cached = len(scheduler.pool.find(sequence.reusable_keys())) * PAGE_TOKENS
+    cached = scheduler.cache.cached_pages(sequence) * PAGE_TOKENS
     return (len(scheduler.running) + len(scheduler.waiting)) * _TOKENS_PER_SEQUENCE - cached

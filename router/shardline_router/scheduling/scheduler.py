@@ -1,8 +1,9 @@
 """One group's scheduler for one epoch: it turns state into a step, and a result into state.
 
-There is no prefill or decode phase. Each step spends one budget of tokens on the sequences that
-have tokens left to compute, those with only one first. A sequence that is new, was preempted or has
-outlived a shard takes the same path: all that marks any of them is those uncomputed tokens.
+This is continuous batching with chunked prefill. Each step spends one budget of tokens on the
+sequences that have tokens left to compute: first on decodes, which have one, then on prompts. A
+sequence that is new, was preempted or has outlived a shard takes the same path, since all that
+marks any of them is those uncomputed tokens.
 """
 
 from collections import OrderedDict, deque
@@ -11,7 +12,7 @@ from dataclasses import dataclass
 from shardline_protos import PAGE_TOKENS, STEPS_IN_FLIGHT
 from shardline_protos import wire_pb2 as wire
 from shardline_protos.inference_pb2 import FinishReason, TokenLogprobs
-from shardline_router.scheduling.pages import PagePool
+from shardline_router.scheduling.cache import KvCache
 from shardline_router.scheduling.sequence import Sequence
 from shardline_router.scheduling.step import Row, Step
 
@@ -27,15 +28,16 @@ class Output:
 
 
 class Scheduler:
-    def __init__(self, capacity: wire.Capacity) -> None:
-        self.pool = PagePool(capacity.pages)
-        self.limit = min(capacity.sequence_tokens, capacity.pages * PAGE_TOKENS)
+    def __init__(self, capacity: wire.Capacity, weights: tuple[str, ...]) -> None:
+        self.cache = KvCache(capacity, weights)
+        self.limit = self.cache.limit
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.running: dict[Sequence, Row] = {}  # oldest first
         self.in_flight: deque[Step] = deque()
         self.outgrown: list[Sequence] = []  # that began on a larger group, and need one again
         self.preemptions = 0  # for the caller to drain
-        self._budget = capacity.step_tokens
+        self._budget, self._draws = capacity.step_tokens, capacity.draws
+        self._can_draft = not capacity.recurrent
         self._free_rows = list(reversed(range(capacity.rows)))
         self._steps = 0
 
@@ -47,7 +49,7 @@ class Scheduler:
         self.waiting.pop(sequence, None)
         if row := self.running.pop(sequence, None):
             row.released = True
-            self.pool.release(row.pages)
+            self.cache.release(row.allocation)
             self._free_rows.append(row.index)
 
     def plan(self) -> Step | None:
@@ -60,10 +62,10 @@ class Scheduler:
         if quarantined and self.in_flight:
             return None
 
-        step = Step(self._steps + 1, self._budget)
+        step = Step(self._steps + 1, self._budget, self._draws - len(self.running))
         rows = quarantined[:1] or list(self.running.values())
         prompts = [row for row in rows if row.length > row.scheduled + 1]
-        self._add_single_tokens(step, rows)
+        self._add_decodes(step, rows)
         self._add_prompts(step, [row for row in prompts if not row.released])
         if not step.rows:
             return None
@@ -79,14 +81,16 @@ class Scheduler:
         """Takes in the result of the oldest step in flight."""
         step, outputs, end = self.in_flight.popleft(), list[Output](), 0
         token_ids, scores = result.token_ids[:], dict(result.scores)
-        for row, count, sampled in zip(step.rows, step.counts, result.counts[:], strict=True):
+        chunks = zip(step.rows, step.counts, step.draws, result.counts[:], strict=True)
+        for row, count, draws, sampled in chunks:
             end += sampled
             if row.released:
                 continue
-            sequence, entries = row.sequence, None
+            sequence, entries, ended = row.sequence, None, False
+            if rejected := draws - sampled:
+                row.scheduled, row.length = row.scheduled - rejected, row.length - rejected
+                count -= rejected
             row.computed += count
-            if row.computed % PAGE_TOKENS < count:
-                self._publish(row, row.computed - count)
             if row.computed > sequence.high_water_mark:
                 sequence.high_water_mark, sequence.crashes = row.computed, 0
             if scores and (scored := scores.get(row.index)):
@@ -97,26 +101,40 @@ class Scheduler:
                 reason = sequence.finish_reason()
                 entry = next(entries, None) if entries else None
                 outputs.append(Output(sequence, token_id, entry, reason))
-                if reason or token_id == NO_TOKEN:
-                    self.remove(sequence)
+                if ended := bool(reason) or token_id == NO_TOKEN:
                     break
                 if row.grammar:
                     row.grammar.advance(token_id)
-            if len(sequence.tokens) >= row.limit and not row.released:
+            if row.computed % PAGE_TOKENS < count:
+                # Accepted drafts may have been computed past the token that ends it.
+                known = min(row.computed, len(sequence.tokens))
+                self.cache.advance(row.allocation, sequence, row.computed - count, known)
+            if ended or len(sequence.tokens) >= row.limit:
                 self.remove(sequence)
-                self.outgrown.append(sequence)
+                if not ended:
+                    self.outgrown.append(sequence)
         return outputs
 
-    def _add_single_tokens(self, step: Step, rows: list[Row]) -> None:
+    def _add_decodes(self, step: Step, rows: list[Row]) -> None:
+        """Finds pages for prompts too. Oldest first, so that nothing in the step is preempted."""
         for row in rows:
-            if row.length > row.scheduled + 1 or row.released or row.length >= row.limit:
+            if row.released or row.length >= row.limit:
                 continue
             if row.grammar and row.length > len(row.sequence.tokens):
                 continue  # Its next mask depends on a token that is still in flight.
-            full = row.scheduled == len(row.pages) * PAGE_TOKENS
-            if not step.budget or (full and not self._grow(row, step)):
+            if row.length > row.allocation.room and not self._grow(row):
                 return
-            step.add(row, 1)
+            if row.length == row.scheduled + 1 and step.budget:
+                step.add(row, 1, self._drafts(step, row) if row.drafter else ())
+
+    def _drafts(self, step: Step, row: Row) -> list[int]:
+        """They take only what others do not need, and pages for the case that all are accepted."""
+        most = min(step.spare_draws, row.limit - row.length - 1)
+        if most <= 0 or not row.drafter:
+            return []
+        drafts = row.drafter.propose(row.sequence.tokens, row.length, most)[:most]
+        self.cache.grow(row.allocation, row.length + len(drafts), len(self.running))
+        return drafts[: row.allocation.room - row.length]
 
     @staticmethod
     def _add_prompts(step: Step, rows: list[Row]) -> None:
@@ -140,29 +158,27 @@ class Scheduler:
         backlog = sum(min(row.backlog, half) for row in self.running.values())
         while self.waiting and self._free_rows and backlog < self._budget:
             sequence = next(iter(self.waiting))
-            found = self.pool.find(sequence.reusable_keys())
-            fresh = -(-len(sequence.tokens) // PAGE_TOKENS) - len(found)
-            # Each running sequence keeps a page to grow into, or it would preempt the newcomer.
-            if fresh + self.pool.cost(found) + len(self.running) > self.pool.available:
+            pages = self.cache.cached_pages(sequence)
+            if self._about_to_be_cached(sequence, pages):
                 return
-            if self._about_to_be_cached(sequence, len(found)):
+            if not (allocation := self.cache.allocate(sequence, pages, len(self.running))):
                 return
             del self.waiting[sequence]
-            self.pool.share(found)
-            cached = len(found) * PAGE_TOKENS
+            cached, request = pages * PAGE_TOKENS, sequence.request
             self.running[sequence] = Row(
                 sequence,
                 index=self._free_rows.pop(),
-                pages=found + [self.pool.allocate() for _ in range(fresh)],
+                allocation=allocation,
                 limit=min(sequence.max_length, self.limit),
                 length=len(sequence.tokens),
                 scheduled=cached,
                 computed=cached,
-                grammar=sequence.request.grammar,
+                grammar=request.grammar,
+                drafter=request.drafter if self._can_draft and not request.grammar else None,
             )
             if not sequence.high_water_mark:
                 sequence.max_length = min(sequence.max_length, self.limit)
-                sequence.cached_tokens = min(cached, len(sequence.request.prompt))
+                sequence.cached_tokens = min(cached, len(request.prompt))
             if sequence.scoring_prompt:
                 sequence.prompt_scores.clear()
             backlog += min(len(sequence.tokens) - cached, half)
@@ -171,14 +187,13 @@ class Scheduler:
         """Whether another sequence is computing the first page that this one lacks."""
         end = (page + 1) * PAGE_TOKENS
         return page < sequence.reusable_pages and any(
-            row.computed < end <= len(other.tokens)
-            and other.page_key(page) == sequence.page_key(page)
+            row.computed < end <= len(other.tokens) and self.cache.same_page(other, sequence, page)
             for other, row in self.running.items()
         )
 
-    def _grow(self, row: Row, step: Step) -> bool:
-        """Gives the row one more page, preempting the youngest sequences if need be."""
-        while not self.pool.available:
+    def _grow(self, row: Row) -> bool:
+        """Finds pages for the row's next chunk, preempting the youngest sequences if need be."""
+        while not self.cache.grow(row.allocation, min(row.length, row.scheduled + self._budget)):
             youngest = next(reversed(self.running))
             self.remove(youngest)
             youngest.preemptions += 1
@@ -187,12 +202,4 @@ class Scheduler:
             self.waiting.move_to_end(youngest, last=False)
             if youngest is row.sequence:
                 return False
-        page = self.pool.allocate()
-        step.new_pages += (row.index, len(row.pages), page)
-        row.pages.append(page)
         return True
-
-    def _publish(self, row: Row, start: int) -> None:
-        """Offers the cache the pages that it has filled since `start`."""
-        for index in range(start // PAGE_TOKENS, row.computed // PAGE_TOKENS):
-            self.pool.publish(row.pages[index], row.sequence.page_key(index))

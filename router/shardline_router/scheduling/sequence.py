@@ -1,7 +1,7 @@
 """A request's tokens so far: all that is needed to carry on with it, on any group."""
 
+import json
 from array import array
-from collections.abc import Iterator
 from hashlib import blake2b
 
 from shardline_protos import PAGE_TOKENS
@@ -30,15 +30,17 @@ class Sequence:
         self.prompt_scores: list[TokenLogprobs] = []
         self.high_water_mark = 0  # the most tokens that any group has computed without dying
         self.crashes = 0.0  # for failures of its group, since that number last grew
-        self._keys: list[bytes] = []
+        self._keys: list[bytes] = []  # of what comes before any page, then of each page
+        self._keys_for: tuple[str, ...] = ()
 
     @property
     def quarantined(self) -> bool:
-        """It may be what kills shards, so it runs alone until it makes progress."""
+        """It may be what crashes shards, so it runs alone until it makes progress."""
         return self.crashes >= _CRASHES_TO_QUARANTINE
 
     @property
     def blamed(self) -> bool:
+        """Shards have crashed while it ran alone, so it fails."""
         return self.crashes >= _CRASHES_TO_BLAME
 
     @property
@@ -56,18 +58,21 @@ class Sequence:
         """Its group failed while computing it up to this length."""
         self.crashes += 1 if scheduled > self.high_water_mark else _CRASH_WHILE_RECOMPUTING
 
-    def page_key(self, index: int) -> bytes:
-        """Names a full page by its adapter, its tokens and all before them."""
-        keys = self._keys
-        while len(keys) <= index:
-            start = len(keys) * PAGE_TOKENS
-            page = array("i", self.tokens[start : start + PAGE_TOKENS]).tobytes()
-            before = keys[-1] if keys else self.request.adapter.to_bytes(16)
-            keys.append(blake2b(before + page, digest_size=16).digest())
-        return keys[index]
+    def page_key(self, index: int, weights: tuple[str, ...]) -> bytes:
+        """Names a full page by all that its contents depend on, and by who may share it.
 
-    def reusable_keys(self) -> Iterator[bytes]:
-        return map(self.page_key, range(self.reusable_pages))
+        `weights` has a digest of the model, then one of each adapter.
+        """
+        if weights != self._keys_for:
+            request = self.request
+            names = [weights[0], weights[request.adapter], request.cache_salt]
+            self._keys_for, self._keys = weights, [_digest(json.dumps(names).encode())]
+        keys = self._keys
+        while len(keys) <= index + 1:
+            start = (len(keys) - 1) * PAGE_TOKENS
+            page = array("i", self.tokens[start : start + PAGE_TOKENS])
+            keys.append(_digest(keys[-1] + page.tobytes(), b"page"))
+        return keys[index + 1]
 
     def finish_reason(self) -> FinishReason.ValueType:
         """Whether its last output token ends it."""
@@ -75,3 +80,7 @@ class Sequence:
             return FINISH_REASON_STOP
         full = len(self.tokens) >= self.max_length
         return FINISH_REASON_LENGTH if full else FINISH_REASON_UNSPECIFIED
+
+
+def _digest(data: bytes, kind: bytes = b"") -> bytes:
+    return blake2b(data, digest_size=16, person=kind).digest()

@@ -3,22 +3,27 @@
 from dataclasses import dataclass, field
 
 from shardline_protos import wire_pb2 as wire
-from shardline_router.request import Grammar
+from shardline_router.request import Drafter, Grammar
+from shardline_router.scheduling.cache import Allocation
 from shardline_router.scheduling.sequence import Sequence
 
 
 @dataclass(slots=True, eq=False)
 class Row:
-    """What one group holds of a sequence, from its admission until it ends or is preempted."""
+    """What one group holds of a sequence, from its admission until it ends or is preempted.
+
+    `length` and `scheduled` count drafts in flight as accepted, so they are upper bounds.
+    """
 
     sequence: Sequence
     index: int
-    pages: list[int]
+    allocation: Allocation
     limit: int  # the length at which it ends, or outgrows this group
     length: int  # its tokens, counting those that steps in flight will sample
     scheduled: int  # tokens that have been sent to be computed
     computed: int  # tokens whose results are back
     grammar: Grammar | None
+    drafter: Drafter | None
     announced: bool = False
     released: bool = False
 
@@ -31,35 +36,44 @@ class Row:
 class Step:
     number: int
     budget: int  # tokens still to spend
+    spare_draws: int  # for drafts, once every running sequence has one
     rows: list[Row] = field(default_factory=list)
-    starts: list[int] = field(default_factory=list)
     counts: list[int] = field(default_factory=list)
+    draws: list[int] = field(default_factory=list)
+    drafts: list[int] = field(default_factory=list)
     admissions: list[wire.Admission] = field(default_factory=list)
     new_pages: list[int] = field(default_factory=list)
     masks: dict[int, bytes] = field(default_factory=dict)
 
-    def add(self, row: Row, count: int) -> None:
-        """Schedules the row's next `count` tokens."""
+    def add(self, row: Row, count: int, drafts: list[int] | tuple[()] = ()) -> None:
+        """Schedules the row's next `count` tokens, and then any drafts."""
         if not row.announced:
             row.announced = True
             self.admissions.append(_admission(row))
+        while row.allocation.unsent:
+            self.new_pages += (row.index, *row.allocation.unsent.pop())
+        draws = int(count == row.backlog)
+        if drafts:
+            self.drafts += drafts
+            self.spare_draws -= len(drafts)
+            count, draws = count + len(drafts), draws + len(drafts)
         self.rows.append(row)
-        self.starts.append(row.scheduled)
         self.counts.append(count)
+        self.draws.append(draws)
         self.budget -= count
         row.scheduled += count
-        if row.scheduled == row.length:
-            row.length += 1
-            if row.grammar:
-                self.masks[row.index] = row.grammar.mask()
+        row.length += draws
+        if draws and row.grammar:
+            self.masks[row.index] = row.grammar.mask()
 
     def encode(self) -> wire.Step:
         return wire.Step(
             number=self.number,
             admissions=self.admissions,
             rows=[row.index for row in self.rows],
-            starts=self.starts,
             counts=self.counts,
+            draws=self.draws,
+            draft_token_ids=self.drafts,
             new_pages=self.new_pages,
             masks=self.masks,
         )
@@ -71,7 +85,8 @@ def _admission(row: Row) -> wire.Admission:
         row=row.index,
         token_ids=sequence.tokens,
         prompt_tokens=len(request.prompt),
-        pages=row.pages,
+        pages=[wire.Pages(first=t.first, pages=t.pages) for t in row.allocation.tables],
+        cached_tokens=row.computed,
         adapter=request.adapter,
         sampling=request.sampling,
         banned_token_ids=request.stop_token_ids if request.min_tokens else (),

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from shardline_kernels import gpu
+from shardline_kernels.peers import Layout
 from shardline_protos import wire_pb2 as wire
 from shardline_shard.collectives.gpu.forming import CudaCollectives
 from shardline_shard.collectives.interface import Alone, Collective
@@ -55,7 +56,7 @@ class CudaDevice(Device):
                 torch.cuda.device_count(),
             )
         self._share = settings.gpu_memory_utilization / max(1, sharers)
-        self._overhead = _OVERHEAD_ALONE if settings.tp == 1 else _OVERHEAD_IN_GROUP
+        self._overhead = _OVERHEAD_ALONE
         self._collectives: CudaCollectives | None = None
         self._graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
         self._capture_stream = torch.cuda.Stream()
@@ -66,11 +67,16 @@ class CudaDevice(Device):
             dtype = getattr(torch, self._settings.dtype)
         return dtype, dtype
 
-    def prepare(self, weight_bytes: int, dtype: torch.dtype, width: int) -> None:
+    def prepare(self, weight_bytes: int, dtype: torch.dtype, width: int, ranks: int) -> None:
+        torch.cuda.empty_cache()  # It may have held another rank's weights.
+        self._overhead = _OVERHEAD_ALONE if ranks == 1 else _OVERHEAD_IN_GROUP
         if weight_bytes > (room := self._room()):
             raise self.lacks_room("the weights", weight_bytes, room)
-        if self._settings.tp > 1:
-            self._collectives = CudaCollectives(self._settings, self.place, dtype, width)
+        self._collectives = None
+        if ranks > 1:
+            self._collectives = CudaCollectives(
+                self._settings, self.place, Layout(ranks, width, dtype)
+            )
 
     def cache_room(self, warm_up: Callable[[], None]) -> int:
         torch.cuda.empty_cache()

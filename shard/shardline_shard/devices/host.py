@@ -17,7 +17,7 @@ class HostDevice(Device):
     def __init__(self, settings: ShardSettings) -> None:
         self._settings = settings
 
-    def prepare(self, weight_bytes: int, dtype: torch.dtype, width: int) -> None:
+    def prepare(self, weight_bytes: int, dtype: torch.dtype, width: int, ranks: int) -> None:
         if weight_bytes > (free := host.free_memory()):
             raise self.lacks_room("the weights", weight_bytes, free)
 

@@ -58,7 +58,7 @@ class Device(ABC):
         """The types of weights and of activations. None keeps each tensor as it is stored."""
 
     @abstractmethod
-    def prepare(self, weight_bytes: int, dtype: torch.dtype, width: int) -> None:
+    def prepare(self, weight_bytes: int, dtype: torch.dtype, width: int, ranks: int) -> None:
         """Checks, before any weights are fetched, all that can be checked."""
 
     @abstractmethod

@@ -4,17 +4,17 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from shardline_kernels import Batch
 from shardline_shard.errors import StartError
+from shardline_shard.layers.caches import Cache, KeysAndValues, PagedCache
+from shardline_shard.layers.context import Context
 from shardline_shard.layers.linear import ColumnLinear, RowLinear
 from shardline_shard.layers.norm import HeadNorm
-from shardline_shard.layers.rank import Rank
 from shardline_shard.weights.partitions import Heads
 
 
 @dataclass
 class Attention:
-    rank: Rank
+    context: Context
     heads: Heads
     qkv: ColumnLinear
     out: RowLinear
@@ -27,17 +27,22 @@ class Attention:
     def __post_init__(self) -> None:
         if self.window is not None and self.window < 1:
             raise StartError(f"the config's sliding_window is {self.window}; it must be positive")
-        self._attended = self.rank.buffer("attended", len(self.heads.queries))
+        self._attended = self.context.workspace.activated(len(self.heads.queries))
 
-    def __call__(self, x: Tensor, batch: Batch, cache: Tensor) -> Tensor:
-        kernels, attended = self.rank.kernels, self._attended[: len(x)]
+    @property
+    def cache_spec(self) -> PagedCache:
+        size = self.heads.size
+        return PagedCache(KeysAndValues(len(self.heads.kv) // size, size), self.window)
+
+    def __call__(self, x: Tensor, cache: Cache) -> Tensor:
+        kernels, attended = self.context.rank.kernels, self._attended[: len(x)]
         q, k, v = self.qkv(x)
         if self.norms:
             self.norms[0](q)
             self.norms[1](k)
-        kernels.rotate_and_cache(q, k, v, self.rope, batch, cache)
+        kernels.rotate_and_cache(q, k, v, self.rope, cache.batch, cache.data)
         scale = self.scale or self.heads.size**-0.5
         kernels.paged_attention(
-            q, cache, batch, scale, attended, window=self.window, softcap=self.softcap
+            q, cache.data, cache.batch, scale, attended, window=self.window, softcap=self.softcap
         )
         return self.out(attended)

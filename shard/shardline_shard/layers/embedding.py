@@ -3,24 +3,31 @@
 from torch import Tensor
 
 from shardline_shard.errors import StartError
+from shardline_shard.layers.context import Context
 from shardline_shard.layers.lora import EmbeddingLora, Lora
-from shardline_shard.layers.rank import Rank
 from shardline_shard.weights.partitions import Slice, split_padded, whole
 
 
 class Embedding:
     def __init__(
-        self, rank: Rank, name: str, entries: int, width: int, scale: float = 1, offset: int = 0
+        self,
+        context: Context,
+        name: str,
+        entries: int,
+        width: int,
+        scale: float = 1,
+        offset: int = 0,
     ) -> None:
         """Id 0 stands at entry `offset`."""
-        self._rank, self._scale = rank, scale
+        rank = self._rank = context.rank
+        self._scale = scale
         self.partition = split_padded(entries, rank.index, rank.size)
-        self.table = rank.matrix([Slice(name, self.partition, whole(width))])
-        if self.table.block:
+        self.table = context.weights.matrix([Slice(name, self.partition, whole(width))])
+        if self.table.format.block:
             raise StartError(f"{name}.weight is FP8, which is not supported for an embedding")
         self._first_id = self.partition.start - offset
-        self._lora = EmbeddingLora(rank, Slice(name, whole(width), self.partition))
-        self._out = rank.buffer(name, width)
+        self._lora = EmbeddingLora(context, Slice(name, whole(width), self.partition))
+        self._out = context.workspace.private(width)
 
     def __call__(self, ids: Tensor) -> Tensor:
         out = self.partial(ids)
@@ -39,16 +46,17 @@ class Output:
     """From hidden states to logits."""
 
     def __init__(
-        self, rank: Rank, name: str, tokens: Embedding, tied: bool, softcap: float | None
+        self, context: Context, name: str, tokens: Embedding, tied: bool, softcap: float | None
     ) -> None:
-        self._rank, self._softcap, self.partition = rank, softcap, tokens.partition
+        rank = self._rank = context.rank
+        self._softcap, self.partition = softcap, tokens.partition
         self.width = tokens.table.inputs
         pieces = [Slice(name, self.partition, whole(self.width))]
-        self._table = tokens.table if tied else rank.matrix(pieces)
-        self._lora = Lora(rank, pieces, "output")
+        self._table = tokens.table if tied else context.weights.matrix(pieces)
+        self._lora = Lora(context, pieces, "output")
         padded = len(split_padded(self.partition.total, 0, rank.size))
-        self._own = rank.logit_buffer(padded)
-        self._all = rank.logit_buffer(padded * rank.size if rank.size > 1 else 0)
+        self._own = context.workspace.logits(padded)
+        self._all = context.workspace.logits(padded * rank.size if rank.size > 1 else 0)
 
     def own_logits(self, hidden: Tensor) -> Tensor:
         out = self.last_logits(len(hidden), of_all_ranks=False)
@@ -73,7 +81,7 @@ class Output:
 
 
 def ends(
-    rank: Rank,
+    context: Context,
     names: tuple[str, str],
     entries: int,
     width: int,
@@ -82,7 +90,7 @@ def ends(
     softcap: float | None = None,
 ) -> tuple[Embedding, Output]:
     """`names` are those of the tokens' table and of the head."""
-    partition = split_padded(entries, rank.index, rank.size)
-    tied = tied and rank.checkpoint.tie(*(Slice(name, partition, whole(width)) for name in names))
-    tokens = Embedding(rank, names[0], entries, width, scale)
-    return tokens, Output(rank, names[1], tokens, tied, softcap)
+    partition = split_padded(entries, context.rank.index, context.rank.size)
+    tied = tied and context.weights.tie(*(Slice(name, partition, whole(width)) for name in names))
+    tokens = Embedding(context, names[0], entries, width, scale)
+    return tokens, Output(context, names[1], tokens, tied, softcap)

@@ -2,20 +2,19 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from shardline_shard.errors import StartError
+from shardline_shard.layers.context import Context
 from shardline_shard.layers.linear import ColumnLinear
 from shardline_shard.layers.mlp import activation_named
-from shardline_shard.layers.rank import Rank
 from shardline_shard.weights.partitions import Slice, split_aligned, whole
 
 
 class Experts:
     def __init__(
         self,
-        rank: Rank,
+        context: Context,
         name: str,
         projections: Sequence[str],
         hidden: int,
@@ -29,35 +28,29 @@ class Experts:
         """`projections` are what each expert calls its gate, up and down."""
         if not 0 < active <= count:
             raise StartError(f"num_experts_per_tok is {active}, and there are {count} experts")
+        rank = context.rank
         self._kernels, self._activation = rank.kernels, activation_named(activation)
         self._active, self._normalize = active, normalize
         partition, width = split_aligned(inner, rank.index, rank.size), whole(hidden)
         *gate_up, down = projections
         experts = [f"{name}.experts.{index}" for index in range(count)]
 
-        self._router = ColumnLinear(rank, [(f"{name}.gate", whole(count))], hidden, bias=False)
-        self._up = rank.matrix(
+        self._router = ColumnLinear(context, [(f"{name}.gate", whole(count))], hidden, bias=False)
+        self._up = context.weights.matrix(
             *([Slice(f"{e}.{p}", partition, width) for p in gate_up] for e in experts)
         )
-        self._down = rank.matrix(*([Slice(f"{e}.{down}", width, partition)] for e in experts))
+        self._down = context.weights.matrix(
+            *([Slice(f"{e}.{down}", width, partition)] for e in experts)
+        )
 
-        self._groups = rank.groups("expert", count, per_token=active)
-        self._choices = rank.buffer("expert choices", active, dtype=torch.int32)
-        self._topk_weights = rank.buffer("expert shares", active, dtype=torch.float32)
-        self._projected = rank.buffer("expert projections", 2 * len(partition), active)
-        self._activated = rank.buffer("expert activations", len(partition), active)
-        self._results = rank.buffer("expert results", hidden, active)
-        self._out = rank.buffer("partial", hidden)
+        self._buffers = context.workspace.experts(count, active, len(partition), hidden)
+        self._out = context.workspace.partial(hidden)
 
     def __call__(self, x: Tensor) -> Tensor:
-        kernels, tokens, slots = self._kernels, len(x), len(x) * self._active
-        choices, topk_weights, groups = (
-            self._choices[:tokens],
-            self._topk_weights[:tokens],
-            self._groups.of(slots),
-        )
-        projected, activated = self._projected[:slots], self._activated[:slots]
-        results, out = self._results[:slots], self._out[:tokens]
+        kernels, room, tokens, slots = self._kernels, self._buffers, len(x), len(x) * self._active
+        choices, topk_weights = room.choices[:tokens], room.topk_weights[:tokens]
+        projected, activated = room.projected[:slots], room.activated[:slots]
+        groups, results, out = room.groups.of(slots), room.results[:slots], self._out[:tokens]
         gate, up = projected.split_with_sizes([activated.shape[1]] * 2, dim=1)
 
         kernels.topk_softmax(self._router(x)[0], self._normalize, choices, topk_weights)

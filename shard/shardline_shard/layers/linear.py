@@ -7,45 +7,55 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from shardline_shard.layers.context import Context
 from shardline_shard.layers.lora import Lora
-from shardline_shard.layers.rank import Rank
 from shardline_shard.weights.partitions import Partition, Slice, whole
 
 Part = tuple[str, *tuple[Partition, ...]]
 """A stored projection's name, and the stretches of its outputs that make up one result."""
 
 
-class ColumnLinear:
-    """This rank's outputs of several projections of one input, as a single matmul."""
+class _Linear:
+    def __init__(self, context: Context, pieces: Sequence[Slice], bias: bool, out: Tensor) -> None:
+        self._kernels, self._out = context.rank.kernels, out
+        self._weight, self._lora = context.weights.matrix(pieces), Lora(context, pieces)
+        biases = [(f"{piece.name}.bias", piece.outputs) for piece in pieces]
+        self._bias = context.weights.vector(*biases) if bias else None
 
-    def __init__(
-        self, rank: Rank, parts: Sequence[Part], inputs: int, bias: bool, transposed: bool = False
-    ) -> None:
-        pieces = [
-            Slice(p[0], partition, whole(inputs), transposed) for p in parts for partition in p[1:]
-        ]
-        self._kernels, self._weight, self._lora = (
-            rank.kernels,
-            rank.matrix(pieces),
-            Lora(rank, pieces),
-        )
-        self._bias = rank.vector(*((f"{c.name}.bias", c.outputs) for c in pieces)) if bias else None
-        self.widths = [sum(map(len, part[1:])) for part in parts]
-        self._out = rank.buffer("projections", sum(self.widths))
-
-    def __call__(self, x: Tensor) -> tuple[Tensor, ...]:
+    def _project(self, x: Tensor) -> Tensor:
         out = self._out[: len(x)]
         self._kernels.linear(x, self._weight, self._bias, out)
         self._lora(x, out)
-        return out.split_with_sizes(self.widths, dim=1)
+        return out
 
 
-class RowLinear:
+class ColumnLinear(_Linear):
+    """This rank's outputs of several projections of one input, as a single matmul."""
+
+    def __init__(
+        self,
+        context: Context,
+        parts: Sequence[Part],
+        inputs: int,
+        bias: bool,
+        transposed: bool = False,
+    ) -> None:
+        pieces = [
+            Slice(p[0], outputs, whole(inputs), transposed) for p in parts for outputs in p[1:]
+        ]
+        self._widths = [sum(map(len, part[1:])) for part in parts]
+        super().__init__(context, pieces, bias, context.workspace.projected(sum(self._widths)))
+
+    def __call__(self, x: Tensor) -> tuple[Tensor, ...]:
+        return self._project(x).split_with_sizes(self._widths, dim=1)
+
+
+class RowLinear(_Linear):
     """A projection of inputs that are split over the ranks. It gives this rank's term of a sum."""
 
     def __init__(
         self,
-        rank: Rank,
+        context: Context,
         name: str,
         inputs: Partition,
         outputs: int,
@@ -53,18 +63,9 @@ class RowLinear:
         transposed: bool = False,
     ) -> None:
         pieces = [Slice(name, whole(outputs), inputs, transposed)]
-        self._kernels, self._weight, self._lora = (
-            rank.kernels,
-            rank.matrix(pieces),
-            Lora(rank, pieces),
-        )
-        self._bias = rank.vector((f"{name}.bias", whole(outputs))) if bias else None
-        if rank.index != 0:
+        super().__init__(context, pieces, bias, context.workspace.partial(outputs))
+        if context.rank.index != 0:
             self._bias = None  # or the sum would hold it once for each rank
-        self._out = rank.buffer("partial", outputs)
 
     def __call__(self, x: Tensor) -> Tensor:
-        out = self._out[: len(x)]
-        self._kernels.linear(x, self._weight, self._bias, out)
-        self._lora(x, out)
-        return out
+        return self._project(x)

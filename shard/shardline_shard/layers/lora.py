@@ -5,95 +5,113 @@ own. Narrower adapters are padded with zeros, which change no bit of a sum.
 """
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 import torch
 from torch import Tensor
 
-from shardline_kernels import Groups, Matrix
-from shardline_shard.layers.rank import Rank
+from shardline_kernels import Format, Matrix
+from shardline_shard.errors import StartError
+from shardline_shard.layers.context import Context
 from shardline_shard.weights.adapters import Role
+from shardline_shard.weights.loader import Source
 from shardline_shard.weights.partitions import Slice
 
 _ALIGNMENT = 16  # of the inner width, for a GPU's sake
 
 
-def choose_adapters(rank: Rank, choices: Tensor) -> None:
-    """Says whose each row is in the matmuls that follow: an adapter's index, or -1."""
-    rank.kernels.group(choices, _groups(rank).of(len(choices)))
+class _Factors:
+    """Two stacks of factors, with the inner width that the widest adapter needs."""
+
+    def __init__(self, context: Context, pieces: Sequence[Slice], width: int) -> None:
+        self._kernels, self._pieces = context.rank.kernels, pieces
+        self._format, self._count = Format(context.rank.dtype), len(context.weights.source.adapters)
+        self._width = width + -width % _ALIGNMENT
+        self._outputs = [0, *accumulate(len(piece.outputs) for piece in pieces)]
+        if self._width:
+            self._up = context.weights.allocate(
+                self._count, self._outputs[-1], self._width, self._format
+            )
+            self._groups = context.workspace.adapter_groups(self._count)
+            self._low = context.workspace.low_rank(self._width)
+
+    def _add_up(self, low: Tensor, out: Tensor) -> None:
+        self._kernels.grouped_linear(low, self._up, self._groups.of(len(low)), out, accumulate=True)
+
+    def _fill(self, matrix: Matrix, index: int, blocks: list[tuple[int, int, Tensor]]) -> None:
+        """Each block has its first row and column, and the rest of the weight is zero."""
+        weight = torch.zeros(matrix.outputs, matrix.inputs, dtype=self._format.dtype)
+        for row, column, block in blocks:
+            weight[row : row + len(block), column : column + block.shape[1]] = block
+        self._kernels.fill(matrix, index, 0, weight, None)
+
+    def _check_room(self, source: Source, width: int) -> None:
+        if width > self._width or len(source.adapters) > self._count:
+            raise StartError(f"the adapters need more room at {self._pieces[0].name} than it has")
 
 
-class Lora:
+class Lora(_Factors):
     """For the slices of one fused matmul. Their factors stand side by side in one pair."""
 
-    def __init__(self, rank: Rank, pieces: Sequence[Slice], role: Role = "projection") -> None:
-        self._rank, self._groups = rank, _groups(rank)
-        downs, ups = [], []
-        for adapter in rank.adapters:
-            down, blocks, columns = torch.empty(0, len(pieces[0].inputs)), [], {}
-            for piece in pieces:
-                factors = adapter.factors(piece, rank.checkpoint, role)
-                if factors and piece.name not in columns:  # Slices of one tensor share it.
-                    columns[piece.name], down = len(down), torch.cat([down, factors[0]])
-                up = factors[1] if factors else torch.empty(len(piece.outputs), 0)
-                blocks.append((columns.get(piece.name, 0), up))
-            downs.append(down)
-            ups.append(blocks)
-        self._width = _aligned(max(map(len, downs), default=0))
+    def __init__(
+        self, context: Context, pieces: Sequence[Slice], role: Role = "projection"
+    ) -> None:
+        weights, names, self._role = context.weights, {piece.name for piece in pieces}, role
+        widths = [sum(each.width(name, role) for name in names) for each in weights.source.adapters]
+        super().__init__(context, pieces, max(widths, default=0))
         if self._width:
-            self._down = _stack(
-                rank, [[(0, down)] for down in downs], self._width, downs[0].shape[1]
-            )
-            self._up = _stack(rank, ups, sum(len(piece.outputs) for piece in pieces), self._width)
-            self._low = rank.buffer("low rank", self._width)
+            inputs = len(pieces[0].inputs)
+            self._down = weights.allocate(self._count, self._width, inputs, self._format)
+        weights.on_fill(self._read)
 
     def __call__(self, x: Tensor, out: Tensor) -> None:
         if self._width:
-            low, groups = self._low[: len(x)], self._groups.of(len(x))
-            self._rank.kernels.grouped_linear(x, self._down, groups, low)
-            self._rank.kernels.grouped_linear(low, self._up, groups, out, accumulate=True)
+            low = self._low[: len(x)]
+            self._kernels.grouped_linear(x, self._down, self._groups.of(len(x)), low)
+            self._add_up(low, out)
+
+    def _read(self, source: Source) -> None:
+        for index, adapter in enumerate(source.adapters):
+            downs, ups, columns, width = [], [], dict[str, int](), 0
+            for piece, first in zip(self._pieces, self._outputs, strict=False):
+                if factors := adapter.factors(piece, source.checkpoint, self._role):
+                    if piece.name not in columns:  # Slices of one tensor share its first factor.
+                        downs.append((width, 0, factors[0]))
+                        columns[piece.name], width = width, width + len(factors[0])
+                    ups.append((first, columns[piece.name], factors[1]))
+            self._check_room(source, width)
+            if self._width:
+                self._fill(self._down, index, downs)
+                self._fill(self._up, index, ups)
 
 
-class EmbeddingLora:
+class EmbeddingLora(_Factors):
     """One table holds every adapter's first factor, and each second factor picks out its own."""
 
-    def __init__(self, rank: Rank, piece: Slice) -> None:
-        self._rank, self._groups = rank, _groups(rank)
-        table, ups = torch.empty(len(piece.inputs), 0), []
-        for adapter in rank.adapters:
-            factors = adapter.factors(piece, rank.checkpoint, "embedding")
-            ups.append([(table.shape[1], factors[1])] if factors else [])
-            table = torch.cat([table, factors[0].T], dim=1) if factors else table
-        self._width = _aligned(table.shape[1])
+    def __init__(self, context: Context, piece: Slice) -> None:
+        weights = context.weights
+        width = sum(adapter.width(piece.name, "embedding") for adapter in weights.source.adapters)
+        super().__init__(context, [piece], width)
         if self._width:
-            self._table = _stack(rank, [[(0, table)]], len(table), self._width)
-            self._up = _stack(rank, ups, len(piece.outputs), self._width)
-            self._low = rank.buffer("low rank", self._width)
+            self._table = weights.allocate(1, len(piece.inputs), self._width, self._format)
+        weights.on_fill(self._read)
 
     def __call__(self, ids: Tensor, first_id: int, scale: float, out: Tensor) -> None:
         if self._width:
-            low, groups = self._low[: len(ids)], self._groups.of(len(ids))
-            self._rank.kernels.embed(ids, self._table, first_id, low, scale)
-            self._rank.kernels.grouped_linear(low, self._up, groups, out, accumulate=True)
+            low = self._low[: len(ids)]
+            self._kernels.embed(ids, self._table, first_id, low, scale)
+            self._add_up(low, out)
 
-
-def _groups(rank: Rank) -> Groups:
-    return rank.groups("adapter", len(rank.adapters))
-
-
-def _aligned(width: int) -> int:
-    return width + -width % _ALIGNMENT
-
-
-def _stack(
-    rank: Rank, weights: list[list[tuple[int, Tensor]]], outputs: int, inputs: int
-) -> Matrix:
-    """Each weight is some blocks, one below another, each at its own first column."""
-    matrix = rank.kernels.new_matrix(len(weights), outputs, inputs, rank.dtype, rank.place)
-    for index, blocks in enumerate(weights):
-        first = 0
-        for column, block in blocks:
-            rows = torch.zeros(len(block), inputs, dtype=rank.dtype)
-            rows[:, column : column + block.shape[1]] = block
-            rank.kernels.fill(matrix, index, first, rows, None)
-            first += len(rows)
-    return matrix
+    def _read(self, source: Source) -> None:
+        downs, ups, width = [], [], 0
+        for adapter in source.adapters:
+            factors = adapter.factors(self._pieces[0], source.checkpoint, "embedding")
+            ups.append([(0, width, factors[1])] if factors else [])
+            if factors:
+                downs.append((0, width, factors[0].T))
+                width += len(factors[0])
+        self._check_room(source, width)
+        if self._width:
+            self._fill(self._table, 0, downs)
+            for index, blocks in enumerate(ups):
+                self._fill(self._up, index, blocks)

@@ -6,8 +6,8 @@ from torch import Tensor
 
 from shardline_kernels import Activation
 from shardline_shard.errors import StartError
+from shardline_shard.layers.context import Context
 from shardline_shard.layers.linear import ColumnLinear, RowLinear
-from shardline_shard.layers.rank import Rank
 from shardline_shard.weights.partitions import split_aligned
 
 _ACTIVATIONS: dict[str, Activation] = {
@@ -29,7 +29,7 @@ def activation_named(name: str) -> Activation:
 class MLP:
     def __init__(
         self,
-        rank: Rank,
+        context: Context,
         names: Sequence[str],
         hidden: int,
         inner: int,
@@ -38,14 +38,14 @@ class MLP:
         transposed: bool = False,
     ) -> None:
         """`names` are those of the gate, if it has one, then of the up and down projections."""
-        *gate_up, down = names
+        rank, (*gate_up, down) = context.rank, names
         partition = split_aligned(inner, rank.index, rank.size)
         self._kernels, self._activation = rank.kernels, activation_named(activation)
         self._up = ColumnLinear(
-            rank, [(name, partition) for name in gate_up], hidden, bias, transposed
+            context, [(name, partition) for name in gate_up], hidden, bias, transposed
         )
-        self._down = RowLinear(rank, down, partition, hidden, bias, transposed)
-        self._activated = rank.buffer("activated", len(partition))
+        self._down = RowLinear(context, down, partition, hidden, bias, transposed)
+        self._activated = context.workspace.activated(len(partition))
 
     def __call__(self, x: Tensor) -> Tensor:
         activated = self._activated[: len(x)]

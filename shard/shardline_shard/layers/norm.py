@@ -2,24 +2,21 @@
 
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
-from shardline_shard.layers.rank import Rank
+from shardline_shard.layers.context import Context
 from shardline_shard.weights.partitions import whole
 
 Norm = Callable[[Tensor, Tensor | None], Tensor]
 
 
 class RMSNorm:
-    def __init__(self, rank: Rank, name: str, width: int, eps: float, offset: float = 0) -> None:
-        """`offset` is added to the stored gains, in float32: 16 bits would round them away."""
-        self._rank, self._eps = rank, eps
-        dtype = torch.float32 if offset else None
-        self._weight = rank.vector((f"{name}.weight", whole(width)), dtype=dtype)
-        if offset and not self._weight.is_meta:  # where adding would import torch's compiler
-            self._weight += offset
-        self._out = rank.buffer("normed", width)
+    def __init__(
+        self, context: Context, name: str, width: int, eps: float, offset: float = 0
+    ) -> None:
+        self._rank, self._eps = context.rank, eps
+        self._weight = context.weights.vector((f"{name}.weight", whole(width)), offset=offset)
+        self._out = context.workspace.normed(width)
 
     def __call__(self, residual: Tensor, partial: Tensor | None) -> Tensor:
         rank, out = self._rank, self._out[: len(residual)]
@@ -34,12 +31,12 @@ class RMSNorm:
 
 class LayerNorm:
     def __init__(
-        self, rank: Rank, name: str, width: int, eps: float, in_place: bool = False
+        self, context: Context, name: str, width: int, eps: float, in_place: bool = False
     ) -> None:
-        self._rank, self._eps = rank, eps
-        self._weight = rank.vector((f"{name}.weight", whole(width)))
-        self._bias = rank.vector((f"{name}.bias", whole(width)))
-        self._out = None if in_place else rank.buffer("normed", width)
+        self._rank, self._eps = context.rank, eps
+        self._weight = context.weights.vector((f"{name}.weight", whole(width)))
+        self._bias = context.weights.vector((f"{name}.bias", whole(width)))
+        self._out = None if in_place else context.workspace.normed(width)
 
     def __call__(self, residual: Tensor, partial: Tensor | None) -> Tensor:
         out = residual if self._out is None else self._out[: len(residual)]
@@ -52,8 +49,8 @@ class LayerNorm:
 class NoNorm:
     """The sum alone."""
 
-    def __init__(self, rank: Rank) -> None:
-        self._rank = rank
+    def __init__(self, context: Context) -> None:
+        self._rank = context.rank
 
     def __call__(self, residual: Tensor, partial: Tensor | None) -> Tensor:
         if partial is not None:
@@ -65,9 +62,9 @@ class NoNorm:
 class HeadNorm:
     """An RMS norm of each head by itself, in place."""
 
-    def __init__(self, rank: Rank, name: str, head_size: int, eps: float) -> None:
-        self._kernels, self._eps = rank.kernels, eps
-        self._weight = rank.vector((f"{name}.weight", whole(head_size)))
+    def __init__(self, context: Context, name: str, head_size: int, eps: float) -> None:
+        self._kernels, self._eps = context.rank.kernels, eps
+        self._weight = context.weights.vector((f"{name}.weight", whole(head_size)))
 
     def __call__(self, x: Tensor) -> None:
         self._kernels.norm_heads(x, self._weight, self._eps)

@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from shardline_kernels import Batch
 from shardline_shard.errors import StartError
 from shardline_shard.layers.attention import Attention
 from shardline_shard.layers.block import Block
+from shardline_shard.layers.caches import Cache
+from shardline_shard.layers.context import Rank
 from shardline_shard.layers.embedding import Embedding, Output, ends
 from shardline_shard.layers.mlp import MLP
 from shardline_shard.layers.norm import RMSNorm
-from shardline_shard.layers.rank import Rank
 from shardline_shard.models.llama import GATED, Llama, window_by_layer_type
 
 
@@ -22,8 +22,8 @@ class Sandwich(Block):
     mlp_result_norm: RMSNorm
     rank: Rank
 
-    def __call__(self, residual: Tensor, _: Tensor | None, batch: Batch, cache: Tensor) -> None:
-        partial = self.attention(self.attention_norm(residual, None), batch, cache)
+    def __call__(self, residual: Tensor, _: Tensor | None, cache: Cache) -> None:
+        partial = self.attention(self.attention_norm(residual, None), cache)
         self._add(residual, partial, self.attention_result_norm)
         self._add(residual, self.mlp(self.mlp_norm(residual, None)), self.mlp_result_norm)
 
@@ -34,10 +34,12 @@ class Sandwich(Block):
 
 class Gemma2(Llama):
     def ends(self) -> tuple[Embedding, Output]:
-        config, rank = self.config, self.rank
-        scale = torch.tensor(self.width**0.5, dtype=rank.dtype).item()  # rounded as in training
+        config, context = self.config, self.context
+        scale = torch.tensor(
+            self.width**0.5, dtype=self.rank.dtype
+        ).item()  # rounded as in training
         tied, cap = config.tie_word_embeddings, config.final_logit_softcapping
-        return ends(rank, self.end_names, config.vocab_size, self.width, tied, scale, cap)
+        return ends(context, self.end_names, config.vocab_size, self.width, tied, scale, cap)
 
     def layer(self, name: str, index: int) -> Block:
         return Sandwich(
@@ -61,7 +63,9 @@ class Gemma2(Llama):
 
     def mlp(self, layer: str, index: int) -> MLP:
         config, names = self.config, [f"{layer}.mlp.{part}" for part in GATED]
-        return MLP(self.rank, names, self.width, config.intermediate_size, config.hidden_activation)
+        return MLP(
+            self.context, names, self.width, config.intermediate_size, config.hidden_activation
+        )
 
     def rms_norm(self, name: str) -> RMSNorm:
-        return RMSNorm(self.rank, name, self.width, self.config.rms_norm_eps, offset=1)
+        return RMSNorm(self.context, name, self.width, self.config.rms_norm_eps, offset=1)

@@ -6,12 +6,11 @@ from types import SimpleNamespace
 
 from torch import Tensor
 
-from shardline_kernels import Batch
 from shardline_shard.layers.block import Block
+from shardline_shard.layers.caches import Cache
+from shardline_shard.layers.context import Context
 from shardline_shard.layers.embedding import Output
 from shardline_shard.layers.norm import Norm
-from shardline_shard.layers.rank import Rank
-from shardline_shard.weights.partitions import Heads
 
 Config = SimpleNamespace
 """A transformers config, as the router resolved it: every default is filled in."""
@@ -22,22 +21,28 @@ class Model(ABC):
     ignorable = ""  # a pattern for tensors that it may hold to no purpose
 
     width: int  # of the residual
-    heads: Heads
     layers: Sequence[Block]
     norm: Norm
     output: Output
 
-    @abstractmethod
-    def __init__(self, config: Config, rank: Rank) -> None:
-        """Reads the rank's partition of the weights."""
+    def __init__(self, config: Config, context: Context) -> None:
+        """A family goes on to allocate the rank's weights, which are filled later."""
+        self.config, self.context, self.rank = config, context, context.rank
+        adapters = len(context.weights.source.adapters)
+        self._adapter_groups = context.workspace.adapter_groups(adapters) if adapters else None
 
     @abstractmethod
     def embed(self, ids: Tensor, positions: Tensor) -> tuple[Tensor, Tensor | None]:
         """The residual, and this rank's term of anything still to be added to it."""
 
-    def __call__(self, ids: Tensor, batch: Batch, caches: list[Tensor]) -> Tensor:
+    def choose_adapters(self, choices: Tensor) -> None:
+        """Says whose each row is in the matmuls that follow: an adapter's index, or -1."""
+        if self._adapter_groups:
+            self.rank.kernels.group(choices, self._adapter_groups.of(len(choices)))
+
+    def __call__(self, ids: Tensor, positions: Tensor, caches: list[Cache]) -> Tensor:
         """Each token's last hidden state. It calls nothing but kernels, so it can be recorded."""
-        residual, partial = self.embed(ids, batch.positions)
+        residual, partial = self.embed(ids, positions)
         for layer, cache in zip(self.layers, caches, strict=True):
-            partial = layer(residual, partial, batch, cache)
+            partial = layer(residual, partial, cache)
         return self.norm(residual, partial)

@@ -17,11 +17,11 @@ class InternLM2(Llama):
             self.rms_norm(f"{name}.attention_norm"),
             self.attention(f"{name}.attention", index),
             self.rms_norm(f"{name}.ffn_norm"),
-            MLP(self.rank, names, self.width, config.intermediate_size, config.hidden_act),
+            MLP(self.context, names, self.width, config.intermediate_size, config.hidden_act),
         )
 
     def attention(self, name: str, index: int) -> Attention:
-        rank, heads, bias = self.rank, self.heads, self.config.bias
+        context, heads, bias = self.context, self.heads, self.config.bias
         count = self.config.num_key_value_heads
         queries = heads.queries.total // count
         stride = queries + 2 * heads.size
@@ -33,6 +33,6 @@ class InternLM2(Llama):
             return f"{name}.wqkv", *(p.in_block(head, count) for head, p in enumerate(moved))
 
         parts = part(heads.queries, 0), part(heads.kv, queries), part(heads.kv, stride - heads.size)
-        qkv = ColumnLinear(rank, parts, self.width, bias)
-        out = RowLinear(rank, f"{name}.wo", heads.queries, self.width, bias)
-        return Attention(rank, heads, qkv, out, self.rope)
+        qkv = ColumnLinear(context, parts, self.width, bias)
+        out = RowLinear(context, f"{name}.wo", heads.queries, self.width, bias)
+        return Attention(context, heads, qkv, out, self.rope)

@@ -5,11 +5,11 @@ from torch import Tensor
 from shardline_shard.errors import StartError
 from shardline_shard.layers.attention import Attention
 from shardline_shard.layers.block import Block, Feed
+from shardline_shard.layers.context import Context
 from shardline_shard.layers.embedding import Embedding, Output, ends
 from shardline_shard.layers.linear import ColumnLinear, RowLinear
 from shardline_shard.layers.mlp import MLP
 from shardline_shard.layers.norm import RMSNorm
-from shardline_shard.layers.rank import Rank
 from shardline_shard.layers.rope import rope_table
 from shardline_shard.models.interface import Config, Model
 from shardline_shard.weights.partitions import split_heads
@@ -21,13 +21,17 @@ class Llama(Model):
     ignorable = r".*rotary_emb\.inv_freq"
     end_names = "embed_tokens", "lm_head"
 
-    def __init__(self, config: Config, rank: Rank) -> None:
-        self.config, self.rank, self.width = config, rank, config.hidden_size
+    def __init__(self, config: Config, context: Context) -> None:
+        super().__init__(config, context)
+        rank, self.width = context.rank, config.hidden_size
         queries, kv = config.num_attention_heads, config.num_key_value_heads
         head_size = getattr(config, "head_dim", None) or self.width // queries
         self.heads = split_heads(queries, kv, head_size, rank.index, rank.size)
         self.rope = rope_table(
-            config.rope_parameters, head_size, rank.sequence_tokens, config.max_position_embeddings
+            config.rope_parameters,
+            head_size,
+            context.sequence_tokens,
+            config.max_position_embeddings,
         ).to(rank.place)
 
         self.tokens, self.output = self.ends()
@@ -39,7 +43,7 @@ class Llama(Model):
 
     def ends(self) -> tuple[Embedding, Output]:
         entries, tied = self.config.vocab_size, self.config.tie_word_embeddings
-        return ends(self.rank, self.end_names, entries, self.width, tied)
+        return ends(self.context, self.end_names, entries, self.width, tied)
 
     def layer(self, name: str, index: int) -> Block:
         return Block(
@@ -50,13 +54,13 @@ class Llama(Model):
         )
 
     def attention(self, name: str, index: int) -> Attention:
-        rank, heads = self.rank, self.heads
+        context, heads = self.context, self.heads
         qkv_bias, out_bias = self.attention_biases()
         partitions = {"q_proj": heads.queries, "k_proj": heads.kv, "v_proj": heads.kv}
         parts = [(f"{name}.{part}", partition) for part, partition in partitions.items()]
-        qkv = ColumnLinear(rank, parts, self.width, qkv_bias)
-        out = RowLinear(rank, f"{name}.o_proj", heads.queries, self.width, out_bias)
-        return Attention(rank, heads, qkv, out, self.rope, window=self.window(index))
+        qkv = ColumnLinear(context, parts, self.width, qkv_bias)
+        out = RowLinear(context, f"{name}.o_proj", heads.queries, self.width, out_bias)
+        return Attention(context, heads, qkv, out, self.rope, window=self.window(index))
 
     def attention_biases(self) -> tuple[bool, bool]:
         """Whether q, k and v have them, and whether the output does."""
@@ -68,10 +72,12 @@ class Llama(Model):
     def mlp(self, layer: str, index: int) -> Feed:
         config, names = self.config, [f"{layer}.mlp.{part}" for part in GATED]
         bias = getattr(config, "mlp_bias", False)
-        return MLP(self.rank, names, self.width, config.intermediate_size, config.hidden_act, bias)
+        return MLP(
+            self.context, names, self.width, config.intermediate_size, config.hidden_act, bias
+        )
 
     def rms_norm(self, name: str) -> RMSNorm:
-        return RMSNorm(self.rank, name, self.width, self.config.rms_norm_eps)
+        return RMSNorm(self.context, name, self.width, self.config.rms_norm_eps)
 
 
 def window_by_layer_type(config: Config, index: int) -> int | None:

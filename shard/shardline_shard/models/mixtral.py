@@ -8,7 +8,7 @@ class Mixtral(Mistral):
     def mlp(self, layer: str, index: int) -> Experts:
         config = self.config
         return Experts(
-            self.rank,
+            self.context,
             f"{layer}.block_sparse_moe",
             ("w1", "w3", "w2"),
             self.width,

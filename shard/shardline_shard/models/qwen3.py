@@ -12,7 +12,7 @@ from shardline_shard.models.llama import GATED, Llama, window_by_layer_type
 class Qwen3(Llama):
     def attention(self, name: str, index: int) -> Attention:
         q_norm, k_norm = (
-            HeadNorm(self.rank, f"{name}.{part}", self.heads.size, self.config.rms_norm_eps)
+            HeadNorm(self.context, f"{name}.{part}", self.heads.size, self.config.rms_norm_eps)
             for part in ("q_norm", "k_norm")
         )
         return replace(super().attention(name, index), norms=(q_norm, k_norm))
@@ -31,7 +31,7 @@ class Qwen3Moe(Qwen3):
         if not count or index in config.mlp_only_layers or (index + 1) % config.decoder_sparse_step:
             return super().mlp(layer, index)
         return Experts(
-            self.rank,
+            self.context,
             f"{layer}.mlp",
             GATED,
             self.width,

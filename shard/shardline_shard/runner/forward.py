@@ -12,28 +12,28 @@ import numpy as np
 from torch import Tensor
 
 from shardline_kernels import Batch, Chunks, Inputs
-from shardline_protos import PAGE_TOKENS
 from shardline_protos import wire_pb2 as wire
 from shardline_shard.devices.interface import Bucket, Device, Replay
-from shardline_shard.layers.lora import choose_adapters
-from shardline_shard.layers.rank import Rank
+from shardline_shard.layers.caches import Cache
 from shardline_shard.models.interface import Model
+from shardline_shard.runner.caches import CacheLayout
 from shardline_shard.runner.columns import Columns
 from shardline_shard.runner.rows import HostChunks, RowTable
 
 
 class Forward:
     def __init__(
-        self, model: Model, rank: Rank, device: Device, rows: RowTable, capacity: wire.Capacity
+        self,
+        model: Model,
+        layout: CacheLayout,
+        device: Device,
+        rows: RowTable,
+        capacity: wire.Capacity,
     ) -> None:
-        self._model, self._rank, self._device, self._rows = model, rank, device, rows
-        self._caches = [
-            rank.cache(capacity.pages + 1, PAGE_TOKENS, model.heads) for _ in model.layers
-        ]
-        none, spare = np.int32(0), np.int32(rows.spare)
-        self._chunks = Columns(
-            device, capacity.rows + 1, starts=none, rows=spare, positions=none, adapters=none - 1
-        )
+        self._model, self._device, self._rows = model, device, rows
+        self._caches = list(zip(layout.allocate(capacity.pages + 1), layout.tables, strict=True))
+        padding = {"starts": np.int32(0), "rows": np.int32(rows.spare), "adapters": np.int32(-1)}
+        self._chunks = Columns(device, capacity.rows + 1, **padding)
         self._inputs = rows.tokens.new_empty(len(fields(Inputs)), capacity.step_tokens)
         self._buckets = device.buckets(capacity)
         self._replays: dict[Bucket, Replay] = {}
@@ -43,10 +43,7 @@ class Forward:
         sequences, tokens = len(step.rows), int(step.ends[-1])
         starts = np.full(self._rows.spare + 1, tokens)
         starts[:sequences] = step.ends - step.counts
-        adapters = step.options["adapter"]
-        self._chunks.write(
-            starts=starts, rows=step.rows, positions=step.positions, adapters=adapters
-        )
+        self._chunks.write(starts=starts, rows=step.rows, adapters=step.options["adapter"])
         exact = Bucket(tokens, sequences, decode_only=tokens == sequences)
         for bucket, replay in self._replays.items():
             if bucket.holds(exact):
@@ -68,9 +65,12 @@ class Forward:
     def _run(self, bucket: Bucket) -> Tensor:
         chunks = Chunks(**self._chunks.first(bucket.sequences + 1))
         inputs = Inputs(*self._inputs[:, : bucket.tokens])
-        self._rank.kernels.expand_chunks(chunks, self._rows.tokens, inputs)
-        if self._rank.adapters:
-            choose_adapters(self._rank, inputs.adapters)
-        pages = self._rows.pages
-        batch = Batch(inputs.positions, inputs.rows, pages, chunks.starts, bucket.decode_only)
-        return self._model(inputs.ids, batch, self._caches)
+        model, rows = self._model, self._rows
+        model.rank.kernels.expand_chunks(chunks, rows.tokens, rows.lengths, inputs)
+        model.choose_adapters(inputs.adapters)
+        batches = [
+            Batch(inputs.positions, inputs.rows, pages, chunks.starts, bucket.decode_only)
+            for pages in rows.pages
+        ]
+        caches = [Cache(data, batches[table]) for data, table in self._caches]
+        return model(inputs.ids, inputs.positions, caches)

@@ -1,9 +1,12 @@
 """The sequences that a shard has been told of. The router can rebuild all of it."""
 
-from typing import NamedTuple, Self
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from shardline_protos import PAGE_TOKENS
 from shardline_protos import wire_pb2 as wire
@@ -13,7 +16,7 @@ NO_LOGPROBS = -1
 # What an admission says, as a row of an array: a step takes whole columns, with no loop in Python.
 _OPTIONS = np.dtype(
     [
-        ("admitted_tokens", np.int32),
+        ("sent_tokens", np.int32),  # in steps so far; exact until the first draft
         ("prompt_tokens", np.int32),
         ("adapter", np.int32),  # its index, or -1
         ("logprobs", np.int32),
@@ -44,54 +47,69 @@ class HostChunks(NamedTuple):
     """A step's chunks on the host. Each array has an entry for each."""
 
     rows: Array
-    positions: Array  # of its first token
     counts: Array
+    draws: Array
     ends: Array  # where in the step its tokens end
-    options: Array  # of its row
-
-    @classmethod
-    def of(cls, step: wire.Step, table: "RowTable") -> Self:
-        rows, counts = np.array(step.rows, np.int32), np.array(step.counts, np.int32)
-        positions = np.array(step.starts, np.int32)
-        return cls(rows, positions, counts, counts.cumsum(), table.options.take(rows))
+    options: Array  # of its row, as it stood before the step
 
 
 class RowTable:
-    """Each row's tokens and pages, on the device. One spare row and page are there for padding."""
+    """Each row's tokens, length and pages, on the device. A spare row and page are for padding."""
 
     def __init__(self, capacity: wire.Capacity, device: Device) -> None:
         self.spare = capacity.rows
-        rows, length = capacity.rows + 1, capacity.sequence_tokens
-        pages = -(-length // PAGE_TOKENS)
-        # One allocation, so that one launch can write to both tables.
-        self._both = torch.empty(rows * (length + pages), dtype=torch.int32, device=device.place)
-        self.tokens, self.pages = (
-            table.view(rows, -1) for table in self._both.split([rows * length, rows * pages])
-        )
-        self.pages.zero_()
-        self.tokens[self.spare].zero_()
-        self.pages[self.spare].fill_(capacity.pages)
+        rows, length, tables = capacity.rows + 1, capacity.sequence_tokens, len(capacity.windows)
+        shapes = (rows, length), (rows,), (max(tables, 1), rows, -(-length // PAGE_TOKENS))
+        sizes = [*map(math.prod, shapes)]
+        # One allocation, so that one launch can write to all three.
+        self._all = torch.empty(sum(sizes), dtype=torch.int32, device=device.place)
+        self.tokens, self.lengths, self.pages = map(Tensor.view, self._all.split(sizes), shapes)
+        self._all[sizes[0] - length :].zero_()
+        self.pages[:, self.spare].fill_(capacity.pages)
         self.options = np.zeros(capacity.rows, _OPTIONS)
         self.biases: dict[int, Bias] = {}  # of the rows that have any
         self.admissions = 0  # so far
         self._device = device
 
-    def update(self, step: wire.Step) -> None:
-        """One upload and one launch, however many sequences come."""
-        first_page, length, pages = self.tokens.numel(), self.tokens.shape[1], self.pages.shape[1]
-        places, values = [], []
+    def update(self, step: wire.Step) -> HostChunks:
+        """Takes in a step's sequences, pages and drafts, in a few launches however many come."""
+        if step.admissions or step.new_pages:
+            self._all.put_(*self._device.upload(*self._writes(step)))
+        rows, counts, draws = (np.array(x, np.int32) for x in (step.rows, step.counts, step.draws))
+        chunks = HostChunks(rows, counts, draws, counts.cumsum(), self.options.take(rows))
+        self.options["sent_tokens"][rows] += counts
+        if step.draft_token_ids:
+            self._write_drafts(chunks, np.array(step.draft_token_ids, np.int32))
+        return chunks
+
+    def _writes(self, step: wire.Step) -> tuple[list[Array], list[Array]]:
+        """Places in the allocation, and their values."""
+        (rows, length), width = self.tokens.shape, self.pages.shape[2]
+        first_length, first_page = rows * length, rows * (length + 1)
+        runs: list[tuple[int, Sequence[int]]] = []
         for admission in step.admissions:
             self._admit(admission)
-            firsts = admission.row * length, first_page + admission.row * pages
-            for first, run in zip(firsts, (admission.token_ids, admission.pages), strict=True):
-                places.append(np.arange(first, first + len(run)))
-                values.append(np.array(run, np.int32))
+            row = admission.row
+            runs += (
+                (row * length, admission.token_ids),
+                (first_length + row, [admission.cached_tokens]),
+            )
+            for table, run in enumerate(admission.pages):
+                runs.append((first_page + (table * rows + row) * width + run.first, run.pages))
+        places = [np.arange(first, first + len(run)) for first, run in runs]
+        values = [np.array(run, np.int32) for _, run in runs]
         if step.new_pages:
-            rows, indices, new_pages = np.array(step.new_pages, np.int32).reshape(-1, 3).T
-            places.append(first_page + rows.astype(np.int64) * pages + indices)
-            values.append(new_pages)
-        if places:
-            self._both.put_(*self._device.upload(places, values))
+            owners, tables, indices, pages = np.array(step.new_pages, np.int64).reshape(-1, 4).T
+            places.append(first_page + (tables * rows + owners) * width + indices)
+            values.append(pages.astype(np.int32))
+        return places, values
+
+    def _write_drafts(self, chunks: HostChunks, token_ids: Array) -> None:
+        chunk, later = ends_of(np.maximum(chunks.draws - 1, 0))
+        rows = chunks.rows[chunk].astype(np.int64)
+        past_length = rows * self.tokens.shape[1] + chunks.counts[chunk] - 1 - later
+        indices, places, values = self._device.upload(rows, past_length, token_ids)
+        self.tokens.put_(places + self.lengths.take(indices), values)
 
     def _admit(self, admission: wire.Admission) -> None:
         sampling = admission.sampling
@@ -107,7 +125,7 @@ class RowTable:
         penalized = penalties != (1, 0, 0)
         biased = bool(sampling.logit_bias or admission.banned_token_ids)
         self.options[admission.row] = (
-            len(admission.token_ids),
+            admission.cached_tokens,
             admission.prompt_tokens,
             admission.adapter - 1,
             logprobs,
@@ -127,6 +145,12 @@ class RowTable:
         if biased:
             self.biases[admission.row] = _bias(admission)
         self.admissions += 1
+
+
+def ends_of(counts: Array) -> tuple[Array, Array]:
+    """For the last `counts` tokens of each chunk: their chunk, and how many follow each there."""
+    chunk = np.repeat(np.arange(len(counts)), counts)
+    return chunk, counts.cumsum()[chunk] - np.arange(1, len(chunk) + 1)
 
 
 def _bias(admission: wire.Admission) -> Bias:

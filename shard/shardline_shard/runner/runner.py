@@ -4,17 +4,14 @@ import gc
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import numpy as np
-from torch import Tensor
-
 from shardline_protos import wire_pb2 as wire
 from shardline_shard.collectives.interface import Collective
-from shardline_shard.devices.interface import Array, Device
-from shardline_shard.layers.rank import Rank
+from shardline_shard.devices.interface import Device
 from shardline_shard.models.interface import Model
+from shardline_shard.runner.caches import CacheLayout
 from shardline_shard.runner.forward import Forward
-from shardline_shard.runner.rows import HostChunks, RowTable
-from shardline_shard.runner.sampler import Sampler
+from shardline_shard.runner.rows import RowTable
+from shardline_shard.runner.sampler import Sampled, Sampler
 from shardline_shard.runner.scoring import PromptScorer, Scores
 from shardline_shard.runner.stopwatch import Stopwatch
 
@@ -26,34 +23,43 @@ class Launched:
     step: wire.Step
     stopwatch: Stopwatch
     done: Callable[[], bool]
-    samples: Array  # whether each chunk does
-    token_ids: Tensor | None  # with padding
-    scores: list[Scores]
+    prompt_scores: Scores | None
+    sampled: Sampled | None
 
     def result(self) -> wire.StepResult:
         """Only once it is done."""
-        counts = self.samples.view(np.uint8).tolist()
-        token_ids = [] if self.token_ids is None else self.token_ids.tolist()[: sum(counts)]
-        result = wire.StepResult(number=self.step.number, counts=counts, token_ids=token_ids)
-        for scores in self.scores:
-            scores.add_to(result)
+        result = wire.StepResult(number=self.step.number, counts=[0] * len(self.step.rows))
+        if self.prompt_scores:
+            self.prompt_scores.add_to(result)
+        if self.sampled:
+            self.sampled.add_to(result)
         return result
 
 
 class Runner:
     def __init__(
-        self, model: Model, rank: Rank, device: Device, capacity: wire.Capacity, eager: bool
+        self,
+        model: Model,
+        layout: CacheLayout,
+        device: Device,
+        capacity: wire.Capacity,
+        eager: bool,
     ) -> None:
-        self.capacity = capacity
-        digests = [rank.checkpoint.fingerprint, *(a.checkpoint.fingerprint for a in rank.adapters)]
-        types = rank.weight_dtype, rank.dtype, rank.cache_dtype, rank.place.type
-        self.weights = " ".join([*digests, *map(str, types)])
-        self._rank, self._device = rank, device
+        self.model, self.capacity = model, capacity
+        self._rank, self._device = model.rank, device
         self._eager, self._recorded = eager, False
         self._rows = RowTable(capacity, device)
-        self._forward = Forward(model, rank, device, self._rows, capacity)
-        self._sampler = Sampler(rank, device, model.output, self._rows)
-        self._score_prompts = PromptScorer(rank, device, model.output, self._rows.tokens)
+        self._forward = Forward(model, layout, device, self._rows, capacity)
+        self._sampler = Sampler(model, device, self._rows, capacity.draws)
+        self._score_prompts = PromptScorer(model, device, self._rows.tokens)
+        self._types = f"{model.context.weights.matrix_dtype} {model.rank.dtype} {layout.dtype}"
+
+    @property
+    def weights(self) -> list[str]:
+        """Digests of what a page depends on besides tokens: the model, then each adapter."""
+        checkpoint, adapters = self.model.context.weights.source
+        base = f"{checkpoint.fingerprint} {self._types} {self._rank.place.type}"
+        return [base, *(adapter.checkpoint.fingerprint for adapter in adapters)]
 
     @property
     def collective(self) -> Collective:
@@ -78,19 +84,12 @@ class Runner:
     def launch(self, step: wire.Step) -> Launched:
         traced = bool(step.traceparent or step.recorded)
         stopwatch = Stopwatch(self._device, self.collective, traced)
-        self._rows.update(step)
-        chunks = HostChunks.of(step, self._rows)
+        chunks = self._rows.update(step)
         forward = self._forward.prepare(chunks)
         stopwatch.lap()
         hidden = forward()
         stopwatch.lap()
-
-        prompt_scores, output_scores, token_ids = self._score_prompts(hidden, chunks), None, None
-        lengths = chunks.positions + chunks.counts
-        if (samples := lengths >= chunks.options["admitted_tokens"]).any():
-            draws = chunks.ends[samples] - 1, chunks.rows[samples], lengths[samples]
-            token_ids, output_scores = self._sampler(hidden, *draws, step.masks)
-            token_ids = self._device.download(token_ids)
+        prompt_scores = self._score_prompts(hidden, chunks)
+        sampled = self._sampler(hidden, chunks, step.masks)
         stopwatch.lap()
-        scores = [each for each in (prompt_scores, output_scores) if each]
-        return Launched(step, stopwatch, self._device.fence(), samples, token_ids, scores)
+        return Launched(step, stopwatch, self._device.fence(), prompt_scores, sampled)

@@ -13,14 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardline_kernels import Draws
+from shardline_kernels import REJECTED, Draws
+from shardline_protos import wire_pb2 as wire
 from shardline_shard.devices.interface import Array, Device, Replay
-from shardline_shard.layers.embedding import Output
-from shardline_shard.layers.lora import choose_adapters
-from shardline_shard.layers.rank import Rank
+from shardline_shard.models.interface import Model
 from shardline_shard.runner.adjustments import Adjustments
 from shardline_shard.runner.columns import Columns
-from shardline_shard.runner.rows import NO_LOGPROBS, RowTable
+from shardline_shard.runner.rows import NO_LOGPROBS, HostChunks, RowTable, ends_of
 from shardline_shard.runner.scoring import Scores
 
 _ROW_OPTIONS = "seed", "adapter", "temperature", "top_k", "top_p", "min_p"
@@ -31,47 +30,60 @@ class _Shape(NamedTuple):
     all_logits: bool  # or just this rank's, of which only the winner is exchanged
 
 
+class Sampled(NamedTuple):
+    """A step's draws, on their way to the host."""
+
+    chunks: Array  # that each is of
+    token_ids: Tensor  # and then padding
+    scored: Array  # which of the draws asked for scores
+    scores: Scores | None
+
+    def add_to(self, result: wire.StepResult) -> None:
+        """Only once the step is done. `result.counts` is all zeros."""
+        token_ids = self.token_ids.numpy()[: len(self.chunks)]
+        stands = token_ids != REJECTED
+        result.counts[:] = np.bincount(self.chunks[stands], minlength=len(result.counts)).tolist()
+        result.token_ids.extend(token_ids[stands].tolist())
+        if self.scores:
+            self.scores.add_to(result, stands[self.scored])
+
+
 class Sampler:
-    def __init__(self, rank: Rank, device: Device, output: Output, table: RowTable) -> None:
-        self._rank, self._device, self._output, self._table = rank, device, output, table
+    def __init__(self, model: Model, device: Device, table: RowTable, most: int) -> None:
+        """For at most so many draws in a step."""
+        self._model, self._device, self._table = model, device, table
+        self._rank, self._output = model.rank, model.output
         self._adjustments = Adjustments(device, table)
-        most = min(len(table.options), rank.step_tokens)
         self._columns = Columns(
             device,
             most,
             place=np.int64(0),  # of its hidden state in the step
-            slot=np.int64(table.spare * table.tokens.shape[1]),  # of its token in the table
             seed=np.int64(0),
-            position=np.int32(0),
+            row=np.int32(table.spare),
+            later=np.int32(0),  # how many of its sequence's draws follow it
+            position=np.int32(0),  # which only the device knows
             adapter=np.int32(-1),
             temperature=np.float32(0),
             top_k=np.int32(0),
             top_p=np.float32(1),
             min_p=np.float32(0),
         )
-        self._hidden = torch.zeros(most, output.width, dtype=rank.dtype, device=device.place)
+        self._hidden = torch.zeros(
+            most, model.output.width, dtype=model.rank.dtype, device=device.place
+        )
         self._buckets = device.draw_buckets(most)
         self._replays: dict[_Shape, tuple[Replay, Replay]] = {}
 
     def __call__(
-        self,
-        hidden: Tensor,
-        places: Array,
-        rows: Array,
-        positions: Array,
-        masks: Mapping[int, bytes],
-    ) -> tuple[Tensor, Scores | None]:
-        """Draws from `hidden[places]` a token for each row, and writes it there at its position.
-
-        Returns the tokens, perhaps with padding, and the scores of those that asked.
-        """
-        count, options = len(rows), self._table.options.take(rows)
-        self._columns.write(
-            place=places,
-            slot=rows.astype(np.int64) * self._table.tokens.shape[1] + positions,
-            position=positions,
-            **{name: options[name] for name in _ROW_OPTIONS},
-        )
+        self, hidden: Tensor, step: HostChunks, masks: Mapping[int, bytes]
+    ) -> Sampled | None:
+        """Draws the step's tokens, and writes to their rows those that stand."""
+        chunks, later = ends_of(step.draws)
+        if not (count := len(chunks)):
+            return None
+        rows, options = step.rows[chunks], step.options.take(chunks)
+        from_rows = {name: options[name] for name in _ROW_OPTIONS}
+        self._columns.write(place=step.ends[chunks] - 1 - later, row=rows, later=later, **from_rows)
         columns = self._columns.first(count)
         torch.index_select(hidden, 0, columns["place"], out=self._hidden[:count])
 
@@ -86,14 +98,14 @@ class Sampler:
             self._adjustments.apply(logits, rows, columns["position"], masks)
         ids = pick(count)
         if not len(scored):
-            return ids, None
+            return Sampled(chunks, self._device.download(ids), scored, None)
 
         size = logits.shape[1]
         scores = Scores("output", rows[scored], options["logprobs"][scored], size, self._device)
         drawn = ids.index_select(0, indices).clamp_(0, size - 1)
         self._rank.kernels.score(unadjusted, drawn, scores.logprobs, scores.ids)
         scores.download(self._device)
-        return ids, scores
+        return Sampled(chunks, self._device.download(ids), scored, scores)
 
     def record_ahead(self, on_progress: Callable[[], None]) -> None:
         self._columns.write()
@@ -114,8 +126,10 @@ class Sampler:
         return self._replays[_Shape(bucket, shape.all_logits)]
 
     def _find_logits(self, shape: _Shape) -> Tensor:
-        if self._rank.adapters:
-            choose_adapters(self._rank, self._columns.first(shape.draws)["adapter"])
+        columns = self._columns.first(shape.draws)
+        ends = self._table.lengths.index_select(0, columns["row"])
+        torch.sub(ends, columns["later"], out=columns["position"])
+        self._model.choose_adapters(columns["adapter"])
         find = self._output.all_logits if shape.all_logits else self._output.own_logits
         return find(self._hidden[: shape.draws])
 
@@ -123,16 +137,13 @@ class Sampler:
         columns, partition = self._columns.first(shape.draws), self._output.partition
         draws = Draws(**{field.name: columns[field.name] for field in fields(Draws)})
         scores, ids = torch.empty_like(draws.temperature), torch.empty_like(draws.position)
-        logits, first_id = (
-            self._output.last_logits(*shape),
-            0 if shape.all_logits else partition.start,
-        )
+        logits, table = self._output.last_logits(*shape), self._table
+        first_id = 0 if shape.all_logits else partition.start
         self._rank.kernels.sample(logits, first_id, draws, scores, ids)
         if not shape.all_logits:
             ids = self._best_of_ranks(scores, ids)
-        # The next step is already planned, and reads its input here. It must be a valid id even if
-        # no logit was finite, or a collective was cut short and left garbage.
-        self._table.tokens.put_(columns["slot"], ids.clamp(0, partition.total - 1))
+        rows, later = columns["row"], columns["later"]
+        self._rank.kernels.commit(ids, rows, later, partition.total, table.tokens, table.lengths)
         return ids
 
     def _best_of_ranks(self, scores: Tensor, ids: Tensor) -> Tensor:

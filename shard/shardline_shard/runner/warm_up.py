@@ -34,9 +34,13 @@ def warm_up_steps(capacity: wire.Capacity) -> Iterator[wire.Step]:
 
 def _add(step: wire.Step, row: int, start: int, count: int, sampling: Sampling) -> wire.Admission:
     step.rows.append(row)
-    step.starts.append(start)
+    step.draws.append(1)
     step.counts.append(count)
     length = start + count
     return step.admissions.add(
-        row=row, token_ids=[0] * length, prompt_tokens=length, sampling=sampling
+        row=row,
+        cached_tokens=start,
+        token_ids=[0] * length,
+        prompt_tokens=length,
+        sampling=sampling,
     )

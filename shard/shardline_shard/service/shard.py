@@ -101,7 +101,13 @@ class Shard:
                 self._epoch.receive(message.entry)
             case "form" if self._worker.capacity:
                 timeout = self._timeout * _PEER_PATIENCE
-                self._epoch = Epoch(message.epoch, self._link.send, timeout, self._worker.progress)
+                self._epoch = Epoch(
+                    message.epoch,
+                    message.form.rank,
+                    self._link.send,
+                    timeout,
+                    self._worker.progress,
+                )
                 self._worker.form(self._epoch, message.form.traceparent)
             case "ping":
                 shared = self._cpus.threads(message.ping.cpu_sharers)
@@ -124,7 +130,7 @@ class Shard:
             repository.ClearField("config_json")
         log.info("loading its partition of %s", welcome.model.source)
         self._next_progress_log = time.monotonic() + _PROGRESS_LOG_SECONDS
-        self._worker.load(welcome.model)
+        self._worker.load(welcome.model, welcome.rank)
 
     def _heartbeat(self) -> None:
         self._changed = True
@@ -179,7 +185,7 @@ class Shard:
             report.device = str(self._worker.device.place)
         if self._worker.capacity:
             report.capacity.CopyFrom(self._worker.capacity)
-            report.weights = self._worker.weights
+            report.weights[:] = self._worker.weights
         self._link.send(wire.ToRouter(epoch=epoch.key if epoch else None, report=report))
         serving = bool(report.all_reduce) and not (report.broken or report.leaving)
         self._observe(Heartbeat(serving, report.HasField("capacity"), self._steps, self._timeout))

@@ -29,7 +29,7 @@ class Worker:
         self.progress, self.stats = Progress(), StepStats(settings)
         self.device: Device | None = None  # set once opened
         self.capacity: wire.Capacity | None = None  # set once loaded
-        self.weights = ""
+        self.weights: list[str] = []
         self.error: Exception | None = None  # set if the thread has died of it
         self.threads = 1
         self._settings = settings
@@ -43,8 +43,8 @@ class Worker:
         self._thread.start()
         self._post(self._open)  # here, because a driver can hang and this thread is watched
 
-    def load(self, spec: wire.Model) -> None:
-        self._post(partial(self._load, spec))
+    def load(self, spec: wire.Model, rank: wire.Rank) -> None:
+        self._post(partial(self._load, spec, rank))
 
     def form(self, epoch: Epoch, traceparent: str) -> None:
         self._post(partial(self._within, epoch, partial(self._form, epoch, traceparent)))
@@ -92,8 +92,9 @@ class Worker:
     def _open(self) -> None:
         self.device = self._device = open_device(self._settings)
 
-    def _load(self, spec: wire.Model) -> None:
-        self._runner = load(spec, self._settings, self._device, self.progress)
+    def _load(self, spec: wire.Model, rank: wire.Rank) -> None:
+        self._spec, self._loaded_as = spec, rank
+        self._runner = load(spec, rank, self._settings, self._device, self.progress)
         gc.freeze()  # so that no collection walks all of torch in the middle of a step
         self.weights, self.capacity = self._runner.weights, self._runner.capacity
         self._enter(wire.PHASE_WAITING)
@@ -103,6 +104,11 @@ class Worker:
             epoch.check()  # NCCL's abort waits for the graphs to go, so record no more.
             self.progress.advance(progress)
 
+        if (rank := wire.Rank(index=epoch.rank, size=epoch.size)) != self._loaded_as:
+            del self._runner  # first, so that two partitions are never held
+            gc.unfreeze()
+            gc.collect()
+            self._load(self._spec, rank)
         self.progress.enter(wire.PHASE_FORMING)
         self._runner.join(self._device.form(epoch))
         self._runner.record_ahead(advance)
@@ -123,7 +129,7 @@ class Worker:
                 return
             self._runner.collective.check()  # Its tokens are garbage if a peer failed it.
             self._in_flight.popleft()
-            if self._settings.rank == 0 and not epoch.ended:
+            if epoch.rank == 0 and not epoch.ended:
                 epoch.send(wire.ToRouter(result=launched.result()))
             waited = self._runner.collective.waited
             self.stats.step(launched.step, launched.stopwatch, waited, epoch.send)

@@ -50,17 +50,21 @@ class Adapter:
     def __init__(self, spec: wire.Adapter, paths: list[Path], prefix: str) -> None:
         self._config, self._title = adapter_config(spec), f"the adapter {spec.name!r}"
         prefix = rf"base_model\.model\.(?:{prefix})?"
-        self.checkpoint = Stored(paths, prefix, lambda _: None, title=self._title)
+        self.checkpoint = Stored(paths, prefix, title=self._title)
         if not self.checkpoint.names:
             raise StartError(f"{self._title} has no tensors")
+
+    def width(self, name: str, role: Role) -> int:
+        """The rank of what it adds to a matrix, or 0. This reads none of the values."""
+        down, _ = _factor_names(name, role)
+        return sum(self.checkpoint.shape(down)[:1]) if down in self.checkpoint.names else 0
 
     def factors(self, piece: Slice, base: Checkpoint, role: Role) -> tuple[Tensor, Tensor] | None:
         """It adds `up @ down` to the slice. Returns (down, up), or None if it adds nothing.
 
         An embedding's inputs are its entries.
         """
-        pattern = "{}.lora_embedding_{}" if role == "embedding" else "{}.lora_{}.weight"
-        down, up = (pattern.format(piece.name, letter) for letter in "AB")
+        down, up = _factor_names(piece.name, role)
         inputs, outputs = piece.inputs, piece.outputs
         if role == "embedding":
             inputs = self._vocabulary(Slice(piece.name, inputs, outputs), base, down, dimension=-1)
@@ -123,3 +127,8 @@ class Adapter:
         if not isinstance(value, int | float) or value <= 0:
             raise StartError(f"{self._title} has {key} {value!r}; it must be a positive number")
         return value
+
+
+def _factor_names(name: str, role: Role) -> tuple[str, str]:
+    pattern = "{}.lora_embedding_{}" if role == "embedding" else "{}.lora_{}.weight"
+    return pattern.format(name, "A"), pattern.format(name, "B")

@@ -3,28 +3,27 @@
 import re
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from shardline_kernels import Format
 from shardline_shard.errors import StartError
 from shardline_shard.weights.files import fingerprint
 from shardline_shard.weights.fp8 import FP8, Fp8
 from shardline_shard.weights.mapping import MappedFiles
-from shardline_shard.weights.partitions import Partition, Slice
+from shardline_shard.weights.partitions import Partition, Slice, whole
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 
 class Rows(NamedTuple):
-    """`[outputs, inputs]` of a matrix. FP8 ones have a scale for each row and `block` inputs."""
+    """`[outputs, inputs]` of a matrix. FP8 ones have a scale for each row and block of inputs."""
 
     values: Tensor
     scales: Tensor | None = None
-    block: int = 0
 
 
 class Checkpoint(ABC):
@@ -35,6 +34,10 @@ class Checkpoint(ABC):
     @abstractmethod
     def read(self, name: str, *partitions: Partition) -> Tensor:
         """One partition for each dimension."""
+
+    @abstractmethod
+    def format(self, piece: Slice) -> Format:
+        """How it stores a matrix. This reads none of the values."""
 
     @abstractmethod
     def rows(self, piece: Slice) -> Rows: ...
@@ -54,12 +57,11 @@ class Stored(Checkpoint):
         self,
         paths: list[Path],
         prefix: str,
-        on_progress: Callable[[float], None],
         fp8: Fp8 | None = None,
         title: str = "the checkpoint",
     ) -> None:
         """`prefix`, a pattern, is dropped from names: files come with and without it."""
-        self._on_progress, self._fp8, self._title = on_progress, fp8, title
+        self._fp8, self._title = fp8, title
         self._files = MappedFiles(paths)
         self.names = {re.sub(f"^(?:{prefix})", "", name): name for name in self._files.shapes}
         self._unread = set(self.names)
@@ -74,27 +76,29 @@ class Stored(Checkpoint):
         self, name: str, *partitions: Partition, dtypes: tuple[torch.dtype, ...] = _FLOATS
     ) -> Tensor:
         shape, expected = self.shape(name), [partition.total for partition in partitions]
-        where = f"{self.names[name]} in {self._files.paths[self.names[name]]}"
         if shape != expected:
-            raise StartError(f"{where} has shape {shape}; the config calls for {expected}")
-        tensor = self._files.view(self.names[name], [slice(s.start, s.stop) for s in partitions])
-        if tensor.dtype not in dtypes:
-            raise StartError(f"{where} is {tensor.dtype}, which is not supported there")
+            raise StartError(
+                f"{self._where(name)} has shape {shape}; the config calls for {expected}"
+            )
         self._unread.discard(name)
-        self._on_progress(1 - len(self._unread) / len(self.names))
-        return tensor
+        return self._view(name, [slice(each.start, each.stop) for each in partitions], dtypes)
+
+    def format(self, piece: Slice) -> Format:
+        name = f"{piece.name}.weight"
+        dtype = self._view(name, [slice(0, 0) for _ in self.shape(name)], self._dtypes(piece)).dtype
+        return Format(dtype, self._fp8.block_of(piece.inputs) if self._fp8 and dtype == FP8 else 0)
 
     def rows(self, piece: Slice) -> Rows:
-        name, dtypes = f"{piece.name}.weight", (*_FLOATS, FP8) if self._fp8 else _FLOATS
+        name = f"{piece.name}.weight"
         if piece.transposed:
             return Rows(self.read(name, piece.inputs, piece.outputs).T)
-        values = self.read(name, piece.outputs, piece.inputs, dtypes=dtypes)
+        values = self.read(name, piece.outputs, piece.inputs, dtypes=self._dtypes(piece))
         if not (self._fp8 and values.dtype == FP8):
             return Rows(values)
         # Despite its name, weight_scale_inv multiplies too.
         name += "_scale_inv" if f"{name}_scale_inv" in self.names else "_scale"
-        stored = self.read(name, *(Partition(0, size, size) for size in self.shape(name)))
-        return Rows(values, *self._fp8.scales(name, stored, piece))
+        stored = self.read(name, *map(whole, self.shape(name)))
+        return Rows(values, self._fp8.scales(name, stored, piece))
 
     def tie(self, table: Slice, head: Slice) -> bool:
         """As in transformers, either stands in for the other, and two that differ stay apart."""
@@ -115,53 +119,42 @@ class Stored(Checkpoint):
                 f"such as {', '.join(extra[:3])}"
             )
 
+    def _dtypes(self, piece: Slice) -> tuple[torch.dtype, ...]:
+        return (*_FLOATS, FP8) if self._fp8 and not piece.transposed else _FLOATS
 
-class Tally(Checkpoint):
-    """Counts the bytes that a model asks for, and gives it shapes with no data."""
-
-    def __init__(self, dtype: torch.dtype, fp8: Fp8 | None) -> None:
-        self.bytes = 0
-        self._dtype, self._fp8 = dtype, fp8
-
-    def read(self, name: str, *partitions: Partition) -> Tensor:
-        return self._make(name, partitions, self._dtype)
-
-    def rows(self, piece: Slice) -> Rows:
-        partitions = piece.outputs, piece.inputs
-        # Published FP8 models keep what lies outside their numbered layers in 16 bits.
-        if not (self._fp8 and re.search(r"\.\d+\.", piece.name)):
-            return Rows(self._make(piece.name, partitions, self._dtype))
-        values, block = self._make(piece.name, partitions, FP8), self._fp8.block_of(piece.inputs)
-        scales = values.new_ones(len(values), -(-len(piece.inputs) // block), dtype=torch.float32)
-        return Rows(values, scales, block)
-
-    def _make(self, name: str, partitions: tuple[Partition, ...], dtype: torch.dtype) -> Tensor:
-        tensor = torch.empty(
-            [len(partition) for partition in partitions], dtype=dtype, device="meta"
-        )
-        self.bytes += tensor.nbytes
+    def _view(self, name: str, slices: list[slice], dtypes: tuple[torch.dtype, ...]) -> Tensor:
+        tensor = self._files.view(self.names[name], slices)
+        if tensor.dtype not in dtypes:
+            raise StartError(f"{self._where(name)} is {tensor.dtype}, which is not supported there")
         return tensor
 
+    def _where(self, name: str) -> str:
+        return f"{self.names[name]} in {self._files.paths[self.names[name]]}"
 
-class RandomWeights(Tally):
-    """The same numbers at every start, so that a restarted shard carries on as it was."""
+
+class RandomWeights(Checkpoint):
+    """What the config alone implies. The numbers are the same at every start, so that a restarted
+    shard carries on as it was."""
 
     fingerprint = "random"
 
-    def __init__(
-        self,
-        dtype: torch.dtype,
-        fp8: Fp8 | None,
-        place: torch.device,
-        on_progress: Callable[[float], None],
-    ) -> None:
-        super().__init__(dtype, fp8)
-        self._place, self._on_progress = place, on_progress
+    def __init__(self, dtype: torch.dtype, fp8: Fp8 | None, place: torch.device) -> None:
+        self._dtype, self._fp8, self._place = dtype, fp8, place
 
-    def _make(self, name: str, partitions: tuple[Partition, ...], dtype: torch.dtype) -> Tensor:
-        self._on_progress(0)
-        generator = torch.Generator(self._place).manual_seed(
-            zlib.crc32(f"{name}{partitions}".encode())
-        )
-        tensor = torch.empty([len(s) for s in partitions], dtype=self._dtype, device=self._place)
-        return tensor.uniform_(-0.05, 0.05, generator=generator).to(dtype)
+    def read(self, name: str, *partitions: Partition) -> Tensor:
+        ranges = repr(partitions).replace("Partition", "Share")  # Another text is other weights.
+        generator = torch.Generator(self._place).manual_seed(zlib.crc32(f"{name}{ranges}".encode()))
+        tensor = torch.empty([*map(len, partitions)], dtype=self._dtype, device=self._place)
+        return tensor.uniform_(-0.05, 0.05, generator=generator)
+
+    def format(self, piece: Slice) -> Format:
+        # Published FP8 models keep what lies outside their numbered layers in 16 bits.
+        if self._fp8 and re.search(r"\.\d+\.", piece.name):
+            return Format(FP8, self._fp8.block_of(piece.inputs))
+        return Format(self._dtype)
+
+    def rows(self, piece: Slice) -> Rows:
+        format = self.format(piece)
+        values = self.read(piece.name, piece.outputs, piece.inputs).to(format.dtype)
+        scales = values.new_ones(len(values), format.blocks(values.shape[1]), dtype=torch.float32)
+        return Rows(values, scales if format.block else None)

@@ -27,7 +27,7 @@ class Fp8:
         """A partition that starts within a stored block takes smaller ones, which start with it."""
         return math.gcd(self.block[1], inputs.start) if self.block else max(len(inputs), 1)
 
-    def scales(self, name: str, stored: Tensor, piece: Slice) -> tuple[Tensor, int]:
+    def scales(self, name: str, stored: Tensor, piece: Slice) -> Tensor:
         outputs, inputs = piece.outputs, piece.inputs
         high, wide = self.block or (1 if stored.numel() > 1 else outputs.total, inputs.total)
         grid = [-(-outputs.total // high), -(-inputs.total // wide)]
@@ -36,7 +36,7 @@ class Fp8:
         block = self.block_of(inputs)
         rows = torch.arange(outputs.start, outputs.stop) // high
         columns = torch.arange(inputs.start, inputs.stop, block) // wide
-        return stored.reshape(grid).float()[rows[:, None], columns], block
+        return stored.reshape(grid).float()[rows[:, None], columns]
 
 
 def quantization_of(config: dict[str, Any] | None) -> Fp8 | None:

@@ -66,7 +66,7 @@ template <> struct type_caster<shardline::Activation> : shardline::FromInt<shard
 template <> struct type_caster<shardline::Rows> : shardline::FromTuple<shardline::Rows, 4> {};
 template <> struct type_caster<shardline::Count> : shardline::FromTuple<shardline::Count, 1> {};
 template <class T> struct type_caster<shardline::Table<T>> : shardline::FromTuple<shardline::Table<T>, 4> {};
-template <> struct type_caster<shardline::Chunks> : shardline::FromTuple<shardline::Chunks, 5> {};
+template <> struct type_caster<shardline::Chunks> : shardline::FromTuple<shardline::Chunks, 4> {};
 template <> struct type_caster<shardline::Inputs> : shardline::FromTuple<shardline::Inputs, 4> {};
 template <> struct type_caster<shardline::Strided> : shardline::FromTuple<shardline::Strided, 3> {};
 template <> struct type_caster<shardline::Matrix> : shardline::FromTuple<shardline::Matrix, 6> {};

@@ -4,29 +4,11 @@
 #include <string>
 
 namespace shardline {
-namespace {
 
 void check_range(const char* what, Index value, const char* where, Index size) {
   if (0 <= value && value < size) return;
   throw std::out_of_range(std::string(what) + " " + std::to_string(value) + " is outside " + where +
                           ", which holds " + std::to_string(size));
-}
-
-}  // namespace
-
-void expand_chunks(Chunks chunks, Table<std::int32_t> tokens, Inputs inputs, Count count) {
-  for (Index token = 0, chunk = 0; token < count.value; ++token) {
-    while (chunk < chunks.count && token >= chunks.starts[chunk + 1]) ++chunk;
-    const bool padding = chunk == chunks.count;
-    const Index row = chunks.rows[chunk];
-    const Index position = padding ? 0 : chunks.positions[chunk] + token - chunks.starts[chunk];
-    check_range("row", row, "the table of tokens", tokens.count);
-    check_range("position", position, "its row of tokens", tokens.width);
-    inputs.ids[token] = tokens[row][position];
-    inputs.rows[token] = row;
-    inputs.positions[token] = position;
-    inputs.adapters[token] = chunks.adapters[chunk];
-  }
 }
 
 void check_batch(const Batch& batch, Index tokens, const Cache& cache) {

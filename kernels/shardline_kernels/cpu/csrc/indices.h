@@ -6,8 +6,8 @@
 
 namespace shardline {
 
-// Throws std::out_of_range unless each chunk lies within the table of tokens.
-void expand_chunks(Chunks chunks, Table<std::int32_t> tokens, Inputs inputs, Count count);
+// Throws std::out_of_range, with a message made of its arguments, unless 0 <= value < size.
+void check_range(const char* what, Index value, const char* where, Index size);
 
 // Throws std::out_of_range unless each token's row, position and pages so far all exist.
 void check_batch(const Batch& batch, Index tokens, const Cache& cache);

@@ -7,10 +7,10 @@
 
 #include "casters.h"
 #include "group.h"
-#include "indices.h"
 #include "instruction_sets.h"
 #include "pool.h"
 #include "recording.h"
+#include "rows.h"
 
 namespace py = pybind11;
 
@@ -116,6 +116,7 @@ PYBIND11_MODULE(_native, module) {
     without_gil([&] { kernels->fill(matrix, index, first_output, outputs, rows, scales); });
   });
   module.def("expand_chunks", issuer_of(&expand_chunks));
+  module.def("commit", issuer_of(&commit));
   module.def("linear", issuer_of(&Kernels::linear));
   module.def("topk_softmax", issuer_of(&Kernels::topk_softmax));
   module.def("group", issuer_of(&Kernels::group));

@@ -39,11 +39,11 @@ struct Rows {
 // A matrix that is looked up, so its size does not depend on the step's. It too may be absent.
 template <class T>
 struct Table {
-  const T* data;
+  T* data;
   Index count, width, stride;
 
   explicit operator bool() const { return data; }
-  const T* operator[](Index row) const { return data + row * stride; }
+  T* operator[](Index row) const { return data + row * stride; }
 };
 
 // A weight, or its scales, as the checkpoint has it.
@@ -89,7 +89,7 @@ struct Batch {
 };
 
 struct Chunks {
-  const std::int32_t *starts, *rows, *positions, *adapters;
+  const std::int32_t *starts, *rows, *adapters;
   Index count;
 };
 

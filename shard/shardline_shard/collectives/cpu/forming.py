@@ -11,12 +11,11 @@ from shardline_shard.settings import ShardSettings
 
 
 def form_collective(epoch: Epoch, settings: ShardSettings, can_share_memory: bool) -> Collective:
-    rank, size = settings.rank, settings.tp
-    if size == 1:
+    if epoch.size == 1:
         return Alone()
     wanted = can_share_memory and not settings.disable_custom_all_reduce
-    shared = form_shared_memory(epoch, rank, size, wanted)
-    return shared or Gloo(epoch, rank, size, settings.advertise_host or _towards(settings.router))
+    shared = form_shared_memory(epoch, wanted)
+    return shared or Gloo(epoch, settings.advertise_host or _towards(settings.router))
 
 
 def _towards(router: str) -> str:

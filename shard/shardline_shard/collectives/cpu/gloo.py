@@ -22,12 +22,12 @@ class Gloo(Collective):
     recordable = False
     waited = 0
 
-    def __init__(self, epoch: Epoch, rank: int, size: int, host: str) -> None:
-        self._epoch, self._size = epoch, size
+    def __init__(self, epoch: Epoch, host: str) -> None:
+        self._epoch, self._size = epoch, epoch.size
         self._store = RelayedStore(epoch)
         self._closed = threading.Event()
         # With a peer dead the constructor blocks for five times its time-out, so it gets a thread.
-        built = background.start(partial(self._build, rank, host))
+        built = background.start(partial(self._build, epoch.rank, host))
         background.start(partial(self._destroy, built))
         try:
             background.finish(epoch, built, "gloo to connect")

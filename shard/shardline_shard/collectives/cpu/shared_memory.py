@@ -23,8 +23,8 @@ class SharedMemory(Collective):
     name = "shm"
     recordable = True
 
-    def __init__(self, fd: int, epoch: Epoch, rank: int, size: int) -> None:
-        self._group = _native_group()(fd, rank, size, epoch.timeout)
+    def __init__(self, fd: int, epoch: Epoch) -> None:
+        self._group = _native_group()(fd, epoch.rank, epoch.size, epoch.timeout)
         epoch.on_end(self.close)
 
     @property
@@ -41,20 +41,20 @@ class SharedMemory(Collective):
         self._group.abort()
 
 
-def form_shared_memory(epoch: Epoch, rank: int, size: int, wanted: bool) -> SharedMemory | None:
+def form_shared_memory(epoch: Epoch, wanted: bool) -> SharedMemory | None:
     """None, on every rank, unless all of them want it and the memory has reached them all."""
     with ExitStack() as stack:
         memory = None
-        if rank == 0 and wanted:
+        if epoch.rank == 0 and wanted:
             with suppress(OSError):  # A sandbox forbids memfd.
                 stack.callback(os.close, empty := os.memfd_create("shardline-all-reduce"))
-                os.ftruncate(empty, _native_group().bytes_needed(size))
+                os.ftruncate(empty, _native_group().bytes_needed(epoch.size))
                 memory = empty
-        arrived = stack.enter_context(pass_around(epoch, rank, size, memory))
+        arrived = stack.enter_context(pass_around(epoch, memory))
         vote = b"yes" if wanted and 0 in arrived else b"no"
-        if b"no" in exchange(epoch, "shares", rank, size, vote):
+        if b"no" in exchange(epoch, "shares", vote):
             return None
-        return SharedMemory(arrived[0], epoch, rank, size)
+        return SharedMemory(arrived[0], epoch)
 
 
 def _native_group() -> type["SharedMemoryGroup"]:

@@ -26,8 +26,8 @@ def obstacles(verdict: Verdict, gpus: list[str], own: int) -> dict[str, str]:
     }
 
 
-def exchange_gpu_info(epoch: Epoch, rank: int, size: int, info: GpuInfo) -> list[GpuInfo]:
-    texts = exchange(epoch, "card", rank, size, json.dumps(asdict(info)).encode())
+def exchange_gpu_info(epoch: Epoch, info: GpuInfo) -> list[GpuInfo]:
+    texts = exchange(epoch, "card", json.dumps(asdict(info)).encode())
     return [GpuInfo(**json.loads(text)) for text in texts]
 
 
@@ -65,9 +65,9 @@ def sharing_warning(infos: list[GpuInfo]) -> str:
     )
 
 
-def first_complaint(epoch: Epoch, topic: str, rank: int, size: int, complaint: str) -> str:
+def first_complaint(epoch: Epoch, topic: str, complaint: str) -> str:
     """The same answer on every rank: the lowest rank's complaint, or "" if none has one."""
-    complaints = exchange(epoch, topic, rank, size, complaint.encode())
+    complaints = exchange(epoch, topic, complaint.encode())
     return next(
         (f"rank {peer}: {text.decode()}" for peer, text in enumerate(complaints) if text), ""
     )

@@ -29,19 +29,17 @@ class Custom(Collective):
     name = "custom"
     recordable = True
 
-    def __init__(
-        self, epoch: Epoch, rank: int, layout: Layout, device: torch.device, programs: int
-    ) -> None:
+    def __init__(self, epoch: Epoch, layout: Layout, device: torch.device, programs: int) -> None:
         self.bulk: Collective | None = None  # takes the large messages, if set
         self._layout = layout
         with ExitStack() as undo:
-            window = _map_regions(epoch, rank, layout, undo)
+            window = _map_regions(epoch, layout, undo)
             undo.callback(torch.cuda.synchronize, device)  # No kernel may outlast the window.
             patience = round(epoch.timeout * _POLLS_PER_SECOND)
-            self._group = PeerGroup(layout, window, rank, device, programs, patience)
+            self._group = PeerGroup(layout, window, epoch.rank, device, programs, patience)
             undo.callback(self._group.release)
             epoch.on_end(self._group.release)
-            _agree(epoch, "rehearsed", rank, layout, self._rehearse(epoch, rank, device))
+            _agree(epoch, "rehearsed", self._rehearse(epoch, device))
             self._waited, self._asks = self._group.read_waited(), 0
             self._undo = undo.pop_all()
 
@@ -93,11 +91,11 @@ class Custom(Collective):
             self.bulk.close()
         self._undo.close()
 
-    def _rehearse(self, epoch: Epoch, rank: int, device: torch.device) -> str:
+    def _rehearse(self, epoch: Epoch, device: torch.device) -> str:
         """Tries the real kernel on the real mappings, in both halves and twice in one of them."""
         layout = self._layout
         turns = [
-            torch.full((1, layout.width), rank + turn, dtype=layout.dtype, device=device)
+            torch.full((1, layout.width), epoch.rank + turn, dtype=layout.dtype, device=device)
             for turn in range(3)
         ]
         for x in turns:
@@ -122,7 +120,7 @@ class Custom(Collective):
         return ""
 
 
-def _map_regions(epoch: Epoch, rank: int, layout: Layout, undo: ExitStack) -> int:
+def _map_regions(epoch: Epoch, layout: Layout, undo: ExitStack) -> int:
     """The address of a window in which every rank's region is mapped and zeroed."""
     from shardline_shard.collectives.gpu.peer_memory import (  # needs cuda-bindings
         DriverError,
@@ -134,24 +132,24 @@ def _map_regions(epoch: Epoch, rank: int, layout: Layout, undo: ExitStack) -> in
         try:
             window = PeerMemory(torch.cuda.current_device(), layout.ranks, layout.region_bytes)
             undo.callback(window.close)
-            descriptors.callback(os.close, own := window.create(rank))
+            descriptors.callback(os.close, own := window.create(epoch.rank))
         except DriverError as error:
             complaint = str(error)
-        _agree(epoch, "created", rank, layout, complaint)
+        _agree(epoch, "created", complaint)
 
-        arrived = descriptors.enter_context(pass_around(epoch, rank, layout.ranks, own))
+        arrived = descriptors.enter_context(pass_around(epoch, own))
         try:
             for peer in range(layout.ranks):
                 if peer not in arrived:
                     complaint = f"it shares no network namespace with rank {peer}"
-                elif peer != rank:
+                elif peer != epoch.rank:
                     window.attach(peer, arrived[peer])
         except DriverError as error:
             complaint = str(error)
-        _agree(epoch, "mapped", rank, layout, complaint)
+        _agree(epoch, "mapped", complaint)
     return window.address
 
 
-def _agree(epoch: Epoch, topic: str, rank: int, layout: Layout, complaint: str) -> None:
-    if reason := first_complaint(epoch, topic, rank, layout.ranks, complaint):
+def _agree(epoch: Epoch, topic: str, complaint: str) -> None:
+    if reason := first_complaint(epoch, topic, complaint):
         raise Unavailable(reason)

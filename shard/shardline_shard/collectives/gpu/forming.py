@@ -19,37 +19,34 @@ log = logging.getLogger(__name__)
 class CudaCollectives:
     """Make it once, before weights load and before any use of NCCL. `device` must be current."""
 
-    def __init__(
-        self, settings: ShardSettings, device: torch.device, dtype: torch.dtype, width: int
-    ) -> None:
-        self._rank, self._size, self._device = settings.rank, settings.tp, device
-        self._layout = Layout(settings.tp, width, dtype)
+    def __init__(self, settings: ShardSettings, device: torch.device, layout: Layout) -> None:
+        self._device, self._layout = device, layout
         self._last_reason = self._last_sharing = ""
 
         size, free = dev_shm.measure()
         self._shm_advice = ""
         if dev_shm.is_short(free):
             self._shm_advice = f"{dev_shm.complaint(size, free)} {dev_shm.REMEDY}"
-            if self._rank == 0:
+            if settings.rank == 0:
                 log.warning("%s", self._shm_advice)
         # By its size, not by what is free: ranks that start at different times must choose alike.
         nccl.prepare_environment(spare_dev_shm=dev_shm.is_short(size))
 
         self._info = self._examine(wanted=not settings.disable_custom_all_reduce)
-        if self._size <= MOST_RANKS and "" in self._info.obstacles.values():
+        if layout.ranks <= MOST_RANKS and "" in self._info.obstacles.values():
             precompile(self._layout, device)
 
     def form(self, epoch: Epoch) -> Collective:
-        infos = agreement.exchange_gpu_info(epoch, self._rank, self._size, self._info)
+        infos = agreement.exchange_gpu_info(epoch, self._info)
         if sharing := agreement.sharing_warning(infos):
             nccl.pose_as_another_host()
-            if self._rank == 0 and sharing != self._last_sharing:
+            if epoch.rank == 0 and sharing != self._last_sharing:
                 log.warning("%s", sharing)
         self._last_sharing = sharing
         try:
             custom = self._custom(epoch, infos)
         except Unavailable as reason:
-            if self._rank == 0 and str(reason) != self._last_reason:
+            if epoch.rank == 0 and str(reason) != self._last_reason:
                 log.info("using NCCL rather than the custom all-reduce: %s", reason)
             self._last_reason = str(reason)
             return self._nccl(epoch)
@@ -76,10 +73,10 @@ class CudaCollectives:
         if objection := agreement.objection(infos):
             raise Unavailable(objection)
         programs = min(MOST_PROGRAMS, *(info.multiprocessors for info in infos))
-        return Custom(epoch, self._rank, self._layout, self._device, programs)
+        return Custom(epoch, self._layout, self._device, programs)
 
     def _nccl(self, epoch: Epoch) -> Collective:
         try:
-            return nccl.Nccl(epoch, self._rank, self._size, self._device)
+            return nccl.Nccl(epoch, self._device)
         except ConnectionError as error:
             raise ConnectionError(f"{error} {self._shm_advice}".strip()) from None

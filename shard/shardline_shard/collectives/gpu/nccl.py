@@ -64,8 +64,8 @@ class Nccl(Collective):
     name = "nccl"
     recordable = True
 
-    def __init__(self, epoch: Epoch, rank: int, size: int, device: torch.device) -> None:
-        self._size, self._device, self._vitals = size, device, epoch.progress
+    def __init__(self, epoch: Epoch, device: torch.device) -> None:
+        self._size, self._device, self._vitals = epoch.size, device, epoch.progress
         self._store = RelayedStore(epoch)
         self._ended = threading.Event()
         self._calling = threading.Lock()
@@ -75,7 +75,8 @@ class Nccl(Collective):
         nccl: Any = distributed.ProcessGroupNCCL
         options = nccl.Options()
         options.config.blocking = 0
-        self._group = nccl(self._store, rank, size, options)  # It connects at its first call.
+        # It connects at its first call.
+        self._group = nccl(self._store, epoch.rank, epoch.size, options)
 
         connected = background.start(self._connect)
         self._aborted = background.start(partial(self._abort, connected))

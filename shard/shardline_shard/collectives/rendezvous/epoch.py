@@ -13,11 +13,12 @@ class Epoch:
     def __init__(
         self,
         key: wire.Epoch,
+        rank: wire.Rank,
         send: Callable[[wire.ToRouter], None],
         timeout: float,
         progress: Progress,
     ) -> None:
-        self.key = key
+        self.key, self.rank, self.size = key, rank.index, rank.size
         self.timeout = timeout  # for any one wait on a peer
         self.progress = progress
         self.ended = False

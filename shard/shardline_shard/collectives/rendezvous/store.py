@@ -8,10 +8,10 @@ from torch._C._distributed_c10d import Store
 from shardline_shard.collectives.rendezvous.epoch import Epoch
 
 
-def exchange(epoch: Epoch, topic: str, rank: int, size: int, value: bytes) -> list[bytes]:
+def exchange(epoch: Epoch, topic: str, value: bytes) -> list[bytes]:
     """Every rank's value, in rank order. A topic serves once in an epoch."""
-    epoch.put(f"{topic}/{rank}", value)
-    return [epoch.get(f"{topic}/{peer}") for peer in range(size)]
+    epoch.put(f"{topic}/{epoch.rank}", value)
+    return [epoch.get(f"{topic}/{peer}") for peer in range(epoch.size)]
 
 
 class RelayedStore(Store):

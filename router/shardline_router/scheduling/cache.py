@@ -1,0 +1,145 @@
+"""Page accounting for one group: whether a sequence fits, what of it is cached, what can be freed.
+
+A sequence has a page table for each kind of layer, and all tables draw on one pool. A table for
+full attention keeps every page. One for a sliding window gives up the pages behind the window.
+"""
+
+from bisect import bisect
+from dataclasses import dataclass, field
+
+from shardline_protos import PAGE_TOKENS, STEPS_IN_FLIGHT
+from shardline_protos import wire_pb2 as wire
+from shardline_router.scheduling.pages import PagePool
+from shardline_router.scheduling.sequence import Sequence
+
+
+@dataclass(slots=True)
+class PageTable:
+    first: int  # the index of the first page that it still holds
+    pages: list[int]
+
+    @property
+    def end(self) -> int:
+        return self.first + len(self.pages)
+
+
+@dataclass(slots=True)
+class Allocation:
+    """A running sequence's pages."""
+
+    tables: list[PageTable]
+    room: int  # how many tokens every table has pages for
+    unsent: list[tuple[int, int, int]] = field(default_factory=list)  # table, index, page
+
+
+class KvCache:
+    def __init__(self, capacity: wire.Capacity, weights: tuple[str, ...]) -> None:
+        self.pool = PagePool(capacity.pages)
+        self.limit = longest_sequence(capacity)
+        self._capacity, self._weights = capacity, weights
+        self._windows = capacity.windows[:]
+
+    def cached_pages(self, sequence: Sequence) -> int:
+        """The length of its longest prefix that every kind of layer can serve."""
+        count = 0 if self._capacity.recurrent else sequence.reusable_pages
+        for table, window in enumerate(self._windows):
+            if not window:
+                count = len(self._find(sequence, table, range(count)))
+        # A window needs only the last pages. One that it lacks rules out every prefix that has it.
+        for index in reversed(range(count)):
+            needing = [
+                n for n, w in enumerate(self._windows) if w and index >= _first_seen(w, count)
+            ]
+            if not needing:
+                break
+            if not all(self._find(sequence, table, range(index, index + 1)) for table in needing):
+                count = index
+        return count
+
+    def same_page(self, one: Sequence, other: Sequence, index: int) -> bool:
+        """Whether either could use the other's copy of it."""
+        shareable = not self._capacity.recurrent
+        return shareable and self._key(one, 0, index) == self._key(other, 0, index)
+
+    def allocate(self, sequence: Sequence, cached: int, running: int) -> Allocation | None:
+        """Pages for its tokens so far, or for as many as a window holds at once. None if that
+        would leave the running sequences no room to grow: they would only preempt it."""
+        tables, ends = [], []
+        for table, window in enumerate(self._windows):
+            first = _first_seen(window, cached)
+            tables.append(PageTable(first, self._find(sequence, table, range(first, cached))))
+            ends.append(
+                min(_pages(len(sequence.tokens)), first + _most_held(window, self._capacity))
+            )
+        found = [page for table in tables for page in table.pages]
+        if not self._can_spare(running, sum(ends) - cached * len(ends) + self.pool.cost(found)):
+            return None
+        self.pool.share(found)
+        for each, end in zip(tables, ends, strict=True):
+            each.pages += (self.pool.allocate() for _ in range(cached, end))
+        return Allocation(tables, self._room(tables))
+
+    def grow(self, allocation: Allocation, tokens: int, running: int = 0) -> bool:
+        """Makes room for so many tokens in all, if that leaves so many sequences room to grow."""
+        tables, end = allocation.tables, _pages(tokens)
+        if not self._can_spare(running, sum(max(end - table.end, 0) for table in tables)):
+            return False
+        for number, table in enumerate(tables):
+            for index in range(table.end, end):
+                table.pages.append(self.pool.allocate())
+                allocation.unsent.append((number, index, table.pages[-1]))
+        allocation.room = self._room(tables)
+        return True
+
+    def advance(self, allocation: Allocation, sequence: Sequence, start: int, end: int) -> None:
+        """Shares the pages that these computed tokens have filled, and slides the windows."""
+        full = end // PAGE_TOKENS
+        for number, table in enumerate(allocation.tables):
+            for index in range(start // PAGE_TOKENS, full):
+                page = table.pages[index - table.first]
+                self.pool.publish(page, self._key(sequence, number, index))
+            if behind := _first_seen(self._windows[number], full) - table.first:
+                self.pool.release(table.pages[:behind])
+                table.first, table.pages = table.first + behind, table.pages[behind:]
+
+    def release(self, allocation: Allocation) -> None:
+        """Interleaved, so that eviction shortens a prefix in all of its tables together."""
+        held = [entry for t in allocation.tables for entry in enumerate(t.pages, t.first)]
+        self.pool.release([page for _, page in sorted(held)])
+
+    def _can_spare(self, sequences: int, pages: int) -> bool:
+        """Whether so many pages could be taken, and leave each sequence one to grow into."""
+        return pages + sequences * len(self._windows) <= self.pool.available
+
+    def _find(self, sequence: Sequence, table: int, indices: range) -> list[int]:
+        return self.pool.find(self._key(sequence, table, index) for index in indices)
+
+    def _key(self, sequence: Sequence, table: int, index: int) -> bytes:
+        return sequence.page_key(index, self._weights) + table.to_bytes()
+
+    def _room(self, tables: list[PageTable]) -> int:
+        return min((table.end * PAGE_TOKENS for table in tables), default=self.limit)
+
+
+def longest_sequence(capacity: wire.Capacity) -> int:
+    """In tokens, if it has the whole cache."""
+    most = [_most_held(window, capacity) for window in capacity.windows]
+    lengths = range(_pages(capacity.sequence_tokens) + 1)
+    pages = bisect(lengths, capacity.pages, key=lambda n: sum(min(n, each) for each in most)) - 1
+    return min(pages * PAGE_TOKENS, capacity.sequence_tokens)
+
+
+def _most_held(window: int, capacity: wire.Capacity) -> int:
+    """A window slides only as results come back, a page at a time, and may start within one."""
+    if not window:
+        return _pages(capacity.sequence_tokens)
+    return _pages(window + STEPS_IN_FLIGHT * capacity.step_tokens) + 2
+
+
+def _first_seen(window: int, pages: int) -> int:
+    """The first page that the token after so many full pages can see."""
+    return max(pages * PAGE_TOKENS + 1 - window, 0) // PAGE_TOKENS if window else 0
+
+
+def _pages(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)

@@ -1,0 +1,104 @@
+"""Room for a step's activations, allocated beforehand so that the step can be replayed.
+
+Layers take turns, so all that ask for one kind of buffer at one width get the same memory. Each
+kind says how long its contents last.
+"""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+
+from shardline_kernels import Groups
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+
+def _shared(
+    allocate: Callable[Concatenate["Workspace", _P], _T],
+) -> Callable[Concatenate["Workspace", _P], _T]:
+    @wraps(allocate)
+    def once(self: "Workspace", /, *sizes: _P.args, **named: _P.kwargs) -> _T:
+        if (key := (allocate, *sizes, *named.items())) not in self._buffers:
+            self._buffers[key] = allocate(self, *sizes, **named)
+        buffer: _T = self._buffers[key]
+        return buffer
+
+    return once
+
+
+class ExpertBuffers(NamedTuple):
+    """A slot is one of a token's choices of expert."""
+
+    choices: Tensor  # [tokens, active]
+    topk_weights: Tensor  # the same
+    groups: Groups
+    projected: Tensor  # [slots, width], like the rest
+    activated: Tensor
+    results: Tensor
+
+
+class Workspace:
+    def __init__(self, tokens: int, draws: int, dtype: torch.dtype, place: torch.device) -> None:
+        """For steps of so many tokens, of which `draws` may have logits at once."""
+        self.draws = draws
+        self._tokens, self._dtype, self._place = tokens, dtype, place
+        self._buffers: dict[object, Any] = {}
+
+    def private(self, width: int) -> Tensor:
+        """Shared with nothing, so it lasts for the whole step."""
+        return self._empty(self._tokens, width)
+
+    def logits(self, width: int) -> Tensor:
+        """Also shared with nothing."""
+        return self._empty(self.draws, width, dtype=torch.float32)
+
+    @_shared
+    def normed(self, width: int) -> Tensor:
+        """Lasts until the next norm."""
+        return self.private(width)
+
+    @_shared
+    def projected(self, width: int) -> Tensor:
+        """Lasts until the next `ColumnLinear`."""
+        return self.private(width)
+
+    @_shared
+    def activated(self, width: int) -> Tensor:
+        """What attention or an activation gives. Lasts until the `RowLinear` that takes it."""
+        return self.private(width)
+
+    @_shared
+    def partial(self, width: int) -> Tensor:
+        """A rank's term of a sum. Lasts until the next `RowLinear` or mixture of experts."""
+        return self.private(width)
+
+    @_shared
+    def low_rank(self, width: int) -> Tensor:
+        """Between an adapter's two factors."""
+        return self.private(width)
+
+    @_shared
+    def adapter_groups(self, adapters: int) -> Groups:
+        """Lasts until adapters are next chosen."""
+        return self._groups(self._tokens, adapters)
+
+    @_shared
+    def experts(self, count: int, active: int, inner: int, hidden: int) -> ExpertBuffers:
+        """Within one mixture of experts."""
+        slots = self._tokens * active
+        return ExpertBuffers(
+            self._empty(self._tokens, active, dtype=torch.int32),
+            self._empty(self._tokens, active, dtype=torch.float32),
+            self._groups(slots, count),
+            *(self._empty(slots, width) for width in (2 * inner, inner, hidden)),
+        )
+
+    def _groups(self, slots: int, count: int) -> Groups:
+        return Groups(*(self._empty(size, dtype=torch.int32) for size in (slots, count + 1)))
+
+    def _empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.empty(shape, dtype=dtype or self._dtype, device=self._place)

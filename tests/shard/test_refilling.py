@@ -1,0 +1,83 @@
+"""Weights are allocated once, and may be filled again: for other files, or for another rank."""
+
+import shutil
+from queue import SimpleQueue
+
+import pytest
+import torch
+
+from shardline_protos import wire_pb2 as wire
+from shardline_router.scheduling.scheduler import Scheduler
+from shardline_router.scheduling.sequence import Sequence
+from shardline_shard.collectives.rendezvous.epoch import Epoch
+from shardline_shard.errors import StartError
+from shardline_shard.service import worker as workers
+from shardline_shard.settings import ShardSettings
+from shardline_shard.weights.adapters import Adapter
+from shardline_shard.weights.checkpoint import Stored
+from shardline_shard.weights.files import weight_files
+from shardline_shard.weights.fp8 import Fp8
+from shardline_shard.weights.loader import Source
+from tests.rig import oracle
+from tests.rig.checkpoints import edit_weights
+from tests.rig.families import FAMILIES, save_adapter
+from tests.rig.local import LocalEngine, served_model
+from tests.rig.processes import PATIENCE
+
+PROMPT, SCORED = oracle.random_prompt(40), {"temperature": 0, "logprobs": 2}
+
+
+def refill(engine, folder, adapters=(), fp8=None):
+    model, specs = engine.runner.model, served_model(folder, tuple(adapters)).spec.adapters
+    adapters = [Adapter(each, weight_files(each, lambda _: None), model.prefix) for each in specs]
+    source = Source(Stored([folder / "model.safetensors"], model.prefix, fp8), adapters)
+    model.context.weights.fill(source, model.ignorable, lambda _: None)
+    engine.scheduler = Scheduler(engine.runner.capacity, tuple(engine.runner.weights))
+
+
+def shuffle(tensors):
+    for name, tensor in tensors.items():
+        tensors[name] = tensor.view(torch.uint8).roll(1, 0).view(tensor.dtype)
+
+
+@pytest.mark.parametrize("family", ["gemma2", "gpt2", "qwen3 moe fp8, blocks"])
+def test_recorded_steps_serve_the_weights_that_were_filled_last(tmp_path, family):
+    old = FAMILIES[family](tmp_path / "old")
+    new = shutil.copytree(old, tmp_path / "new")
+    edit_weights(new, shuffle)
+    engine = LocalEngine(old)
+    before, names = engine.generate(PROMPT, **SCORED), engine.runner.weights
+    refill(engine, new, fp8=Fp8((16, 32)) if "fp8" in family else None)
+    assert (
+        before != engine.generate(PROMPT, **SCORED) == LocalEngine(new).generate(PROMPT, **SCORED)
+    )
+    assert engine.runner.weights != names
+
+
+def test_an_adapter_takes_the_place_of_a_wider_one_but_not_of_a_narrower(tmp_path, llama):
+    targets = {"first": "all-linear", "second": ["v_proj", "down_proj"], "wide": "all-linear"}
+    first, second, wide = (
+        save_adapter(tmp_path / name, llama, seed, r=r, target_modules=targets[name])
+        for seed, (name, r) in enumerate(zip(targets, (8, 4, 32), strict=True))
+    )
+    engine = LocalEngine(llama, lora=[f"a={first}"])
+    refill(engine, llama, [f"a={second}"])
+    oracle.assert_greedy_matches(second, PROMPT, engine.generate(PROMPT, model="a", **SCORED), 1e-3)
+    with pytest.raises(StartError, match=r"need more room at layers\.0\.self_attn"):
+        refill(engine, llama, [f"a={wide}"])
+
+
+def test_a_shard_serves_as_the_rank_that_the_router_gives_it(llama, monkeypatch):
+    monkeypatch.setattr(workers.gc, "freeze", lambda: None)
+    engine, sent = LocalEngine(llama), SimpleQueue()
+    worker = workers.Worker(ShardSettings(device="cpu", rank=2, tp=3), on_change=lambda: None)
+    worker.load(engine.model.spec, wire.Rank(index=2, size=3))
+    epoch = Epoch(wire.Epoch(), wire.Rank(index=0, size=1), sent.put, PATIENCE, worker.progress)
+    worker.form(epoch, "")
+
+    engine.scheduler.add(Sequence(engine.request(PROMPT, max_tokens=1, **SCORED)))
+    step = engine.scheduler.plan().encode()
+    worker.run(epoch, step)
+    while not (message := sent.get(timeout=PATIENCE)).HasField("result"):
+        pass
+    assert message.result == engine.runner.launch(step).result()
