@@ -74,7 +74,8 @@ class RowTable:
     def update(self, step: wire.Step) -> HostChunks:
         """Takes in a step's sequences, pages and drafts, in a few launches however many come."""
         if step.admissions or step.new_pages:
-            self._all.put_(*self._device.upload(*self._writes(step)))
+            places, values = self._device.upload(*self._writes(step))
+            self._all.put_(places, values)
         rows, counts, draws = (np.array(x, np.int32) for x in (step.rows, step.counts, step.draws))
         chunks = HostChunks(rows, counts, draws, counts.cumsum(), self.options.take(rows))
         self.options["sent_tokens"][rows] += counts
@@ -96,8 +97,8 @@ class RowTable:
             )
             for table, run in enumerate(admission.pages):
                 runs.append((first_page + (table * rows + row) * width + run.first, run.pages))
-        places = [np.arange(first, first + len(run)) for first, run in runs]
-        values = [np.array(run, np.int32) for _, run in runs]
+        places: list[Array] = [np.arange(first, first + len(run)) for first, run in runs]
+        values: list[Array] = [np.array(run, np.int32) for _, run in runs]
         if step.new_pages:
             owners, tables, indices, pages = np.array(step.new_pages, np.int64).reshape(-1, 4).T
             places.append(first_page + (tables * rows + owners) * width + indices)
