@@ -41,7 +41,7 @@ def quantized(weight: torch.Tensor, block: int = 128) -> tuple[torch.Tensor, tor
     return weight.to(torch.float8_e4m3fn), scales, block
 
 
-def matrix_products() -> None:
+def matmuls() -> None:
     narrow = [torch.randn(shape).bfloat16() for shape in MATRICES]
     wide = [weight.float() for weight in narrow]
     print(f"\nFilling: {best_ms(lambda: [pack(cpu, weight) for weight in narrow]):.0f} ms")
@@ -162,7 +162,7 @@ def main() -> None:
     torch.manual_seed(0)
     print(f"{options.instruction_set}, {options.threads} threads, torch {torch.__version__}")
 
-    matrix_products()
+    matmuls()
     heading("Experts", "Chosen", "Tokens", "Active", "Time", "Dense")
     for shape in [(8, 8, 1), (64, 8, 1), (8, 2, 256), (64, 8, 256)]:
         experts(*shape)

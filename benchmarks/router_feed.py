@@ -11,6 +11,7 @@ import time
 from functools import partial
 from pathlib import Path
 
+import psutil
 import zmq
 
 from benchmarks.contenders import in_rounds
@@ -52,7 +53,7 @@ class InstantShard:
             if time.monotonic() > due:
                 due, report.number = time.monotonic() + HEARTBEAT_SECONDS, report.number + 1
                 socket.send(wire.ToRouter(epoch=epoch, report=report).SerializeToString())
-            message = wire.ToShard.FromString(socket.recv())  # A ping comes each beat.
+            message = wire.ToShard.FromString(socket.recv())  # A ping comes each heartbeat.
             if message.HasField("form"):
                 epoch, report.all_reduce, due = message.epoch, "none", 0
             elif message.HasField("step"):
@@ -98,14 +99,18 @@ async def deliver(router, streams, tokens):
         return [len(response.token_ids) async for response in responses]
 
     async with AsyncClient(router.address) as client:
-        start = time.perf_counter()
+        start, used = time.perf_counter(), cpu_seconds(router)
         sizes = await asyncio.gather(*map(read, itertools.repeat(client, streams)))
-        seconds = time.perf_counter() - start
+        seconds, used = time.perf_counter() - start, cpu_seconds(router) - used
     total, messages = sum(map(sum, sizes)), sum(map(len, sizes))
     print(
-        f"{streams:3} gRPC streams: {total / seconds:,.0f} tok/s from one router core, "
-        f"{total / messages:.1f} tokens a message"
+        f"{streams:3} gRPC streams: {total / seconds:,.0f} tok/s, {total / messages:.1f} tokens a "
+        f"message, {total / used:,.0f} tokens for each second of the router's CPU time"
     )
+
+
+def cpu_seconds(process):
+    return sum(psutil.Process(process.pid).cpu_times()[:2])
 
 
 def main():
@@ -116,8 +121,9 @@ def main():
         os.sched_setaffinity(0, [own])  # which the router inherits
         with Router(folder) as router:
             os.sched_setaffinity(0, others)
-            # A slow shard shows that tokens are joined only when the router is behind.
-            for epoch, (step_seconds, tokens) in enumerate([(0, 2000), (0.1, 50)]):
+            # A slow shard shows that tokens are joined only when the router is behind, and what
+            # the router costs when each token has a message of its own.
+            for epoch, (step_seconds, tokens) in enumerate([(0, 2000), (0.1, 150)]):
                 command = [sys.executable, "-m", __spec__.name]
                 with Process(router.endpoint, step_seconds, command=command):
                     router.wait_until_ready(after_epoch=epoch)

@@ -62,7 +62,7 @@ class Report:
 
 
 def _clipped(path):
-    """The first error is near the start, and the last words are at the end."""
+    """The first error is near the start, and the cause of an exit is at the end."""
     with path.open("rb") as file:
         text = file.read(LOG_BYTES // 2)
         if (skipped := path.stat().st_size - LOG_BYTES) > 0:

@@ -79,7 +79,7 @@ def test_each_shard_is_given_its_rank_and_the_size_in_whatever_order_they_join()
 def test_a_shard_that_goes_is_a_warning_only_once_its_group_has_served(world, caplog):
     starting = world.start(0, group="new")
     world.heartbeat()
-    del world.shards[starting]  # Its last words may yet be unread.
+    del world.shards[starting]  # Its exit reason may yet be unread.
     world.heartbeat()
     assert (world.membership.groups["new"].members, caplog.messages) == ({}, [])
     del world.shards[b"1"]

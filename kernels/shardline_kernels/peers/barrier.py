@@ -1,4 +1,4 @@
-"""The protocol: how a program meets its namesakes on the other ranks.
+"""The protocol: a barrier between each program and its namesakes on the other ranks.
 
 Program p deals only with the other ranks' programs p, and only through its own counter and slots.
 So launches may differ in size, and each program counts its own barriers, on the device, where a

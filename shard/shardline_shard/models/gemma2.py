@@ -35,9 +35,8 @@ class Sandwich(Block):
 class Gemma2(Llama):
     def ends(self) -> tuple[Embedding, Output]:
         config, context = self.config, self.context
-        scale = torch.tensor(
-            self.width**0.5, dtype=self.rank.dtype
-        ).item()  # rounded as in training
+        # Rounded as in training.
+        scale = torch.tensor(self.width**0.5, dtype=self.rank.dtype).item()
         tied, cap = config.tie_word_embeddings, config.final_logit_softcapping
         return ends(context, self.end_names, config.vocab_size, self.width, tied, scale, cap)
 

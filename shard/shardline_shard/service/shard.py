@@ -138,9 +138,8 @@ class Shard:
         progress = self._worker.progress
         phase = phase_name(progress.phase)
         aborts = progress.aborts.copy()  # before the ticks, which grow as an abort ends
-        if why := self._watchdog.complaint(
-            aborts, self._worker.ticks(), progress.phase, self._timeout
-        ):
+        ticks = self._worker.ticks()
+        if why := self._watchdog.complaint(aborts, ticks, progress.phase, self._timeout):
             log.debug("the compute thread is at:\n%s", self._worker.stack())
             raise Crash(why)
         starting = progress.phase in (wire.PHASE_DOWNLOADING, wire.PHASE_LOADING)

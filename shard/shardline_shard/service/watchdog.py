@@ -25,15 +25,11 @@ class Watchdog:
     ) -> str:
         """Why the thread counts as stuck, or "" if it does not. Call it at each heartbeat."""
         stalled = ticks is not None and ticks == self._ticks
-        self._ticks, self._stalled_for = (
-            ticks,
-            self._stalled_for + HEARTBEAT_SECONDS if stalled else 0,
-        )
+        self._ticks = ticks
+        self._stalled_for = self._stalled_for + HEARTBEAT_SECONDS if stalled else 0
         # A GPU's queue backs up behind a frozen peer, so the router's word on that must come first.
-        deadline, doing = (
-            _START_DEADLINES.get(phase, timeout + 2 * HEARTBEAT_SECONDS),
-            phase_name(phase),
-        )
+        deadline = _START_DEADLINES.get(phase, timeout + 2 * HEARTBEAT_SECONDS)
+        doing = phase_name(phase)
         if aborts:
             deadline, doing = max(deadline, _ABORT_DEADLINE), f"aborting {aborts[0]}"
         if self._stalled_for <= deadline:

@@ -27,7 +27,7 @@ def obstacles(verdict: Verdict, gpus: list[str], own: int) -> dict[str, str]:
 
 
 def exchange_gpu_info(epoch: Epoch, info: GpuInfo) -> list[GpuInfo]:
-    texts = exchange(epoch, "card", json.dumps(asdict(info)).encode())
+    texts = exchange(epoch, "gpu", json.dumps(asdict(info)).encode())
     return [GpuInfo(**json.loads(text)) for text in texts]
 
 
