@@ -24,8 +24,8 @@ def wheel(folder):
 def test_a_plain_install_serves(server, llama, tmp_path, source):
     subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
     pip, shardline = tmp_path / "venv/bin/pip", tmp_path / "venv/bin/shardline"
-    install = [pip, "install", "--quiet", "-c", ROOT / "constraints.txt", source(tmp_path)]
-    subprocess.run(install, check=True, cwd=tmp_path)
+    install = [pip, "install", "--quiet", "--no-compile", "-c", ROOT / "constraints.txt"]
+    subprocess.run([*install, source(tmp_path)], check=True, cwd=tmp_path)
     with Server(llama, "--tp", 2, command=[shardline], cwd=tmp_path) as installed:
         tokens = [join(s.client.generate("a", seed=1, max_tokens=9)) for s in (installed, server)]
         assert tokens[0].token_ids == tokens[1].token_ids

@@ -35,7 +35,8 @@ def test_servers_started_together_are_quiet_idle_and_private(llama):
     segments = set(Path("/dev/shm").iterdir())
     with ExitStack() as stack:
         started = [
-            Server(llama, "--tp", 2, "--replicas", n, "--log-format", "json") for n in (1, 2)
+            Server(llama, "--tp", 2, "--replicas", n, "--log-format", "json", cold=n == 2)
+            for n in (1, 2)
         ]
         for server in started:
             stack.callback(server.popen.kill)
@@ -127,7 +128,7 @@ def test_a_drain_ends_at_its_deadline_or_a_second_ctrl_c(llama, flags, second_si
 
 
 def test_a_stop_during_the_start_is_quiet_too(llama):
-    with Process("serve", llama, "--port", 0, "--http-port", 0) as server:
+    with Process("serve", llama, "--port", 0, "--http-port", 0, cold=True) as server:
         tree = wait_for(lambda: server.descendants)
         assert server.stop() == 0
         assert not any(map(is_alive, tree))

@@ -14,8 +14,10 @@ from urllib.parse import quote, unquote
 from shardline_protos import wire_pb2 as wire
 from shardline_shard.collectives.rendezvous.epoch import Epoch
 from shardline_shard.progress import Progress
+from tests.rig import forkserver
 
 PATIENCE = 240  # seconds; only a failing test ever waits this long
+INTERPRETED = {"TRITON_INTERPRET": "1"}
 
 
 class Rank:
@@ -55,22 +57,8 @@ def run_ranks(function, size, folder, *arguments, env=None, prefix=()):
     with ExitStack() as stack:
         processes = []
         for index in range(size):
-            command = [
-                *prefix,
-                sys.executable,
-                "-m",
-                "tests.peers.ranks",
-                name,
-                folder,
-                index,
-                size,
-            ]
-            process = subprocess.Popen(
-                list(map(str, command)),
-                cwd=Path(__file__).parents[2],
-                env=os.environ | {"OMP_NUM_THREADS": "1"} | (env or {}),
-            )
-            processes.append(stack.enter_context(process))
+            processes.append(process := _start([name, folder, index, size], env or {}, prefix))
+            stack.callback(process.wait)
             stack.callback(process.kill)
         deadline = time.monotonic() + PATIENCE
         while None in (codes := [process.poll() for process in processes]):
@@ -80,6 +68,15 @@ def run_ranks(function, size, folder, *arguments, env=None, prefix=()):
     assert set(codes) <= {0, -9}, "a rank failed; see its output"
     results = [folder / f"result-{index}" for index in range(size)]
     return [pickle.loads(file.read_bytes()) if file.exists() else None for file in results]
+
+
+def _start(arguments, env, prefix):
+    module, arguments, root = "tests.peers.ranks", [*map(str, arguments)], Path(__file__).parents[2]
+    whole_env = os.environ | {"OMP_NUM_THREADS": "1"} | env
+    if forkserver.is_enabled() and env == INTERPRETED and not prefix:
+        return forkserver.Fork(module, arguments, whole_env, root)
+    command = [*prefix, sys.executable, "-m", module, *arguments]
+    return subprocess.Popen(command, cwd=root, env=whole_env)
 
 
 def _poll_gently():
@@ -96,8 +93,11 @@ def _poll_gently():
 
 
 if __name__ == "__main__":
+    import torch
+
     from tests.rig.interpreter import interpret_without_a_gpu
 
+    torch.set_num_threads(1)  # A fork has missed OMP_NUM_THREADS.
     interpret_without_a_gpu()
     _poll_gently()
     module, _, function = sys.argv[1].partition(":")

@@ -14,13 +14,12 @@ import torch
 
 from shardline_shard.collectives.rendezvous.mailbox import pass_around
 from shardline_shard.collectives.rendezvous.store import exchange
-from tests.peers.ranks import run_ranks
+from tests.peers.ranks import INTERPRETED, run_ranks
 from tests.peers.sums import Sums
 from tests.rig.processes import wait_for
 
 pytestmark = pytest.mark.triton
 
-INTERPRETED = {"TRITON_INTERPRET": "1"}
 full = pytest.mark.full
 
 

@@ -4,7 +4,6 @@ import itertools
 import os
 import signal
 import subprocess
-import sys
 import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +15,7 @@ import pytest
 
 from shardline.outputs import join
 from tests.rig.oracle import random_prompt
-from tests.rig.processes import Server, wait_for
+from tests.rig.processes import FAULTY, Server, wait_for
 
 ROOT = Path(__file__).parents[2]
 GLOO = "--disable-custom-all-reduce"
@@ -33,9 +32,8 @@ class FaultyServer(Server):
         self._faults = tempfile.TemporaryDirectory()
         for fault in armed:
             self.arm(*fault)
-        command = [sys.executable, "-m", "tests.rig.faulty"]
         env = {"FAULTS": self._faults.name} | (env or {})
-        super().__init__(model, *flags, command=command, cwd=ROOT, env=env)
+        super().__init__(model, *flags, command=FAULTY, cwd=ROOT, env=env)
 
     def arm(self, point, rank, action="kill"):
         path = Path(self._faults.name, f"{point}.{rank}")

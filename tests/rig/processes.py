@@ -18,8 +18,10 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from shardline import Client
 from shardline_protos import inference_pb2 as api
+from tests.rig import forkserver
 
 SHARDLINE = [sys.executable, "-m", "shardline"]
+FAULTY = [sys.executable, "-m", "tests.rig.faulty"]
 PATIENCE = 120  # seconds; only a failing test ever waits this long
 NEVER_FROZEN = "--shard-timeout", PATIENCE  # for a server whose shards a test stops for a while
 # A channel's options, with which the server's writes wait for the client to read.
@@ -59,20 +61,34 @@ def run(*arguments, env=None, **options):
     )
 
 
-class Process:
-    """One command, with its output in a file so that it can never block on a pipe."""
+def _can_fork(command, arguments, env):
+    loads_torch = command in (SHARDLINE, FAULTY) and arguments[0] in ("serve", "shard")
+    return forkserver.is_enabled() and loads_torch and env.keys() <= {"FAULTS"}
 
-    def __init__(self, *arguments, env=None, command=SHARDLINE, cwd=None, log=None):
+
+class Process:
+    """One command, with its output in a file so that it can never block on a pipe.
+
+    Under pytest a plain server or shard comes from the fork server, unless it is to start `cold`.
+    """
+
+    def __init__(self, *arguments, env=None, command=SHARDLINE, cwd=None, log=None, cold=False):
         self._log = log.open("a") if log else tempfile.NamedTemporaryFile("a")  # noqa: SIM115
-        self.popen = subprocess.Popen(
-            [*command, *map(str, arguments)],
-            stdin=subprocess.DEVNULL,
-            stdout=self._log,
-            stderr=self._log,
-            env=os.environ | (env or {}),
-            cwd=cwd,
-            start_new_session=True,
-        )
+        arguments, env = [*map(str, arguments)], env or {}
+        if not cold and _can_fork(command, arguments, env):
+            self.popen = forkserver.Fork(
+                command[-1], arguments, os.environ | env, cwd, self._log.name
+            )
+        else:
+            self.popen = subprocess.Popen(
+                [*command, *arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=self._log,
+                stderr=self._log,
+                env=os.environ | env,
+                cwd=cwd,
+                start_new_session=True,
+            )
         self.pid = self.popen.pid
 
     @property

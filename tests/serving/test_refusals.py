@@ -14,7 +14,7 @@ import pytest
 from shardline import RequestError
 from shardline.outputs import join
 from shardline_protos.inference_pb2 import GenerateRequest
-from tests.rig.processes import Server, run
+from tests.rig.processes import Process, Server, run
 
 CHAT = {"messages": [{"role": "user", "content": "a"}]}
 BAD_REQUESTS = [
@@ -117,9 +117,9 @@ def test_a_prompt_that_the_cache_cannot_hold_names_the_flag(gpt2):
 
 def failure_of(*arguments, **options):
     """The one error line of a start that fails."""
-    done = run(*arguments, "--log-level", "warning", **options)
-    assert done.returncode > 0
-    (line,) = (done.stdout + done.stderr).splitlines()
+    with Process(*arguments, "--log-level", "warning", **options) as process:
+        assert process.wait() > 0
+    (line,) = process.output.splitlines()
     return line
 
 
