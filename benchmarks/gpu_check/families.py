@@ -54,7 +54,7 @@ def measure(case, folder, lengths, output, **settings):
 
 
 def adapt(base, folder, width=8):
-    """An adapter, and the model with it merged in. A bare GPU machine has no peft to make them."""
+    """An adapter, and the model with it merged in. A GPU machine may have no peft."""
     merged, factors = shutil.copytree(base, folder / "merged"), {}
 
     def merge(tensors):

@@ -14,13 +14,13 @@ from benchmarks.gpu_check.report import Record
 # Each wave has its stages, which run at once, and its share of the time that is left.
 WAVES = [
     # Does it run, and is it right? These mostly compile, so they wait for cores and not the GPU.
-    (("serving", "kernels", "families", "compile"), 150),
+    (("serving", "kernels", "families", "compile"), 200),
     # Nothing may run beside a timing.
-    (("speeds",), 150),
-    (("timings",), 45),
+    (("speeds",), 135),
+    (("timings",), 35),
     # These kill ranks whose peers spin on the GPU. If that wedges it, the rest is already known.
-    (("ranks", "collectives"), 105),
-    (("flashinfer",), 20),
+    (("ranks", "collectives"), 85),
+    (("flashinfer",), 15),
 ]
 STAGES = [name for names, _ in WAVES for name in names]
 OPTIONAL = {"flashinfer"}  # It compiles for minutes at first, and its faults are not ours.

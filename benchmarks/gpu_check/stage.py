@@ -78,7 +78,7 @@ class Stage:
         """A server whose log is kept under the name `what`."""
         from tests.rig.processes import NEVER_FROZEN, Server
 
-        flags = [*NEVER_FROZEN] if not self.mode.is_timed else []
+        flags = [*NEVER_FROZEN]  # Other stages may be taking every core, or turns on the GPU.
         for name, value in self.settings(**settings).items():
             flag = f"--{name.replace('_', '-')}"
             flags += [flag] * value if isinstance(value, bool) else [flag, value]

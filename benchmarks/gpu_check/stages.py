@@ -9,7 +9,7 @@ from benchmarks.gpu_check.report import Record
 from benchmarks.gpu_check.stage import Stage, prepare_process
 
 # By name, so that a stage neither waits for the imports of another nor dies of them.
-STAGES = {
+ENTRY_POINTS = {
     "serving": "serving:serving",
     "kernels": "suites:kernels",
     "families": "families:families",
@@ -24,4 +24,4 @@ STAGES = {
 if __name__ == "__main__":
     name, mode, folder = sys.argv[1], MODES[sys.argv[2]], Path(sys.argv[3])
     prepare_process(mode)
-    resolve_name(f"benchmarks.gpu_check.{STAGES[name]}")(Stage(mode, Record(name, folder)))
+    resolve_name(f"benchmarks.gpu_check.{ENTRY_POINTS[name]}")(Stage(mode, Record(name, folder)))

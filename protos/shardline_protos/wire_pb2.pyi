@@ -220,6 +220,7 @@ class Report(google.protobuf.message.Message):
     NUMBER_FIELD_NUMBER: builtins.int
     WEIGHTS_FIELD_NUMBER: builtins.int
     WORK_FIELD_NUMBER: builtins.int
+    PADDING_FIELD_NUMBER: builtins.int
     protocol: builtins.int
     """The version of this protocol that it speaks. This field and Shutdown never change."""
     instance: builtins.int
@@ -252,6 +253,8 @@ class Report(google.protobuf.message.Message):
     """Why it is exiting this instant, if it is."""
     number: builtins.int
     """Counts its reports, so that those still queued on an old connection are known to be old."""
+    padding: builtins.str
+    """Set once it has loaded, if it pads its steps: the flags that decide how. Ranks must agree."""
     @property
     def model(self) -> global___Model:
         """The model that it holds or is loading, without the config. Unset before any Welcome."""
@@ -293,9 +296,10 @@ class Report(google.protobuf.message.Message):
         number: builtins.int = ...,
         weights: collections.abc.Iterable[builtins.str] | None = ...,
         work: global___Work | None = ...,
+        padding: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["capacity", b"capacity", "model", b"model", "work", b"work"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["all_reduce", b"all_reduce", "broken", b"broken", "capacity", b"capacity", "cpu_pool", b"cpu_pool", "device", b"device", "exit_reason", b"exit_reason", "group", b"group", "host", b"host", "instance", b"instance", "leaving", b"leaving", "model", b"model", "number", b"number", "phase", b"phase", "pid", b"pid", "progress", b"progress", "protocol", b"protocol", "rank", b"rank", "tp", b"tp", "weights", b"weights", "work", b"work"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["all_reduce", b"all_reduce", "broken", b"broken", "capacity", b"capacity", "cpu_pool", b"cpu_pool", "device", b"device", "exit_reason", b"exit_reason", "group", b"group", "host", b"host", "instance", b"instance", "leaving", b"leaving", "model", b"model", "number", b"number", "padding", b"padding", "phase", b"phase", "pid", b"pid", "progress", b"progress", "protocol", b"protocol", "rank", b"rank", "tp", b"tp", "weights", b"weights", "work", b"work"]) -> None: ...
 
 global___Report = Report
 

@@ -99,6 +99,6 @@ class RouterSettings(
         60, ge=0, description="Seconds that streams get to finish after SIGTERM."
     )
     shard_timeout: float = Field(
-        6, ge=1, description="Seconds without a sign of life before a shard counts as frozen."
+        6, ge=1, description="Seconds without a heartbeat before a shard counts as frozen."
     )
     trace_steps: float = Field(0.01, ge=0, le=1, description="The share of steps to trace.")

@@ -13,7 +13,7 @@ class ComputeSettings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=Fals
     tp: int = Field(
         1,
         ge=1,
-        description="How many ranks a group has.",
+        description="The tensor-parallel size: how many ranks a group has.",
         json_schema_extra={"flags": ["--tensor-parallel-size"]},
     )
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="What to compute on.")
@@ -29,7 +29,8 @@ class ComputeSettings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=Fals
         None,
         ge=16,
         description="The size of a group's KV cache. Default on a GPU: all that fits. On CPU: "
-        "65,536 or one whole context, whichever is more, within half of the free memory.",
+        "65,536 or one whole context, whichever is more, within half of the free memory. With a "
+        "sliding window, a sequence can be longer than this.",
     )
     kv_cache_dtype: Literal["auto", "fp8"] = Field(
         "auto", description="`fp8` halves a GPU's KV cache, at some cost in accuracy."
@@ -45,8 +46,8 @@ class ComputeSettings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=Fals
         None,
         ge=1,
         le=65_536,
-        description="The token budget of one step; longer prompts go in chunks. Default: 8,192 on "
-        "a GPU, 256 on CPU.",
+        description="The token budget of one step; longer prompts go in chunks (chunked prefill). "
+        "Default: 8,192 on a GPU, 256 on CPU.",
     )
     gpu_memory_utilization: float = Field(
         0.9, gt=0, le=1, description="The share of a GPU's memory to use. No effect on CPU."

@@ -66,7 +66,9 @@ class Layer:
         q = fenced(spread * random(len(batch.rows), self.widths[0], dtype=self.dtype), self.device)
         out, expected = blank(*q.shape, self.dtype, self.device), self.expected(q, step, **options)
         gpu.paged_attention(q, self.cache, batch, self.scale, out, **options)
-        assert_matches(out[: len(expected)], expected)
+        assert_matches(
+            out, torch.cat([expected, expected.new_zeros(len(q) - len(expected), q.shape[1])])
+        )
         return [int(plan.items[:, -1].max()) for plans in batch.plans.values() for plan in plans]
 
     def expected(self, q, step, **options):
@@ -222,7 +224,7 @@ def test_sequences_of_every_kind_come_in_any_order(order, device):
 
 
 @pytest.mark.parametrize("padded", [(4, 4), (40, 3)], ids=["decode-only", "mixed"])
-def test_padding_is_left_alone_even_if_there_is_nothing_else(padded, device):
+def test_padding_gets_zeros_even_if_there_is_nothing_else(padded, device):
     layer = Layer(2, 1, 16, [0, 200, 9], torch.float16, device)
     layer.check_attention({1: [199], 2: [8]}, padded=padded)
     layer.check_attention({}, padded=padded)
@@ -239,7 +241,7 @@ def test_padding_tokens_may_share_one_slot(device):
     assert_close(out[:1], layer.expected(q, step))
 
 
-def test_layers_with_different_windows_share_a_placement(device):
+def test_layers_with_different_windows_share_a_batch(device):
     layer, step = Layer(2, 1, 16, [200], torch.float16, device), {0: [199]}
     batch, q = batch_of(step, layer.table, device), random(1, 32, dtype=torch.float16).to(device)
     out = torch.empty_like(q)

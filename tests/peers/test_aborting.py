@@ -45,7 +45,7 @@ class Gate:
 
 
 class Runner:
-    weights, capacity, collective = (), wire.Capacity(pages=1), Alone()
+    weights, padding, capacity, collective = (), "", wire.Capacity(pages=1), Alone()
 
     def __init__(self, launch):
         self._launch = launch

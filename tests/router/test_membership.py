@@ -121,6 +121,15 @@ def test_a_replacement_that_comes_before_the_death_is_noticed_waits_for_the_seat
     assert [type(event) for event in world.events] == [Opened, Closed, Opened]
 
 
+def test_a_rank_that_would_pad_its_steps_otherwise_is_refused():
+    world = World()
+    world.start(0, weights=["w"], padding="--max-num-seqs 256")
+    other = world.start(1, weights=["w"], padding="--enforce-eager")
+    world.heartbeat(2)
+    assert "has '--enforce-eager' and rank 0 (pid 0 on '') has '--max" in world.refusals[other]
+    assert not world.events
+
+
 def test_a_rank_that_has_loaded_other_weights_is_refused(world):
     world.shards[b"1"].weights.append("old")
     del world.shards[b"2"]

@@ -64,7 +64,17 @@ def test_every_step_replays_and_its_padding_disturbs_no_sequence(llama):
     requests = [engine.request(p, max_tokens=30 - 2 * n, **GREEDY) for n, p in enumerate(prompts)]
     for prompt, whole in zip(prompts, engine.run(requests), strict=True):
         oracle.assert_greedy_matches(llama, prompt, whole, tolerance=1e-3)
-    assert engine.device.recorded == [40, 32, 16, 11, 8, 4, 2, 1, *(32, 32, 16, 16, 4, 4, 1, 1)]
+    assert engine.device.recorded == [
+        40,
+        32,
+        16,
+        11,
+        8,
+        4,
+        2,
+        1,
+        *(40, 40, 32, 32, 16, 16, 4, 4, 1, 1),
+    ]
     assert len(engine.device.replayed) == 3 * engine.steps  # the model, and the sampler's stages
     assert {1, 11, 40} <= set(engine.device.replayed)
 

@@ -33,6 +33,7 @@ def paged_attention(
     like_layers = window, kv_heads, group, head_size
     if like_layers not in batch.plans:
         batch.plans[like_layers] = plan(q, cache, batch, window)
+        out.zero_()  # Stale rows of padding would each choose experts of their own, to be read.
 
     for tile, items, most_splits in batch.plans[like_layers]:
         log_totals = q.new_empty(most_splits, kv_heads, tile.queries, dtype=torch.float32)

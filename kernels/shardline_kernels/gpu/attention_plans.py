@@ -175,7 +175,7 @@ def _choose_span(
 
     It tries many spans, since an item too many costs a whole wave. The first splits nothing.
     """
-    sequences, queries, keys = step[2], step[6], step[7]
+    _, _, sequences, _, _, _, queries, keys = step
     work = tl.zeros([_BLOCK], tl.float32)
     for first in range(0, sequences, _BLOCK):
         tiles, cached, seen = _measure(step, first, window, PAGE_TOKENS)

@@ -1,6 +1,5 @@
 """The shards of one model replica, as the router knows them."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from shardline_protos import inference_pb2 as api
@@ -18,10 +17,15 @@ class Member:
     claimants: dict[int, int] = field(default_factory=dict)  # reports since each claimed its rank
     successor: tuple[bytes, wire.Report] | None = None  # the last such claim
 
-    def peer_unlike(self, weights: Sequence[str]) -> "Member | None":
-        """Ranks with different weights would form a group, and serve nonsense."""
-        peers = self.group.members.values()
-        return next((peer for peer in peers if peer.report.weights not in ([], weights)), None)
+    def mismatch(self, report: wire.Report) -> str:
+        """Why it cannot work with the peers that have loaded, if it cannot."""
+        for peer in self.group.members.values():
+            if peer.report.weights and peer.report.weights != report.weights:
+                return f"its weight files or --dtype differ from those that {peer} has loaded"
+            if peer.report.weights and peer.report.padding != report.padding:
+                ours, theirs = report.padding, peer.report.padding
+                return f"it has {ours!r:.100} and {peer} has {theirs!r:.100}; GPU ranks must agree"
+        return ""
 
     def __str__(self) -> str:
         return f"rank {self.rank} (pid {self.report.pid} on {self.report.host!r})"

@@ -64,8 +64,7 @@ class Membership:
         member = self._members.get(connection) or self._claim(connection, report)
         if member is None:
             return
-        if report.weights != member.report.weights and (peer := member.peer_unlike(report.weights)):
-            reason = f"its weight files or --dtype differ from those that {peer} has loaded"
+        if report.weights != member.report.weights and (reason := member.mismatch(report)):
             self._remove(member, f"is refused: {reason}")
             self._shut_down(connection, reason)
             return

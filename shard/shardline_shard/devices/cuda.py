@@ -1,5 +1,6 @@
 """One NVIDIA GPU."""
 
+import gc
 import logging
 from collections.abc import Callable
 from itertools import accumulate
@@ -24,7 +25,7 @@ log = logging.getLogger(__name__)
 # What torch's allocator does not count, or has not seen when the peak is measured: the context,
 # loaded kernels and graphs; and for a group, NCCL's buffers and the custom all-reduce's.
 _OVERHEAD_ALONE, _OVERHEAD_IN_GROUP = 1 << 30, 2 << 30
-# Past the last of these, the GPU takes longer over a step than Python takes to launch it.
+# Past the last of these, an 8B should keep a GPU busy for longer than its launches take.
 _MIXED_BUCKETS = 16, 32, 64, *range(128, 512, 64), *range(512, 2048 + 1, 128)
 _ALIGNMENT = 16  # of each uploaded array, in bytes
 _DTYPES = {np.dtype(n): getattr(torch, n) for n in ("uint8", "int32", "int64", "float32")}
@@ -32,13 +33,15 @@ _DTYPES = {np.dtype(n): getattr(torch, n) for n in ("uint8", "int32", "int64", "
 
 class CudaDevice(Device):
     kernels = gpu
+    pads = True
     step_tokens, rows, cache_tokens = 8192, 256, None
 
     def __init__(self, settings: ShardSettings) -> None:
         if settings.kernels not in ("auto", "triton"):
             raise StartError(f"--kernels {settings.kernels} needs --device cpu")
         index = settings.rank if settings.gpu is None else settings.gpu
-        self.place = torch.device("cuda", index % torch.cuda.device_count())
+        gpus = torch.cuda.device_count()
+        self.place = torch.device("cuda", index % gpus)
         torch.cuda.set_device(self.place)
         if (capability := torch.cuda.get_device_capability()) < (8, 0):
             raise StartError(
@@ -46,14 +49,15 @@ class CudaDevice(Device):
                 "the kernels need 8.0 or later, or --device cpu"
             )
         self._settings = settings
-        sharers = len(range(self.place.index, settings.local_shards, torch.cuda.device_count()))
+        sharers = len(range(self.place.index, settings.local_shards, gpus))
         # A group that has more ranks than there are GPUs says so itself, as it forms.
-        if settings.tp <= index == torch.cuda.device_count() < settings.local_shards:
+        first_to_share = index == gpus < settings.local_shards
+        if first_to_share and settings.tp <= gpus:
             log.warning(
                 "%d shards share %d GPUs, so they take turns and divide the memory; run no more "
                 "shards on this host than it has GPUs",
                 settings.local_shards,
-                torch.cuda.device_count(),
+                gpus,
             )
         self._share = settings.gpu_memory_utilization / max(1, sharers)
         self._overhead = _OVERHEAD_ALONE
@@ -124,9 +128,11 @@ class CudaDevice(Device):
             forward()  # cuBLAS sets itself up for each stream, which a capture would not allow.
             # NCCL's watchdog thread makes calls that would otherwise spoil the capture.
             graph.capture_begin(pool, capture_error_mode="thread_local")
+            gc.disable()  # So would a collection that destroyed another graph.
             try:
                 hidden = forward()
             finally:
+                gc.enable()
                 graph.capture_end()
         main.wait_stream(self._capture_stream)
         self._graphs.add(graph)

@@ -48,6 +48,7 @@ class Device(ABC):
 
     place: torch.device
     kernels: Kernels
+    pads = False  # whether a replay computes its whole bucket, and so sums that with its peers
     # Defaults, for settings that are not given.
     step_tokens: int
     rows: int

@@ -27,7 +27,7 @@ class Attention:
     def __post_init__(self) -> None:
         if self.window is not None and self.window < 1:
             raise StartError(f"the config's sliding_window is {self.window}; it must be positive")
-        self._attended = self.context.workspace.activated(len(self.heads.queries))
+        self._attended = self.context.workspace.attended(len(self.heads.queries))
 
     @property
     def cache_spec(self) -> PagedCache:

@@ -67,8 +67,13 @@ class Workspace:
         return self.private(width)
 
     @_shared
+    def attended(self, width: int) -> Tensor:
+        """Lasts until the next attention. Its padding stays as the step's first one left it."""
+        return self.private(width)
+
+    @_shared
     def activated(self, width: int) -> Tensor:
-        """What attention or an activation gives. Lasts until the `RowLinear` that takes it."""
+        """Lasts until the next MLP."""
         return self.private(width)
 
     @_shared

@@ -28,8 +28,6 @@ from shardline_shard.weights.loader import Source, WeightLoader
 
 log = logging.getLogger(__name__)
 
-_LEAST_DRAWS = 32  # even with few rows: for drafts, and to score a prompt in parts of that size
-
 
 def load(
     spec: wire.Model, rank: wire.Rank, settings: ShardSettings, device: Device, progress: Progress
@@ -42,7 +40,7 @@ def load(
         rows=rows,
         step_tokens=step_tokens,
         sequence_tokens=spec.max_model_len,
-        draws=min(max(rows, _LEAST_DRAWS), step_tokens),
+        draws=min(max(rows, device.rows), step_tokens),  # Prompts are scored so many at a time.
     )
     try:
         model = _load_model(spec, rank, settings, device, capacity, progress)

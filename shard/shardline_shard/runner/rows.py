@@ -31,7 +31,6 @@ _OPTIONS = np.dtype(
         ("frequency", np.float32),
         ("penalized", np.bool_),
         ("biased", np.bool_),
-        ("adjusted", np.bool_),
         ("needs_all_logits", np.bool_),
     ]
 )
@@ -139,7 +138,6 @@ class RowTable:
             *penalties,
             penalized,
             biased,
-            penalized or biased,
             bool(truncated or logprobs != NO_LOGPROBS),
         )
         self.biases.pop(admission.row, None)

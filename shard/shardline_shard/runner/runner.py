@@ -62,6 +62,13 @@ class Runner:
         return [base, *(adapter.checkpoint.fingerprint for adapter in adapters)]
 
     @property
+    def padding(self) -> str:
+        """The flags that decide what steps are padded to, where they are."""
+        rows, tokens = self.capacity.rows, self.capacity.step_tokens
+        sizes = f"--max-num-seqs {rows} --max-num-batched-tokens {tokens}"
+        return "" if not self._device.pads else "--enforce-eager" if self._eager else sizes
+
+    @property
     def collective(self) -> Collective:
         return self._rank.collective
 

@@ -87,7 +87,7 @@ class Sampler:
         columns = self._columns.first(count)
         torch.index_select(hidden, 0, columns["place"], out=self._hidden[:count])
 
-        adjusted = bool(masks or options["adjusted"].any())
+        adjusted = bool(masks or (options["penalized"] | options["biased"]).any())
         all_logits = adjusted or self._rank.size == 1 or bool(options["needs_all_logits"].any())
         find_logits, pick = self._stages(_Shape(count, all_logits))
         logits = find_logits(count)
@@ -137,7 +137,7 @@ class Sampler:
         columns, partition = self._columns.first(shape.draws), self._output.partition
         draws = Draws(**{field.name: columns[field.name] for field in fields(Draws)})
         scores, ids = torch.empty_like(draws.temperature), torch.empty_like(draws.position)
-        logits, table = self._output.last_logits(*shape), self._table
+        logits, table = self._output.last_logits(shape.draws, shape.all_logits), self._table
         first_id = 0 if shape.all_logits else partition.start
         self._rank.kernels.sample(logits, first_id, draws, scores, ids)
         if not shape.all_logits:

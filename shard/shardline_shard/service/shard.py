@@ -184,7 +184,7 @@ class Shard:
             report.device = str(self._worker.device.place)
         if self._worker.capacity:
             report.capacity.CopyFrom(self._worker.capacity)
-            report.weights[:] = self._worker.weights
+            report.weights[:], report.padding = self._worker.weights, self._worker.padding
         self._link.send(wire.ToRouter(epoch=epoch.key if epoch else None, report=report))
         serving = bool(report.all_reduce) and not (report.broken or report.leaving)
         self._observe(Heartbeat(serving, report.HasField("capacity"), self._steps, self._timeout))

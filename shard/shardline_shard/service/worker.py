@@ -30,6 +30,7 @@ class Worker:
         self.device: Device | None = None  # set once opened
         self.capacity: wire.Capacity | None = None  # set once loaded
         self.weights: list[str] = []
+        self.padding = ""
         self.error: Exception | None = None  # set if the thread has died of it
         self.threads = 1
         self._settings = settings
@@ -96,7 +97,8 @@ class Worker:
         self._spec, self._loaded_as = spec, rank
         self._runner = load(spec, rank, self._settings, self._device, self.progress)
         gc.freeze()  # so that no collection walks all of torch in the middle of a step
-        self.weights, self.capacity = self._runner.weights, self._runner.capacity
+        self.weights, self.padding = self._runner.weights, self._runner.padding
+        self.capacity = self._runner.capacity
         self._enter(wire.PHASE_WAITING)
 
     def _form(self, epoch: Epoch, traceparent: str) -> None:

@@ -32,7 +32,7 @@ _REQUIRED = {
     "TORCH_NCCL_PROPAGATE_ERROR": "0",
     # After an error its watchdog sleeps four times this, holding a lock that every call takes.
     "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0",
-    # Sampling calls NCCL directly while the step's graph, which holds calls too, is still running.
+    # Scoring a prompt calls NCCL directly while a graph that holds calls too is still running.
     "NCCL_GRAPH_MIXING_SUPPORT": "1",
 }
 _DEFAULTS = {
