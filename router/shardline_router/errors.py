@@ -16,6 +16,19 @@ class RequestError(Exception):
         self.code = code
 
 
+class FieldError(RequestError):
+    """A refusal of one field, given as a path such as `tools[0].name`.
+
+    The message is the field and then the complaint, so an API with other names can say it in those.
+    """
+
+    def __init__(
+        self, field: str, complaint: str, code: StatusCode = StatusCode.INVALID_ARGUMENT
+    ) -> None:
+        super().__init__(f"{field} {complaint}", code)
+        self.field, self.complaint = field, complaint
+
+
 def first_line(error: Exception) -> str:
     """Libraries follow a cause with paragraphs of advice about themselves."""
     return str(error).strip().partition("\n")[0]

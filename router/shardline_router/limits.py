@@ -1,9 +1,10 @@
 """The ranges that a request's numbers must lie in."""
 
 from shardline_protos.inference_pb2 import Sampling
-from shardline_router.errors import RequestError
+from shardline_router.errors import FieldError, RequestError
 
 MAX_N = 16  # samples of one prompt, on the APIs that have `n`
+MAX_HELD_LOGPROBS = 2_000_000  # in an answer that is sent whole, alternatives included
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_TOOLS = 128
@@ -32,6 +33,16 @@ def check_sampling(sampling: Sampling) -> None:
 
 def check_range(field: str, value: float, low: float, high: float) -> None:
     if not low <= value <= high:  # also true of NaN
-        start = "just above 0" if low == _ABOVE_ZERO else low
-        bounds = f"at least {start}" if high == UNBOUNDED else f"from {start} to {high}"
-        raise RequestError(f"{field} is {value}; it must be {bounds}")
+        raise FieldError(field, _out_of_range(value, low, high))
+
+
+def check_size(measure: str, size: int, low: int, high: int) -> None:
+    """For a measure of a field, such as "the length of regex", and not its value."""
+    if not low <= size <= high:
+        raise RequestError(f"{measure} {_out_of_range(size, low, high)}")
+
+
+def _out_of_range(value: float, low: float, high: float) -> str:
+    start = "just above 0" if low == _ABOVE_ZERO else low
+    bounds = f"at least {start}" if high == UNBOUNDED else f"from {start} to {high}"
+    return f"is {value}; it must be {bounds}"

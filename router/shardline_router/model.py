@@ -11,7 +11,7 @@ from shardline_router.checkpoint.config import context_length, load_config, to_j
 from shardline_router.checkpoint.generation import default_sampling, end_token_ids
 from shardline_router.checkpoint.repository import Repository
 from shardline_router.checkpoint.tokenizer import find_tokenizer, load_tokenizer
-from shardline_router.errors import RequestError, StartError
+from shardline_router.errors import FieldError, StartError
 from shardline_router.settings import RouterSettings
 from shardline_router.text.grammars import Grammars
 from shardline_router.text.tokenizer import Tokenizer
@@ -40,8 +40,8 @@ class ServedModel:
         names = self.names
         if name and name not in names:
             served = f"{', '.join(map(repr, names)):.1000} {'are' if names[1:] else 'is'}"
-            raise RequestError(
-                f"model {name!r:.200} is not served here; {served}", StatusCode.NOT_FOUND
+            raise FieldError(
+                "model", f"{name!r:.200} is not served here; {served}", StatusCode.NOT_FOUND
             )
         return names.index(name) if name else 0
 

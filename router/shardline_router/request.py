@@ -19,6 +19,8 @@ class Grammar(Protocol):
 
     def advance(self, token_id: int) -> None: ...
 
+    def copy(self) -> "Grammar": ...
+
 
 class Drafter(Protocol):
     """Guesses a sequence's next tokens. A wrong guess costs time, and changes no output."""

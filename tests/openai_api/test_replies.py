@@ -6,6 +6,7 @@ import math
 import pytest
 
 from shardline_protos import inference_pb2 as api
+from shardline_router.api import fan_out
 from shardline_router.api.openai import replies
 from shardline_router.api.openai.bodies import ChatBody, CompletionBody
 from shardline_router.api.openai.formats import ChatFormat, Choice, CompletionFormat
@@ -53,7 +54,7 @@ def test_the_pieces_of_parallel_calls_are_joined_beside_the_text():
 
 
 def test_an_answer_that_is_not_streamed_holds_only_so_many_logprobs(monkeypatch):
-    monkeypatch.setattr(replies, "MAX_HELD_LOGPROBS", 5)
+    monkeypatch.setattr(fan_out, "MAX_HELD_LOGPROBS", 5)
     choice, response = Choice(0, [97]), api.GenerateResponse(logprobs=[{"top": [{}, {}]}])
     reply = replies.WholeReply(chat_format(logprobs=True), "tiny", [choice], send=None)
     asyncio.run(reply.add(choice, response))

@@ -12,10 +12,9 @@ import grpc
 from grpc_health.v1 import health
 from pydantic import SecretStr
 from starlette.datastructures import Headers
-from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from shardline_router.api.openai.errors import describe
+from shardline_router.api.openai.errors import error_response
 from shardline_router.errors import RequestError
 
 _OPEN_PATHS = ("/health", "/live", "/metrics")
@@ -55,8 +54,7 @@ class HttpGuard:
         if scope["path"] in _OPEN_PATHS or self._key.admits(authorization):
             await self._app(scope, receive, send)
             return
-        status, body = describe(RequestError(_REFUSAL, grpc.StatusCode.UNAUTHENTICATED))
-        refusal = JSONResponse(body, status, {"www-authenticate": "Bearer"})
+        refusal = error_response(RequestError(_REFUSAL, grpc.StatusCode.UNAUTHENTICATED))
         await refusal(scope, receive, send)
 
 

@@ -42,8 +42,8 @@ class GrpcServer:
                 self.port = self._server.add_insecure_port(address)
         except RuntimeError:
             listen(host, port, "--port").close()  # gRPC does not say why, so ask the system.
-            suspects = "--port, --tls-cert, --tls-key" if tls else "--port"
-            raise StartError(f"cannot listen on {address} ({suspects})") from None
+            flags = "--port, --tls-cert, --tls-key" if tls else "--port"
+            raise StartError(f"cannot listen on {address} ({flags})") from None
 
     async def start(self, engine: Engine) -> None:
         service = cast(api_grpc.InferenceServiceServicer, InferenceService(engine))

@@ -6,8 +6,8 @@ from typing import Any
 
 from shardline_protos import inference_pb2 as api
 from shardline_router import limits
-from shardline_router.errors import RequestError
-from shardline_router.limits import check_range
+from shardline_router.errors import FieldError
+from shardline_router.limits import check_size
 from shardline_router.model import ServedModel
 from shardline_router.request import Grammar
 from shardline_router.text.chat import Chat, Json
@@ -20,10 +20,10 @@ _NO_ARGUMENTS = '{"type": "object", "properties": {}, "additionalProperties": fa
 def read_chat(given: api.GenerateRequest | api.TokenizeRequest) -> Chat:
     for field in ("tools", "chat_template_kwargs"):
         if getattr(given, field) and not given.messages:
-            raise RequestError(f"{field} needs messages")
+            raise FieldError(field, "needs messages")
     for index, message in enumerate(given.messages):
         if not message.role:
-            raise RequestError(f"messages[{index}].role is empty; use system, user or assistant")
+            raise FieldError(f"messages[{index}].role", "is empty; use system, user or assistant")
     variables = _json_object("chat_template_kwargs", given.chat_template_kwargs or "{}")
     tools = _tools(given)
     return Chat(given.messages, tools, _tool_choice(given, tools), variables)
@@ -34,9 +34,10 @@ def tool_use(given: api.GenerateRequest, chat: Chat, model: ServedModel) -> Tool
         return None
     call_format = ENFORCED if chat.tool_choice == "required" else model.call_format
     if call_format is None:
-        raise RequestError(
-            "tool_choice is auto, but how this model writes calls is not known. Require a call, "
-            "or start the server with --chat-template or --tool-call-parser"
+        raise FieldError(
+            "tool_choice",
+            "is auto, but how this model writes calls is not known. Require a call, "
+            "or start the server with --chat-template or --tool-call-parser",
         )
     names = [given.tool_name] if given.tool_name else [tool["name"] for tool in chat.tools]
     several = given.parallel_tool_calls or not given.HasField("parallel_tool_calls")
@@ -54,14 +55,14 @@ async def compile_grammar(
     }
     fields = [field for field, is_set in asked.items() if is_set]
     if len(fields) > 1:
-        raise RequestError(f"{' and '.join(fields)} cannot be used together")
+        raise FieldError(fields[0], f"and {' and '.join(fields[1:])} cannot be used together")
     match fields:
         case ["json_schema"]:
             grammar = json_grammar(_json_object("json_schema", given.json_schema))
         case ["json_object"]:
             grammar = json_grammar({"type": "object"})
         case ["regex"]:
-            check_range("the length of regex", len(given.regex), 0, limits.MAX_SCHEMA_LENGTH)
+            check_size("the length of regex", len(given.regex), 0, limits.MAX_SCHEMA_LENGTH)
             grammar = regex_grammar(given.regex)
         case ["tools"] if use and use.format is ENFORCED:
             grammar = calls_grammar([t for t in chat.tools if t["name"] in use.names], use.several)
@@ -69,24 +70,25 @@ async def compile_grammar(
             return None
     for field in ("ignore_eos", "min_tokens"):
         if getattr(given, field):
-            raise RequestError(f"{field} cannot be used with {fields[0]}, which decides the end")
+            raise FieldError(field, f"cannot be used with {fields[0]}, which decides the end")
     return await model.grammars.compile(fields[0], grammar, given.resume_token_ids)
 
 
 def _tools(given: api.GenerateRequest | api.TokenizeRequest) -> list[Json]:
-    check_range("the number of tools", len(given.tools), 0, limits.MAX_TOOLS)
+    check_size("the number of tools", len(given.tools), 0, limits.MAX_TOOLS)
     size = sum(len(tool.description) + len(tool.parameters) for tool in given.tools)
-    check_range("the total length of tools", size, 0, limits.MAX_SCHEMA_LENGTH)
+    check_size("the total length of tools", size, 0, limits.MAX_SCHEMA_LENGTH)
     tools: dict[str, Json] = {}
     for index, tool in enumerate(given.tools):
         if not re.fullmatch(r"[\w.-]{1,64}", tool.name, re.ASCII) or tool.name in tools:
-            raise RequestError(
-                f"tools[{index}].name is {tool.name!r:.100}; it must be unique, and 1 to 64 "
-                "letters, digits, dots, dashes or underscores"
+            raise FieldError(
+                f"tools[{index}].name",
+                f"is {tool.name!r:.100}; it must be unique, and 1 to 64 "
+                "letters, digits, dots, dashes or underscores",
             )
         schema = _json_object(f"tools[{index}].parameters", tool.parameters or _NO_ARGUMENTS)
         if schema.get("type", "object") != "object":
-            raise RequestError(f"tools[{index}].parameters must be the schema of an object")
+            raise FieldError(f"tools[{index}].parameters", "must be the schema of an object")
         tools[tool.name] = {
             "name": tool.name,
             "description": tool.description,
@@ -98,25 +100,25 @@ def _tools(given: api.GenerateRequest | api.TokenizeRequest) -> list[Json]:
 def _tool_choice(given: api.GenerateRequest | api.TokenizeRequest, tools: list[Json]) -> str:
     choice = given.tool_choice or ("required" if given.tool_name else "auto")
     if choice not in ("auto", "none", "required"):
-        raise RequestError(f"tool_choice is {choice!r:.100}; it must be auto, none or required")
+        raise FieldError("tool_choice", f"is {choice!r:.100}; it must be auto, none or required")
     if given.tool_name and choice != "required":
-        raise RequestError(f"tool_choice is {choice}, but tool_name requires a call")
+        raise FieldError("tool_choice", f"is {choice}, but tool_name requires a call")
     if given.tool_name and all(tool["name"] != given.tool_name for tool in tools):
-        raise RequestError(f"tool_choice names {given.tool_name!r:.100}, which is not in tools")
+        raise FieldError("tool_choice", f"names {given.tool_name!r:.100}, which is not in tools")
     if choice == "required" and not tools:
-        raise RequestError("tool_choice is required, but there are no tools")
+        raise FieldError("tool_choice", "is required, but there are no tools")
     return choice
 
 
 def _json_object(field: str, text: str) -> Json:
-    check_range(f"the length of {field}", len(text), 0, limits.MAX_SCHEMA_LENGTH)
+    check_size(f"the length of {field}", len(text), 0, limits.MAX_SCHEMA_LENGTH)
     try:
         value = json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise RequestError(f"{field} is not valid JSON: {error!s:.200}") from None
+        raise FieldError(field, f"is not valid JSON: {error!s:.200}") from None
     if not isinstance(value, dict):
-        raise RequestError(f"{field} must be a JSON object")
-    check_range(f"the depth of {field}", _depth(value), 0, limits.MAX_SCHEMA_DEPTH)
+        raise FieldError(field, "must be a JSON object")
+    check_size(f"the depth of {field}", _depth(value), 0, limits.MAX_SCHEMA_DEPTH)
     return value
 
 

@@ -1,4 +1,4 @@
-"""The door. What passes here cannot harm a shard; what does not is told the field and the limit."""
+"""Validates requests. What passes cannot harm a shard; what fails is told the field and limit."""
 
 import secrets
 from collections.abc import Collection, Sequence
@@ -6,13 +6,14 @@ from collections.abc import Collection, Sequence
 from shardline_protos import MAX_LOGPROBS
 from shardline_protos import inference_pb2 as api
 from shardline_router.api.structure import compile_grammar, read_chat, tool_use
-from shardline_router.errors import RequestError
+from shardline_router.errors import FieldError, RequestError
 from shardline_router.limits import (
     MAX_STOP_LENGTH,
     MAX_STOP_STRINGS,
     UNBOUNDED,
     check_range,
     check_sampling,
+    check_size,
 )
 from shardline_router.model import ServedModel
 from shardline_router.request import Request
@@ -29,21 +30,20 @@ async def build_request(given: api.GenerateRequest, model: ServedModel) -> Reque
         frozenset() if given.ignore_eos else model.end_token_ids
     )
     if given.min_tokens and len(stop_token_ids) == model.vocab_size:
-        raise RequestError("min_tokens cannot be reached: every token is in stop_token_ids")
+        raise FieldError("min_tokens", "cannot be reached: every token is in stop_token_ids")
 
-    _check_size(given, model)
+    _check_text_fits(given, model)
     chat = read_chat(given)
     use = tool_use(given, chat, model)
     prompt = await _prompt(given, chat, model)
     room = model.spec.max_model_len - len(prompt)
     max_tokens = min(given.max_tokens or room, room)
-    for field, count in [
-        ("min_tokens", given.min_tokens),
-        ("the length of resume_token_ids", len(given.resume_token_ids)),
-    ]:
-        if count > max_tokens:
-            bound = "max_tokens" if max_tokens == given.max_tokens else "the room after the prompt"
-            raise RequestError(f"{field} is {count:,}; the limit is {max_tokens:,} ({bound})")
+    bound = "max_tokens" if max_tokens == given.max_tokens else "the room after the prompt"
+    limit = f"the limit is {max_tokens:,} ({bound})"
+    if given.min_tokens > max_tokens:
+        raise FieldError("min_tokens", f"is {given.min_tokens:,}; {limit}")
+    if (resumed := len(given.resume_token_ids)) > max_tokens:
+        raise RequestError(f"the length of resume_token_ids is {resumed:,}; {limit}")
     check_token_ids("resume_token_ids", given.resume_token_ids, model)
 
     return Request(
@@ -65,7 +65,7 @@ async def build_request(given: api.GenerateRequest, model: ServedModel) -> Reque
 async def tokenize(given: Text, model: ServedModel) -> list[int]:
     if given.HasField("prompt") == bool(given.messages):
         raise RequestError("set exactly one of prompt and messages")
-    _check_size(given, model)
+    _check_text_fits(given, model)
     return await _encode(given, read_chat(given), model)
 
 
@@ -82,23 +82,25 @@ async def _encode(given: Text, chat: Chat, model: ServedModel) -> list[int]:
 def check_token_ids(field: str, token_ids: Collection[int], model: ServedModel) -> None:
     for token_id in (min(token_ids, default=0), max(token_ids, default=0)):
         if not 0 <= token_id < model.vocab_size:
-            raise RequestError(
-                f"{field} has token id {token_id}; "
-                f"it must be from 0 to {model.vocab_size - 1} (a vocabulary of {model.vocab_size})"
+            raise FieldError(
+                field,
+                f"has token id {token_id}; "
+                f"it must be from 0 to {model.vocab_size - 1} (a vocabulary of {model.vocab_size})",
             )
 
 
-def _check_size(given: Text, model: ServedModel) -> None:
+def _check_text_fits(given: Text, model: ServedModel) -> None:
     """Refuses text that cannot possibly fit, before any time or memory goes on tokenizing it."""
     limit = model.spec.max_model_len
     if len(given.messages) > limit:
-        size = f"messages has {len(given.messages):,} turns"
+        size = f"{len(given.messages):,} turns"
     else:
         characters = len(given.prompt) + sum(message.ByteSize() for message in given.messages)
         if characters <= limit * model.tokenizer.longest_token:
             return
-        size = f"{'messages' if given.messages else 'prompt'} has {characters:,} characters"
-    raise RequestError(f"{size}; the limit is {limit:,} tokens (--max-model-len)")
+        size = f"{characters:,} characters"
+    field = "messages" if given.messages else "prompt"
+    raise FieldError(field, f"has {size}; the limit is {limit:,} tokens (--max-model-len)")
 
 
 def _check_options(given: api.GenerateRequest, model: ServedModel) -> None:
@@ -107,10 +109,10 @@ def _check_options(given: api.GenerateRequest, model: ServedModel) -> None:
     check_range("min_tokens", given.min_tokens, 0, UNBOUNDED)
     for field in ("logprobs", "prompt_logprobs"):
         check_range(field, getattr(given, field), 0, min(MAX_LOGPROBS, model.vocab_size))
-    check_range("the number of stop strings", len(given.stop), 0, MAX_STOP_STRINGS)
+    check_size("the number of stop strings", len(given.stop), 0, MAX_STOP_STRINGS)
     for index, stop in enumerate(given.stop):
-        check_range(f"the length of stop[{index}]", len(stop), 1, MAX_STOP_LENGTH)
-    check_range("the length of stop_token_ids", len(given.stop_token_ids), 0, model.vocab_size)
+        check_size(f"the length of stop[{index}]", len(stop), 1, MAX_STOP_LENGTH)
+    check_size("the length of stop_token_ids", len(given.stop_token_ids), 0, model.vocab_size)
     check_token_ids("stop_token_ids", given.stop_token_ids, model)
 
 
@@ -140,11 +142,12 @@ async def _prompt(given: api.GenerateRequest, chat: Chat, model: ServedModel) ->
     (field,), limit = fields, model.spec.max_model_len
     token_ids: Sequence[int] = given.prompt_token_ids or await _encode(given, chat, model)
     if not token_ids:
-        raise RequestError(f"{field} is empty once tokenized")
+        raise FieldError(field, "is empty once tokenized")
     if len(token_ids) >= limit:
-        raise RequestError(
-            f"{field} has {len(token_ids):,} tokens; the limit is {limit:,} (--max-model-len), "
-            "with at least one for output"
+        raise FieldError(
+            field,
+            f"has {len(token_ids):,} tokens; the limit is {limit:,} (--max-model-len), "
+            "with at least one for output",
         )
     check_token_ids(field, token_ids, model)
     return list(token_ids)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shardline_protos.inference_pb2 import ChatMessage, ToolCall
-from shardline_router.errors import RequestError
+from shardline_router.errors import FieldError, RequestError
 
 Json = dict[str, Any]
 
@@ -36,12 +36,13 @@ class ChatTemplate:
 
     def render(self, chat: Chat) -> str:
         if not self.source:
-            raise RequestError(
-                "messages needs a chat template, and this model has none; use prompt, "
-                "or start the server with --chat-template"
+            raise FieldError(
+                "messages",
+                "needs a chat template, and this model has none; use prompt, "
+                "or start the server with --chat-template",
             )
         if reserved := self._reserved & chat.variables.keys():
-            raise RequestError(f"chat_template_kwargs may not set {min(reserved)}")
+            raise FieldError("chat_template_kwargs", f"may not set {min(reserved)}")
         turns = [self._turn(message) for message in chat.messages]
         plain = self._apply(turns, chat.variables, tools=None)
         if not chat.tools:
@@ -51,9 +52,10 @@ class ChatTemplate:
         if text != plain or chat.tool_choice == "none":
             return text
         if chat.tool_choice == "auto":
-            raise RequestError(
-                "tools cannot be offered: the chat template ignores them. Require a call with "
-                "tool_choice, or start the server with --chat-template"
+            raise FieldError(
+                "tools",
+                "cannot be offered: the chat template ignores them. Require a call with "
+                "tool_choice, or start the server with --chat-template",
             )
         # A grammar will make the call well formed. The model need only be told what there is.
         offer = json.dumps(chat.tools, ensure_ascii=False)

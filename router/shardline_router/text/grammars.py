@@ -9,7 +9,7 @@ from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from shardline_router.errors import RequestError
+from shardline_router.errors import FieldError
 
 # With free whitespace, a model that is unsure can pad for ever.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -69,6 +69,9 @@ class Matcher:
     def advance(self, token_id: int) -> None:
         self._matcher.consume_token(token_id)
 
+    def copy(self) -> "Matcher":
+        return Matcher(self._matcher.deep_copy())
+
 
 class Grammars:
     def __init__(self, tokenizer_json: str, vocab_size: int, end_token_ids: frozenset[int]) -> None:
@@ -90,13 +93,13 @@ class Grammars:
 
     def _compile(self, field: str, grammar: str, resumed: Sequence[int]) -> Matcher:
         if self._tokenizer is None:
-            raise RequestError(f"{field} cannot be used with this model: {self._obstacle}")
+            raise FieldError(field, f"cannot be used with this model: {self._obstacle}")
         limits = LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
         matcher.compute_bitmask()  # the costliest mask, and some faults only show in it
         if matcher.is_error():
-            raise RequestError(f"{field} cannot be enforced: {_explain(matcher)}")
+            raise FieldError(field, f"cannot be enforced: {_explain(matcher)}")
         for token_id in resumed:  # one at a time, so that the event loop gets its turns
             if not matcher.consume_token(token_id):
-                raise RequestError(f"resume_token_ids does not match {field}")
+                raise FieldError("resume_token_ids", f"does not match {field}")
         return Matcher(matcher)

@@ -17,13 +17,13 @@ from shardline_router.api.openai.bodies import (
     DetokenizeBody,
     TokenizeBody,
 )
-from shardline_router.api.openai.errors import FieldError, add_error_handlers
+from shardline_router.api.openai.errors import ParamError, add_error_handlers
 from shardline_router.api.openai.formats import ChatFormat, CompletionFormat
 from shardline_router.api.openai.generation import Generation
 from shardline_router.api.openai.logprobs import Vocabulary
 from shardline_router.api.openai.parsing import Shape, read_body
 from shardline_router.engine import Engine
-from shardline_router.errors import RequestError
+from shardline_router.errors import FieldError
 from shardline_router.model import ServedModel
 
 _BODIES: dict[str, type[Shape]] = {
@@ -51,8 +51,8 @@ def create_app(engine: Engine) -> FastAPI:
     def card_of(name: str) -> dict[str, Any]:
         try:
             return cards[model.adapter_number(name)]
-        except RequestError as error:
-            raise FieldError("model", str(error).removeprefix("model "), error.code) from None
+        except FieldError as error:
+            raise ParamError(error.field, error.complaint, error.code) from None
 
     @app.post("/v1/chat/completions")
     async def create_chat_completion(request: Request) -> Response:

@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse
 
-from shardline_router.errors import RequestError
+from shardline_router.errors import FieldError, RequestError
 
 _STATUSES = {
     StatusCode.INVALID_ARGUMENT: (400, None),
@@ -18,29 +18,32 @@ _STATUSES = {
     StatusCode.RESOURCE_EXHAUSTED: (429, "rate_limit_exceeded"),
     StatusCode.UNAVAILABLE: (503, "unavailable"),
 }
+_HEADERS = {
+    401: {"www-authenticate": "Bearer"},
+    429: {"retry-after": "1"},
+    503: {"retry-after": "1"},
+}
 
 
-class FieldError(RequestError):
-    """A refusal that knows which of the body's fields is to blame."""
-
-    def __init__(
-        self, param: str, complaint: str, code: StatusCode = StatusCode.INVALID_ARGUMENT
-    ) -> None:
-        super().__init__(f"{param} {complaint}", code)
-        self.param = param
+class ParamError(FieldError):
+    """Its field is named as in the body, and not as in the gRPC API, so it is given as `param`."""
 
 
 def describe(error: RequestError) -> tuple[int, dict[str, Any]]:
     status, code = _STATUSES.get(error.code, (500, None))
-    param = error.param if isinstance(error, FieldError) else None
+    param = error.field if isinstance(error, ParamError) else None
     return status, _body(status, str(error), param, code)
+
+
+def error_response(error: RequestError) -> JSONResponse:
+    status, body = describe(error)
+    return JSONResponse(body, status, _HEADERS.get(status))
 
 
 def add_error_handlers(app: FastAPI) -> None:
     @app.exception_handler(RequestError)
     async def refused(_: Request, error: RequestError) -> JSONResponse:
-        status, body = describe(error)
-        return JSONResponse(body, status, {"retry-after": "1"} if status in (429, 503) else None)
+        return error_response(error)
 
     @app.exception_handler(HTTPException)
     async def misdirected(request: Request, error: HTTPException) -> JSONResponse:

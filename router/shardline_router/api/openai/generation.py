@@ -2,23 +2,21 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager, suppress
+from contextlib import asynccontextmanager, suppress
 
 from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from shardline_protos import inference_pb2 as api
+from shardline_router.api.fan_out import FanOut
 from shardline_router.api.openai import translation
 from shardline_router.api.openai.formats import ChatFormat, Choice, Format
-from shardline_router.api.openai.replies import Reply, StreamedReply, WholeReply
-from shardline_router.api.together import together
-from shardline_router.api.validation import build_request
+from shardline_router.api.openai.replies import StreamedReply, WholeReply
 from shardline_router.engine import Engine
-from shardline_router.errors import RequestError
+from shardline_router.errors import FieldError, RequestError
 from shardline_router.limits import MAX_MESSAGE_BYTES
 from shardline_router.monitoring.calls import Call
-from shardline_router.request import Request
 from shardline_router.stream import Stream
 
 
@@ -36,41 +34,40 @@ class Generation(Response):
                 await self._answer(call, send)
 
     async def _answer(self, call: Call, send: Send) -> None:
+        fan_out = FanOut(self._engine, call)
         with self._engine.preparing():
-            requests = await self._build_requests()
-        choices = [Choice(index, request.prompt) for index, request in enumerate(requests)]
+            await self._add_prompts(fan_out)
+        choices = [Choice(index, request.prompt) for index, request in enumerate(fan_out.requests)]
         kind = StreamedReply if self._form.body.stream else WholeReply
         reply = kind(self._form, self._form.body.model or self._engine.model.name, choices, send)
+
+        async def read(index: int, stream: Stream) -> None:
+            async for response in stream:
+                kept = response if self._form.keeps_output else _unsampled(response)
+                await reply.add(choices[index], kept)
+
         try:
-            with ExitStack() as stack:
-                streams = [stack.enter_context(self._engine.generate(r, call)) for r in requests]
-                await together(self._relay(c, streams[c.index], reply) for c in choices)
+            with fan_out.running():
+                await fan_out.relay(read)
                 await reply.finish()  # in the block, so that a drain waits for it
         except RequestError as error:
             call.error = error
             await reply.fail(error)
 
-    async def _build_requests(self) -> list[Request]:
+    async def _add_prompts(self, fan_out: FanOut) -> None:
         """All of them before any runs, so that a batch is refused as a whole."""
-        requests, size = [], 0
+        body, size = self._form.body, 0
         for given in self._form.requests():
             # Each choice has its own copy of the options, so a small body could fill the memory.
-            if (size := size + given.ByteSize() * self._form.body.n) > MAX_MESSAGE_BYTES:
+            if (size := size + given.ByteSize() * body.n) > MAX_MESSAGE_BYTES:
                 raise RequestError(
                     "the body, repeated for each of its choices (prompts times n), "
                     f"is over the limit of {MAX_MESSAGE_BYTES:,} bytes"
                 )
-            for sample in translation.samples(given, self._form.body.n):
-                try:
-                    requests.append(await build_request(sample, self._engine.model))
-                except RequestError as error:
-                    raise translation.reworded(error, self._form.body) from None
-                await asyncio.sleep(0)  # Token ids need no tokenizer, so nothing else would yield.
-        return requests
-
-    async def _relay(self, choice: Choice, stream: Stream, reply: Reply) -> None:
-        async for response in stream:
-            await reply.add(choice, response if self._form.keeps_output else _unsampled(response))
+            try:
+                await fan_out.add(given, body.n)
+            except FieldError as error:
+                raise translation.renamed(error, body) from None
 
 
 def _unsampled(response: api.GenerateResponse) -> api.GenerateResponse:

@@ -10,7 +10,7 @@ from pydantic_core import ErrorDetails, PydanticCustomError, from_json
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 
-from shardline_router.api.openai.errors import FieldError
+from shardline_router.api.openai.errors import ParamError
 from shardline_router.errors import RequestError
 from shardline_router.limits import MAX_MESSAGE_BYTES
 
@@ -83,7 +83,7 @@ def _parse(data: bytearray, shape: type[S]) -> S:
     path, mistake = max(mistakes, key=lambda pair: len(pair[0]))
     complaints = {"missing": "is required", "unsupported": "is not supported"}
     complaint = complaints.get(mistake["type"], f"is not valid: {mistake['msg']}")
-    raise FieldError("".join(path).removeprefix("."), complaint)
+    raise ParamError("".join(path).removeprefix("."), complaint)
 
 
 def _path(mistake: ErrorDetails, value: Any) -> list[str]:

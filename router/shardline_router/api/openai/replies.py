@@ -12,11 +12,10 @@ from starlette.responses import Response
 from starlette.types import Send
 
 from shardline_protos import inference_pb2 as api
-from shardline_router.api.openai.errors import FieldError, describe
+from shardline_router.api.fan_out import HeldLogprobs
+from shardline_router.api.openai.errors import ParamError, describe
 from shardline_router.api.openai.formats import Choice, Format
-from shardline_router.errors import RequestError
-
-MAX_HELD_LOGPROBS = 2_000_000  # in an answer that is not streamed, alternatives included
+from shardline_router.errors import FieldError, RequestError
 
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -103,11 +102,14 @@ class WholeReply(Reply):
         self._wholes: dict[int, api.GenerateResponse] = defaultdict(api.GenerateResponse)
         self._texts: dict[int, list[str]] = defaultdict(list)
         self._rendered: dict[int, bytes] = {}
-        self._logprobs = 0
+        self._logprobs = HeldLogprobs()
 
     async def add(self, choice: Choice, response: api.GenerateResponse) -> None:
         await super().add(choice, response)
-        self._hold(response)
+        try:
+            self._logprobs.add(response)
+        except FieldError as error:
+            raise ParamError(error.field, f"{error.complaint}, or set stream") from None
         self._wholes[choice.index].MergeFrom(response)
         self._texts[choice.index].append(response.text)
         if response.finish_reason:
@@ -122,16 +124,6 @@ class WholeReply(Reply):
         body = b'%b,"choices":[%b]}' % (rest.removesuffix(b"}"), choices)
         await self._send(_start(Response(body, media_type="application/json").raw_headers))
         await self._send(_part(body, last=True))
-
-    def _hold(self, response: api.GenerateResponse) -> None:
-        for entries in (response.prompt_logprobs, response.logprobs):
-            self._logprobs += len(entries) * (1 + len(entries[0].top)) if entries else 0
-        if self._logprobs > MAX_HELD_LOGPROBS:
-            raise FieldError(
-                "logprobs",
-                f"come to more than the limit of {MAX_HELD_LOGPROBS:,} for one answer; "
-                "ask for fewer, or set stream",
-            )
 
 
 def _event(payload: dict[str, Any]) -> bytes:

@@ -7,15 +7,15 @@ from typing import Any, cast
 
 from shardline_protos import inference_pb2 as api
 from shardline_router.api.openai import bodies
-from shardline_router.api.openai.errors import FieldError
-from shardline_router.errors import RequestError
+from shardline_router.api.openai.errors import ParamError
+from shardline_router.errors import FieldError
 
 Prompt = str | list[int]
 
 
 def chat_request(body: bodies.ChatBody) -> api.GenerateRequest:
     if body.top_logprobs and not body.logprobs:
-        raise FieldError("top_logprobs", "needs logprobs to be true")
+        raise ParamError("top_logprobs", "needs logprobs to be true")
     request = _request(
         body,
         **_conversation(body),
@@ -28,17 +28,17 @@ def chat_request(body: bodies.ChatBody) -> api.GenerateRequest:
         for index, tool in enumerate(body.tools):
             if tool.function.strict:
                 complaint = 'needs a tool_choice that is "required" or names a function'
-                raise FieldError(f"tools[{index}].function.strict", complaint)
+                raise ParamError(f"tools[{index}].function.strict", complaint)
     return request
 
 
 def prompts(body: bodies.CompletionBody) -> list[Prompt]:
     if not body.prompt:
-        raise FieldError("prompt", "is empty")
+        raise ParamError("prompt", "is empty")
     is_single = isinstance(body.prompt, str) or isinstance(body.prompt[0], int)
     batch = cast(list[Prompt], [body.prompt] if is_single else body.prompt)
     if len(batch) * body.n > bodies.MAX_CHOICES:
-        raise FieldError(
+        raise ParamError(
             "prompt",
             f"has {len(batch):,} prompts and n is {body.n}; "
             f"the limit is {bodies.MAX_CHOICES} choices in all",
@@ -68,17 +68,8 @@ def tokenize_request(body: bodies.TokenizeBody) -> api.TokenizeRequest:
     )
 
 
-def samples(request: api.GenerateRequest, n: int) -> Iterator[api.GenerateRequest]:
-    for index in range(n):
-        sample = api.GenerateRequest()
-        sample.CopyFrom(request)
-        if request.sampling.HasField("seed"):
-            sample.sampling.seed = (request.sampling.seed + index) % 2**64
-        yield sample
-
-
-def reworded(error: RequestError, body: bodies.GenerationBody) -> RequestError:
-    """Most refusals start with a field's name, and some fields have another name here."""
+def renamed(error: FieldError, body: bodies.GenerationBody) -> FieldError:
+    """The same refusal, of the field in the body that the refused one came from, if any did."""
     names = {"prompt_token_ids": "prompt", "prompt_logprobs": "logprobs"}
     names |= {field: name.partition(".")[0] for name, field, value in _constraints(body) if value}
     if isinstance(body, bodies.ChatBody):
@@ -86,10 +77,10 @@ def reworded(error: RequestError, body: bodies.GenerationBody) -> RequestError:
         names["tool_name"] = "tool_choice"
         if body.max_completion_tokens is not None:
             names["max_tokens"] = "max_completion_tokens"
-    if found := re.match(r"(?:sampling\.)?(\w+)(\S*) (.*)", str(error), re.DOTALL):
-        field = names.get(found[1], found[1])
-        if field in type(body).model_fields:
-            return FieldError(field + found[2], found[3], error.code)
+    path = error.field.removeprefix("sampling.")
+    root = re.split(r"[.\[]", path)[0]
+    if (name := names.get(root, root)) in type(body).model_fields:
+        return ParamError(name + path.removeprefix(root), error.complaint, error.code)
     return error
 
 
@@ -126,7 +117,7 @@ def _constraint(body: bodies.GenerationBody) -> dict[str, Any]:
     }
     if len(asked) > 1:
         first, second, *_ = asked
-        raise FieldError(second, f"is set along with {first}; set at most one")
+        raise ParamError(second, f"is set along with {first}; set at most one")
     return {
         field: _json(name, value) if isinstance(value, dict) else value
         for name, (field, value) in asked.items()
@@ -138,7 +129,7 @@ def _constraints(body: bodies.GenerationBody) -> Iterator[tuple[str, str, object
     if form := body.response_format:
         if (form.type == "json_schema") != (form.json_schema is not None):
             complaint = 'must be set if the type is "json_schema", and only then'
-            raise FieldError("response_format.json_schema", complaint)
+            raise ParamError("response_format.json_schema", complaint)
         if form.json_schema:
             yield "response_format", "json_schema", form.json_schema.definition
         else:
@@ -156,7 +147,7 @@ def _conversation(body: bodies.ChatBody | bodies.TokenizeBody) -> dict[str, Any]
     variables = body.model_dump(include=switches, exclude_none=True) | body.chat_template_kwargs
     choice = body.tool_choice
     if isinstance(choice, bodies.NamedTool) and not choice.function.name:
-        raise FieldError("tool_choice.function.name", "is empty")
+        raise ParamError("tool_choice.function.name", "is empty")
     return {
         "tool_name": choice.function.name if isinstance(choice, bodies.NamedTool) else "",
         "tool_choice": choice if choice in ("none", "required") else "",
@@ -192,4 +183,4 @@ def _json(field: str, value: dict[str, Any]) -> str:
     try:
         return json.dumps(value, ensure_ascii=False, allow_nan=False)
     except ValueError:
-        raise FieldError(field, "has a number that is out of range") from None
+        raise ParamError(field, "has a number that is out of range") from None

@@ -6,7 +6,7 @@ from smg_grpc_proto import vllm_engine_pb2 as vllm  # type: ignore[import-untype
 
 from shardline_protos import inference_pb2 as api
 from shardline_router.api.validation import check_token_ids
-from shardline_router.errors import RequestError
+from shardline_router.errors import FieldError
 from shardline_router.limits import MAX_N, UNBOUNDED, check_range
 from shardline_router.model import ServedModel
 
@@ -68,4 +68,4 @@ def _refuse_all_but(honoured: set[str], message: Any, prefix: str) -> None:
     """An allow-list, so that a field that a later release adds is refused and not ignored."""
     for field, _ in message.ListFields():
         if field.name not in honoured:
-            raise RequestError(f"{prefix}{field.name} is not supported")
+            raise FieldError(prefix + field.name, "is not supported")

@@ -3,7 +3,8 @@
 import asyncio
 import json
 import time
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import grpc
@@ -12,14 +13,12 @@ from google.protobuf.message_factory import GetMessageClass
 from smg_grpc_proto import vllm_engine_pb2 as vllm  # type: ignore[import-untyped]
 
 from shardline_protos import PAGE_TOKENS
+from shardline_router.api.fan_out import FanOut, HeldLogprobs
 from shardline_router.api.service import Context, errors_as_status, metadata_of
-from shardline_router.api.together import together
-from shardline_router.api.validation import build_request
 from shardline_router.api.vllm.requests import translate
 from shardline_router.api.vllm.responses import Choice
 from shardline_router.engine import Engine
 from shardline_router.errors import RequestError
-from shardline_router.monitoring.calls import Call
 from shardline_router.stream import Stream
 
 _SERVICE = vllm.DESCRIPTOR.services_by_name["VllmEngine"]
@@ -47,24 +46,23 @@ class VllmService:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._started = time.monotonic()
-        self._runs: dict[str, set[_Run]] = {}  # Clients choose the ids, so they may repeat.
+        self._running: dict[str, set[FanOut]] = {}  # Clients choose the ids, so they may repeat.
 
     async def Generate(self, given: vllm.GenerateRequest, context: Context) -> None:
-        run, namesakes = _Run(given, context), self._runs.setdefault(given.request_id, set())
-        namesakes.add(run)
-        try:
-            async with errors_as_status(context):
-                with self._engine.monitor.call(metadata_of(context), chat=False) as call:
-                    await run.run(self._engine, call)
-        finally:
-            namesakes.remove(run)
-            if not namesakes:
-                del self._runs[given.request_id]
+        engine = self._engine
+        async with errors_as_status(context):
+            with engine.monitor.call(metadata_of(context), chat=False) as call:
+                fan_out = FanOut(engine, call)
+                with self._abortable(given.request_id, fan_out):
+                    with engine.preparing():
+                        n = given.sampling_params.n or 1
+                        await fan_out.add(translate(given, engine.model), n)
+                    await _answer(fan_out, given.stream, context)
 
     async def Abort(self, given: vllm.AbortRequest, _: Context) -> vllm.AbortResponse:
         for request_id in given.request_ids:
-            for run in self._runs.get(request_id, ()):
-                run.stop()
+            for fan_out in self._running.get(request_id, ()):
+                fan_out.abort()
         return vllm.AbortResponse()
 
     async def HealthCheck(self, _: object, __: Context) -> vllm.HealthCheckResponse:
@@ -99,56 +97,41 @@ class VllmService:
             block_size=PAGE_TOKENS,
         )
 
+    @contextmanager
+    def _abortable(self, request_id: str, fan_out: FanOut) -> Iterator[None]:
+        with_this_id = self._running.setdefault(request_id, set())
+        with_this_id.add(fan_out)
+        try:
+            yield
+        finally:
+            with_this_id.remove(fan_out)
+            if not with_this_id:
+                del self._running[request_id]
 
-class _Run:
-    """One Generate, whose `n` streams share the way back."""
 
-    def __init__(self, given: vllm.GenerateRequest, context: Context) -> None:
-        self._given, self._context = given, context
-        self._writing = asyncio.Lock()  # gRPC takes one write at a time
-        self._held = ExitStack()
-        self._streams: list[Stream] = []
-        self._stopped = False
+async def _answer(fan_out: FanOut, streaming: bool, context: Context) -> None:
+    writing = asyncio.Lock()  # gRPC takes one write at a time
+    logprobs = HeldLogprobs()  # Even a streamed choice ends with a summary that repeats them.
 
-    async def run(self, engine: Engine, call: Call) -> None:
-        with engine.preparing():
-            ours, requests = translate(self._given, engine.model), []
-            for _ in range(self._given.sampling_params.n or 1):
-                # Built one by one, since a grammar holds the state of one sequence.
-                requests.append(request := await build_request(ours, engine.model))
-                ours.sampling.seed = (request.sampling.seed + 1) % 2**64
-                ours.ClearField("prompt")
-                ours.prompt_token_ids[:] = request.prompt
+    async def write(response: vllm.GenerateResponse) -> None:
+        async with writing:
+            await context.write(response)
 
-        with self._held:
-            self._streams = [self._held.enter_context(engine.generate(r, call)) for r in requests]
-            if self._stopped:  # while its requests were being built
-                self.stop()
-            if len(requests) > 1:
-                # If a choice's failure cut another's first write short, gRPC would send no status.
-                await self._context.send_initial_metadata(())
-            choices = [Choice(index, request) for index, request in enumerate(requests)]
-            await together(map(self._relay, self._streams, choices))
-
-    def stop(self) -> None:
-        """Frees its pages at once, even if its client has stopped reading."""
-        self._stopped = True
-        self._held.close()
-        for stream in self._streams:
-            if not stream.finished:
-                stream.fail(RequestError("aborted", grpc.StatusCode.CANCELLED))
-
-    async def _relay(self, stream: Stream, choice: Choice) -> None:
+    async def read(index: int, stream: Stream) -> None:
+        choice = Choice(index, fan_out.requests[index])
         try:
             async for response in stream:
+                logprobs.add(response)
                 choice.add(response)
-                if self._given.stream:
-                    await self._write(choice.chunk(response))
+                if streaming:
+                    await write(choice.chunk(response))
         except RequestError as error:
             if error.code != grpc.StatusCode.CANCELLED:
                 raise
-        await self._write(choice.complete())
+        await write(choice.complete())
 
-    async def _write(self, response: vllm.GenerateResponse) -> None:
-        async with self._writing:
-            await self._context.write(response)
+    with fan_out.running():
+        if len(fan_out.requests) > 1:
+            # If a choice's failure cut another's first write short, gRPC would send no status.
+            await context.send_initial_metadata(())
+        await fan_out.relay(read)

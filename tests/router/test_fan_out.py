@@ -1,0 +1,64 @@
+"""A call's `n` choices, with an engine that has no shards."""
+
+import asyncio
+from contextlib import nullcontext
+from unittest.mock import AsyncMock, MagicMock
+
+import grpc
+import pytest
+from smg_grpc_proto import vllm_engine_pb2 as vllm
+
+from shardline_protos import inference_pb2 as api
+from shardline_router.api import fan_out
+from shardline_router.api.vllm.service import VllmService
+from shardline_router.model import resolve_model
+from shardline_router.settings import RouterSettings
+
+
+@pytest.fixture(scope="module")
+def model(llama):
+    return resolve_model(RouterSettings(model=str(llama)))
+
+
+def choices(model, n, **fields):
+    call = fan_out.FanOut(MagicMock(model=model), call=None)
+    asyncio.run(call.add(api.GenerateRequest(**fields), n))
+    return call.requests
+
+
+def test_a_prompt_is_tokenized_once_and_each_choice_takes_the_next_seed(model, monkeypatch):
+    expected = asyncio.run(model.tokenizer.encode("a b"))
+    monkeypatch.setattr(model.tokenizer, "encode", spy := AsyncMock(wraps=model.tokenizer.encode))
+    requests = choices(model, 3, prompt="a b", sampling={"seed": 2**64 - 2})
+    assert spy.await_count == 1
+    assert [request.prompt for request in requests] == [expected] * 3
+    assert [request.sampling.seed for request in requests] == [2**64 - 2, 2**64 - 1, 0]
+
+
+def test_each_choice_has_its_own_place_in_the_grammar(model):
+    grammars = [request.grammar for request in choices(model, 3, prompt="a", regex="[0-9][a-z]")]
+    start = grammars[0].mask()
+    digit = int.from_bytes(start, "little").bit_length() - 1
+    for grammar in grammars:
+        assert grammar.mask() == start
+        grammar.advance(digit)
+        assert grammar.mask() != start
+        assert not grammar.error
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(("n", "refused"), [(2, False), (3, True)])
+def test_the_choices_of_a_vllm_call_hold_only_so_many_logprobs_between_them(
+    model, monkeypatch, stream, n, refused
+):
+    async def three_logprobs():
+        yield api.GenerateResponse(token_ids=[5], logprobs=[{"top": [{}, {}]}])
+
+    monkeypatch.setattr(fan_out, "MAX_HELD_LOGPROBS", 6)
+    engine = MagicMock(model=model, generate=lambda *_: nullcontext(three_logprobs()))
+    context = AsyncMock(invocation_metadata=tuple)
+    given = vllm.GenerateRequest(text="a", stream=stream, sampling_params={"n": n, "logprobs": 2})
+    asyncio.run(VllmService(engine).Generate(given, context))
+    message = "logprobs come to more than the limit of 6 for one answer; ask for fewer"
+    aborts = [call.args for call in context.abort.await_args_list]
+    assert aborts == [(grpc.StatusCode.INVALID_ARGUMENT, message)] * refused
