@@ -32,7 +32,7 @@ class Child:
     pid: int = 0  # 0 while it is not running
     start_at: float = 0
     unseen_for: float = 0
-    patience: float = 0
+    timeout: float = 0
     steps: int = 0  # of its group, when last seen
     error: str = ""
     policy: RestartPolicy = field(default_factory=RestartPolicy)
@@ -40,18 +40,18 @@ class Child:
     def __str__(self) -> str:
         return f"rank {self.rank} of group {self.group}" if self.group else f"the {self.role}"
 
-    def start(self, become: Callable[[], NoReturn], patience: float) -> None:
+    def start(self, become: Callable[[], NoReturn], timeout: float) -> None:
         self.error = ""
-        self.seen(patience)
+        self.seen(timeout)
         self.pid = fork(f"shard {self.group}/{self.rank}" if self.group else self.role, become)
 
-    def seen(self, patience: float) -> None:
-        """It is killed unless it is seen again within `patience` seconds."""
-        self.unseen_for, self.patience = 0, patience
+    def seen(self, timeout: float) -> None:
+        """It is killed unless it is seen again within `timeout` seconds."""
+        self.unseen_for, self.timeout = 0, timeout
 
     def age(self) -> None:
         self.unseen_for += HEARTBEAT_SECONDS
-        if self.pid and self.unseen_for > self.patience:
+        if self.pid and self.unseen_for > self.timeout:
             self.error = self.error or "it stopped responding"
             self.signal(signal.SIGKILL)
 

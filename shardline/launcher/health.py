@@ -14,12 +14,12 @@ from shardline_shard.service.health import HealthServer
 from shardline_shard.settings import ShardSettings
 
 # Seconds that the supervisor may be silent.
-_IMPORT_PATIENCE = 600  # It says nothing until it has imported torch, perhaps from a cold disk.
-_PATIENCE = 10
+_IMPORT_TIMEOUT = 600  # It says nothing until it has imported torch, perhaps from a cold disk.
+_TIMEOUT = 10
 
 
 def become_health_server(
-    settings: ShardSettings, verdicts: socket.socket, to_supervisor: socket.socket
+    settings: ShardSettings, inbox: socket.socket, to_supervisor: socket.socket
 ) -> NoReturn:
     assert settings.health_port is not None
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # It answers until the last rank has left.
@@ -28,13 +28,11 @@ def become_health_server(
     except StartError as error:
         post(to_supervisor, Notice(error=str(error)))
         os._exit(CANNOT_START)
-    serving, time_left = False, float(_IMPORT_PATIENCE)
+    serving, time_left = False, float(_IMPORT_TIMEOUT)
     while True:
         post(to_supervisor, Notice())
-        if select.select([verdicts], [], [], HEARTBEAT_SECONDS)[0] and (
-            verdict := receive(verdicts)
-        ):
-            serving, time_left = verdict.serving, _PATIENCE
+        if select.select([inbox], [], [], HEARTBEAT_SECONDS)[0] and (notice := receive(inbox)):
+            serving, time_left = notice.serving, _TIMEOUT
         else:
             time_left -= HEARTBEAT_SECONDS
         health.set_alive(time_left > 0)

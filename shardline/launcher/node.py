@@ -17,24 +17,24 @@ from shardline_shard.settings import ShardSettings
 
 log = logging.getLogger(__name__)
 
-_PATIENCE = 30  # seconds of silence from a child to which no router has given a time-out
+_TIMEOUT = 30  # seconds of silence from a child to which no router has given a time-out
 
 
 class NodeSupervisor(Supervisor):
     def __init__(self, settings: ShardSettings, telemetry: TelemetrySettings, ranks: range) -> None:
         self._settings, self._telemetry = settings, telemetry
         self._serving: set[Child] = set()
-        self._verdicts, self._to_health_server = notices.channel()
+        self._health_inbox, self._to_health_server = notices.channel()
         front = [] if settings.health_port is None else [Child("health server")]
         super().__init__(front, [Child("shard", settings.group, rank) for rank in ranks])
 
     def _start(self, child: Child) -> None:
         become = self._become_shard if child.group else self._become_health_server
-        child.start(lambda: become(child), _PATIENCE)
+        child.start(lambda: become(child), _TIMEOUT)
 
     def _hear(self, child: Child, notice: Notice) -> None:
         if not (heartbeat := notice.heartbeat):
-            child.seen(_PATIENCE)
+            child.seen(_TIMEOUT)
             child.policy.ready()
             return
         child.seen(heartbeat.timeout * (1 if heartbeat.loaded else LOADING_PATIENCE) + SHARD_EXIT)
@@ -68,7 +68,7 @@ class NodeSupervisor(Supervisor):
             notices.post(self._to_health_server, Notice(serving=serving))
 
     def _become_health_server(self, _: Child) -> NoReturn:
-        become_health_server(self._settings, self._verdicts, self._to_supervisor)
+        become_health_server(self._settings, self._health_inbox, self._to_supervisor)
 
     def _become_shard(self, child: Child) -> NoReturn:
         def observe(heartbeat: Heartbeat) -> None:

@@ -142,7 +142,7 @@ class Supervisor(ABC):
             raise LaunchError(child.error)
         cause = f"failed: {child.error}" if child.error else children.describe_exit(code)
         delay = child.policy.died()
-        if child.policy.hopeless and not self._serves_without(child):
+        if child.policy.crash_looping and not self._serves_without(child):
             raise LaunchError(f"gave up restarting {child}, which {cause}")
         log.error("%s %s; restarting it %s", child, cause, f"in {delay:g} s" if delay else "now")
         child.start_at = time.monotonic() + delay
