@@ -71,7 +71,7 @@ def locked(llama, pem, secrets, access, collector):
         "OTEL_BSP_SCHEDULE_DELAY": "100",
     }
     flags = "--served-model-name", "tiny", "--shard-endpoint", "tcp://127.0.0.1:0"
-    with Server(llama, *flags, *tls, *telemetry, env=env) as server:
+    with Server(llama, *flags, *tls, *telemetry, env=env, cold=True) as server:
         server.client.close()
         server.client = Client(server.address, **access)
         yield server

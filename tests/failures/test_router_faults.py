@@ -15,7 +15,7 @@ from tests.rig.processes import Server
 
 @pytest.fixture(scope="module")
 def supervised(llama):
-    with Server(llama, "--tp", 2, "--shard-timeout", 2) as server:
+    with Server(llama, "--tp", 2, "--shard-timeout", 2, cold=True) as server:
         yield server
 
 

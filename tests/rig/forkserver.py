@@ -1,4 +1,4 @@
-"""Processes that are forked from one that has imported torch, which is half of a server's start.
+"""Processes that are forked from one that has done their imports, which are most of a start.
 
 The launcher makes its shards in the same way. A fork misses any variable that a library reads as
 it loads, so tests that set one, and tests of the start itself, execute a new interpreter.
@@ -64,6 +64,10 @@ def _run(argv, env, cwd, log):
         with Path(log).open("a") as file:
             os.dup2(file.fileno(), 1)
             os.dup2(file.fileno(), 2)
+    run_module(argv, env)
+
+
+def run_module(argv, env):
     os.environ.clear()
     os.environ.update(env)
     sys.argv = argv

@@ -62,14 +62,15 @@ def run(*arguments, env=None, **options):
 
 
 def _can_fork(command, arguments, env):
-    loads_torch = command in (SHARDLINE, FAULTY) and arguments[0] in ("serve", "shard")
-    return forkserver.is_enabled() and loads_torch and env.keys() <= {"FAULTS"}
+    serves = command in (SHARDLINE, FAULTY) and arguments[0] in ("serve", "router", "shard")
+    read_late = all(name.startswith(("FAULTS", "SHARDLINE_", "LWS_")) for name in env)
+    return forkserver.is_enabled() and serves and read_late
 
 
 class Process:
     """One command, with its output in a file so that it can never block on a pipe.
 
-    Under pytest a plain server or shard comes from the fork server, unless it is to start `cold`.
+    Under pytest a server, router or shard comes from the fork server, unless it is `cold`.
     """
 
     def __init__(self, *arguments, env=None, command=SHARDLINE, cwd=None, log=None, cold=False):

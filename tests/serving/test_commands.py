@@ -106,10 +106,10 @@ def test_grpcurl_streams_with_no_proto_file(server):
 
 
 def test_a_router_and_shards_started_by_hand_serve_the_same_tokens(server, llama):
-    with Router(llama) as router:
+    with Router(llama, cold=True) as router:
         env = {"SHARDLINE_HEALTH_PORT": "tcp://127.0.0.1:1"}  # as a Kubernetes Service would set
         flags = ("shard", "--router", router.endpoint, "--group", "byhand", "--tp", 2, "--rank")
-        with Process(*flags, 1, env=env) as second, Process(*flags, 0) as first:
+        with Process(*flags, 1, env=env, cold=True) as second, Process(*flags, 0) as first:
             router.expect("Ready: ")
             tokens = [
                 join(s.client.generate("Hello", **OPTIONS)).token_ids for s in (router, server)

@@ -98,7 +98,7 @@ def test_the_router_fetches_only_text_and_trusted_code_of_each_repository(hub, f
     hub.publish("acme/sql", tmp_path / "adapter")
 
     flags = ["--revision", "v2", "--tokenizer", "acme/words", "--lora", "sql=acme/sql"]
-    with Router(NAME, *flags, "--trust-remote-code", env=hub.env) as router:
+    with Router(NAME, *flags, "--trust-remote-code", env=hub.env, cold=True) as router:
         assert router.client.status().max_model_len == 77
         assert router.client.tokenize("THE Router") == router.client.tokenize("the router")
         assert "libtorch" not in Path(f"/proc/{router.pid}/maps").read_text()
