@@ -11,6 +11,9 @@ from shardline_kernels import Batch
 DEVICE = torch.device("cpu" if triton.knobs.runtime.interpret else "cuda")
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 TOLERANCES = {torch.bfloat16: 1.6e-2, torch.float16: 2e-3, torch.float32: 2e-5}
+# Of the error's norm over the result's, in units of the type's epsilon. One rounding leaves about
+# 0.2, and a kernel may round an operand too. In float32 every term of a long sum is rounded.
+NORM_TOLERANCES = {torch.bfloat16: 2 / 3, torch.float16: 2 / 3, torch.float32: 128}
 
 _GPU_MARKS = [pytest.mark.gpu, pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")]
 
@@ -79,8 +82,13 @@ def moved(x, device):
 
 
 def assert_close(actual, expected):
-    tolerance = TOLERANCES[actual.dtype]
-    torch.testing.assert_close(exact(actual), expected, rtol=tolerance, atol=tolerance)
+    """Each value, and their norm: small values could all be 5% off within an absolute tolerance."""
+    dtype, actual = actual.dtype, exact(actual)
+    torch.testing.assert_close(actual, expected, rtol=TOLERANCES[dtype], atol=TOLERANCES[dtype])
+    finite = expected.isfinite()
+    error, size = (actual - expected)[finite].norm().item(), expected[finite].norm().item()
+    bound = NORM_TOLERANCES[dtype] * torch.finfo(dtype).eps
+    assert error <= bound * size, f"the error's norm is {error:.3g}, and the result's {size:.3g}"
 
 
 def assert_matches(view, expected):
