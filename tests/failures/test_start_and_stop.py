@@ -170,7 +170,11 @@ def test_a_script_that_just_ends_exits_silently_and_leaves_nothing(llama, tmp_pa
 
 @pytest.mark.parametrize(
     ("ending", "number"),
-    [("raise ValueError", None), (FOREVER, signal.SIGINT), (FOREVER, signal.SIGKILL)],
+    [
+        pytest.param("raise ValueError", None, marks=pytest.mark.full),  # as Ctrl-C does
+        (FOREVER, signal.SIGINT),
+        (FOREVER, signal.SIGKILL),
+    ],
     ids=["raises", "ctrl-c", "killed"],
 )
 def test_a_script_that_ends_badly_leaves_nothing(llama, tmp_path, ending, number):

@@ -6,7 +6,7 @@ from tests.rig.interpreter import interpret_without_a_gpu
 interpret_without_a_gpu()
 
 from shardline_kernels.gpu import fp8  # noqa: E402
-from tests.gpu_kernels.operands import DEVICE, DTYPES  # noqa: E402
+from tests.gpu_kernels.operands import DEVICE, DTYPES, full  # noqa: E402
 
 
 @pytest.fixture(autouse=True)
@@ -30,7 +30,14 @@ def device():
     return DEVICE
 
 
-@pytest.fixture(params=DTYPES, ids=lambda dtype: str(dtype).removeprefix("torch."))
+def _sampled(dtype):
+    """The interpreter is slow, and float16 takes the same paths through it as bfloat16."""
+    return full(dtype) if dtype == torch.float16 and DEVICE.type == "cpu" else dtype
+
+
+@pytest.fixture(
+    params=[*map(_sampled, DTYPES)], ids=lambda dtype: str(dtype).removeprefix("torch.")
+)
 def dtype(request):
     return request.param
 
