@@ -2,23 +2,30 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 NATIVE := $(shell find kernels -name '*.cpp' -o -name '*.h')
 STUBS ?= protos
 GPU_PYTHON ?= 3.12
 STANDIN := STANDIN_VENV=$(abspath $(VENV)-standin) standin/python
 
-.PHONY: install demo test test-full test-gpu-offline test-gpu-standin standin standin-counts gpu-wheels gpu-check chaos mesh-test conformance bench lint format protos check-protos clean
+# The development install leaves Python to compile the few modules that are ever imported.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: install demo test pytest test-full test-gpu-offline test-gpu-standin standin standin-counts gpu-wheels gpu-check chaos mesh-test conformance bench lint format protos check-protos clean
 
 install: $(VENV)/installed
 
 demo: install
 	$(BIN)/python examples/demo.py
 
-test: lint check-protos
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+test:
+	@$(MAKE) --jobs --no-print-directory lint check-protos pytest
+
+pytest: $(VENV)/installed-dev
+	$(PYTEST)
 
 test-full: $(VENV)/installed-dev
-	$(BIN)/pytest -m full --numprocesses 2
+	$(PYTEST) -m full
 
 test-gpu-offline: $(VENV)/installed-dev
 	$(BIN)/pytest -m triton
@@ -86,16 +93,30 @@ clean:
 	rm -rf $(VENV) $(VENV)-* build dist *.egg-info
 	find kernels -name '*.so' -delete
 
-$(VENV)/installed: pyproject.toml setup.py constraints.txt $(NATIVE)
+# The pip that comes with Python 3.11 takes minutes to resolve the dependencies.
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) --no-compile --upgrade pip
+
+$(VENV)/installed: pyproject.toml setup.py constraints.txt $(NATIVE) | $(BIN)/pip
 	@echo 'Installing into $(VENV) and compiling the kernels. The first time takes a few minutes.'
-	test -d $(VENV) || $(PYTHON) -m venv $(VENV)
 	$(PIP) --editable .
 	touch $@
 
-$(VENV)/installed-dev: pyproject.toml setup.py constraints.txt $(NATIVE)
-	test -d $(VENV) || $(PYTHON) -m venv $(VENV)
-	$(PIP) --editable '.[dev]'
+# In two halves, so that the kernels can compile while the dependencies download.
+$(VENV)/installed-dev: $(VENV)/installed-dependencies $(VENV)/installed-checkout
 	touch $(VENV)/installed $@
+
+$(VENV)/installed-dependencies: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/python -c 'import sys, tomllib; project = tomllib.load(sys.stdin.buffer)["project"]; print(*project["dependencies"], *project["optional-dependencies"]["dev"], sep="\n")' \
+		< pyproject.toml > $(VENV)/dependencies.txt
+	$(PIP) --no-compile --requirement $(VENV)/dependencies.txt
+	$(BIN)/python -c 'import fastapi, torch; from transformers import AutoTokenizer'
+	touch $@
+
+$(VENV)/installed-checkout: pyproject.toml setup.py $(NATIVE) | $(BIN)/pip
+	$(PIP) --no-deps --editable .
+	touch $@
 
 # Tools whose own dependencies would fight ours get environments of their own.
 $(VENV)-protos/installed: protos/requirements.txt
@@ -103,7 +124,7 @@ $(VENV)-conformance/installed: conformance/requirements.txt
 $(VENV)-conformance-smg/installed: conformance/requirements-smg.txt
 $(VENV)-protos/installed $(VENV)-conformance/installed $(VENV)-conformance-smg/installed:
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --constraint constraints.txt --requirement $<
+	$(@D)/bin/pip install --quiet --no-compile --constraint constraints.txt --requirement $<
 	touch $@
 
 # It has the GPU machine's torch, so not constraints.txt, and of this project only the dependencies.
