@@ -118,7 +118,7 @@ def test_a_published_model_maps_completely_and_evenly(tmp_path, monkeypatch, nam
     monkeypatch.setattr(Stored, "read", watched)
     lora = [f"{each}={tmp_path / each}" for each in adapters]
     for rank in range(ranks):  # Loading itself refuses a missing, extra or misshapen tensor.
-        engine = LocalEngine(folder, Hollow, lora=lora, tp=ranks, rank=rank)
+        engine = LocalEngine(folder, Hollow, lora=lora, tp=ranks, rank=rank, enforce_eager=True)
         assert held[rank] == pytest.approx(total / ranks, rel=0.1)
         assert engine.device.estimate == pytest.approx(total / ranks, rel=0.02)
     for tensor, (_, shape, _) in tensors.items():
