@@ -39,7 +39,8 @@ standin-counts: standin
 standin: build/standin/libcuda.so.1
 
 gpu-wheels:
-	$(PYTHON) -m pip download --quiet --dest build/wheels --only-binary=:all: --python-version $(GPU_PYTHON) \
+	rm -rf build/wheels
+	$(PYTHON) -m pip download --quiet --constraint constraints.txt --dest build/wheels --only-binary=:all: --python-version $(GPU_PYTHON) \
 		$(foreach glibc,2_17 2_27 2_28 2_31 2_34,--platform manylinux_$(glibc)_x86_64) \
 		--platform manylinux2014_x86_64 --requirement benchmarks/gpu_check/requirements.txt
 
