@@ -13,7 +13,7 @@ from shardline.telemetry import start_logging, start_tracing
 from shardline_router import errors as router_errors
 from shardline_router.settings import RouterSettings
 from shardline_shard import errors as shard_errors
-from shardline_shard.service.health import Heartbeat
+from shardline_shard.service.supervision import Supervision
 from shardline_shard.settings import ShardSettings
 
 if TYPE_CHECKING:
@@ -64,12 +64,12 @@ def become_shard(
     settings: ShardSettings,
     telemetry: TelemetrySettings,
     complain: Callable[[str], None],
-    observe: Callable[[Heartbeat], None] = lambda _: None,
+    supervision: Supervision | None = None,
 ) -> NoReturn:
     def serve() -> None:
         from shardline_shard.service.shard import run_shard
 
-        run_shard(settings, observe)
+        run_shard(settings, supervision or Supervision())
 
     start_logging(telemetry, "shard", group=settings.group, rank=settings.rank)
     _run_then_exit(serve, telemetry, "shard", complain)

@@ -23,6 +23,13 @@ groups:
         annotations:
           summary: A group of {{ $labels.instance }} has not formed again.
 
+      - alert: ShardlineGroupDegraded
+        expr: shardline_group_degraded{job="shardline"} == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Group {{ $labels.group }} has shrunk. `shardline status` names the rank to replace.
+
       - alert: ShardlineRecoveringOften
         expr: increase(shardline_recoveries_total{job="shardline"}[15m]) > 3
         labels: {severity: warning}

@@ -239,9 +239,17 @@ class Kernels(Protocol):
         dtype: torch.dtype,
         device: torch.device,
     ) -> Tensor:
-        """One layer's keys and values. A slot that was never written may hold anything.
+        """Keys and values, as `[pages, kv_heads, ...]`. A slot never written may hold anything.
 
         On a GPU `dtype` may be float8_e4m3fn, which holds values unscaled and clamped to its range.
+        """
+
+    def copy_pages(
+        self, source: Tensor, source_pages: Tensor, target: Tensor, target_pages: Tensor
+    ) -> None:
+        """Copies pages, given as int32, between caches of `[layers, pages, kv_heads, ...]`.
+
+        Those three dimensions may have any strides. Either cache may be in pinned host memory.
         """
 
     def rotate_and_cache(

@@ -23,6 +23,7 @@ from shardline_kernels.logits import add_biases as add_biases
 from shardline_kernels.logits import apply_masks as apply_masks
 from shardline_kernels.logits import penalize as penalize
 from shardline_kernels.logits import score as score
+from shardline_kernels.pages import copy_pages as copy_pages
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -87,10 +88,10 @@ def linear(x: Tensor, weight: Matrix, bias: Tensor | None, out: Tensor) -> None:
     out.copy_(functional.linear(x, _widen(weight, 0, x.dtype), bias))
 
 
-def topk_softmax(logits: Tensor, normalize: bool, choices: Tensor, shares: Tensor) -> None:
+def topk_softmax(logits: Tensor, normalize: bool, choices: Tensor, topk_weights: Tensor) -> None:
     choices.copy_(logits.argsort(dim=1, descending=True, stable=True)[:, : choices.shape[1]])
     chosen = logits.double().softmax(1).gather(1, choices.long())
-    shares.copy_(chosen / chosen.sum(1, keepdim=True) if normalize else chosen)
+    topk_weights.copy_(chosen / chosen.sum(1, keepdim=True) if normalize else chosen)
 
 
 def group(choices: Tensor, groups: Groups) -> None:
@@ -110,8 +111,8 @@ def grouped_linear(
             out[slots] = (out[slots] + product if accumulate else product).to(out.dtype)
 
 
-def combine(x: Tensor, shares: Tensor, out: Tensor) -> None:
-    out.copy_((x.unflatten(0, shares.shape) * shares[:, :, None]).sum(1))
+def combine(x: Tensor, topk_weights: Tensor, out: Tensor) -> None:
+    out.copy_((x.unflatten(0, topk_weights.shape) * topk_weights[:, :, None]).sum(1))
 
 
 def embed(ids: Tensor, table: Matrix, first_id: int, out: Tensor, scale: float = 1) -> None:
@@ -163,13 +164,18 @@ def new_cache(
     dtype: torch.dtype = torch.float32,
     device: torch.device | None = None,
 ) -> Tensor:
-    return torch.empty(2, pages, page_tokens, kv_heads, head_size, dtype=dtype, device=device)
+    return torch.empty(pages, kv_heads, 2, page_tokens, head_size, dtype=dtype, device=device)
+
+
+def by_token(cache: Tensor) -> Tensor:
+    """A view of it as `[2, pages, page_tokens, kv_heads, head_size]`."""
+    return cache.permute(2, 0, 3, 1, 4)
 
 
 def rotate_and_cache(
     q: Tensor, k: Tensor, v: Tensor, rope: Tensor | None, batch: Batch, cache: Tensor
 ) -> None:
-    page_tokens, head_size = cache.shape[2], cache.shape[4]
+    page_tokens, head_size = cache.shape[3:]
     q, k, v = (x.unflatten(1, (x.shape[1] // head_size, head_size)) for x in (q, k, v))
     if rope is not None:
         cos, sin = rope[batch.positions, None].chunk(2, dim=-1)
@@ -179,7 +185,7 @@ def rotate_and_cache(
     pages = batch.page_table[batch.rows, batch.positions // page_tokens]
     limit = torch.finfo(cache.dtype).max if cache.dtype.itemsize == 1 else torch.inf
     entries = torch.stack([k, v]).clamp(-limit, limit)
-    cache[:, pages, batch.positions % page_tokens] = entries.to(cache.dtype)
+    by_token(cache)[:, pages, batch.positions % page_tokens] = entries.to(cache.dtype)
 
 
 def paged_attention(
@@ -192,7 +198,7 @@ def paged_attention(
     window: int | None = None,
     softcap: float | None = None,
 ) -> None:
-    page_tokens, kv_heads, head_size = cache.shape[2:]
+    _, kv_heads, _, page_tokens, head_size = cache.shape
     if kv_heads == 0:
         return
     for token, (row, position) in enumerate(
@@ -200,7 +206,8 @@ def paged_attention(
     ):
         pages = batch.page_table[row, : position // page_tokens + 1]
         first = 0 if window is None else max(position + 1 - window, 0)
-        keys, values = cache[:, pages].flatten(1, 2)[:, first : position + 1].to(q.dtype)
+        cached = by_token(cache)[:, pages].flatten(1, 2)
+        keys, values = cached[:, first : position + 1].to(q.dtype)
         queries = q[token].view(kv_heads, -1, head_size)
         scores = torch.einsum("hgd,thd->hgt", queries, keys) * scale
         if softcap is not None:
@@ -224,9 +231,9 @@ def sample(logits: Tensor, first_id: int, draws: Draws, scores: Tensor, ids: Ten
 
 def _lowest_kept(logits: Tensor, draws: Draws, row: int) -> float:
     ranked = logits.sort(descending=True).values[: int(draws.top_k[row]) or None]
-    shares = (ranked / draws.temperature[row]).softmax(0)
-    in_nucleus = (shares.cumsum(0) - shares < draws.top_p[row]) | (draws.top_p[row] == 1)
-    kept = ranked[in_nucleus & (shares >= draws.min_p[row] * shares[:1])]
+    chances = (ranked / draws.temperature[row]).softmax(0)
+    in_nucleus = (chances.cumsum(0) - chances < draws.top_p[row]) | (draws.top_p[row] == 1)
+    kept = ranked[in_nucleus & (chances >= draws.min_p[row] * chances[:1])]
     return float(kept[-1]) if len(kept) else -torch.inf
 
 

@@ -2,7 +2,7 @@
 
 from shardline_protos.wire_pb2 import Capacity, Phase
 
-PROTOCOL_VERSION = 3
+PROTOCOL_VERSION = 4
 """Raised with any change to wire.proto, or to the constants here, that old shards would misread."""
 
 PAGE_TOKENS = 16
@@ -17,6 +17,14 @@ STEPS_IN_FLIGHT = 2
 LOADING_PATIENCE = 5
 """How many time-outs a loading shard may be silent for. A slow disk can hold its GIL."""
 
+LOADING_PHASES = (
+    Phase.PHASE_PROBING,
+    Phase.PHASE_DOWNLOADING,
+    Phase.PHASE_LOADING,
+    Phase.PHASE_WARMING_UP,
+)
+"""A shard goes through them as it starts, and again whenever its group changes size."""
+
 HEARTBEAT_SECONDS = 0.5
 """How often the router pings and a shard reports.
 
@@ -30,6 +38,15 @@ def phase_name(phase: Phase.ValueType) -> str:
     return name.removeprefix("PHASE_").replace("_", " ").lower()
 
 
+def silence_limit(shard_timeout: float) -> float:
+    """Seconds without a heartbeat after which a shard that its group waits for counts as frozen."""
+    return max(shard_timeout / 3, 3 * HEARTBEAT_SECONDS)
+
+
 def cache_tokens(capacity: Capacity) -> int:
     """How many tokens the KV cache holds while no window has freed any."""
     return capacity.pages // max(len(capacity.windows), 1) * PAGE_TOKENS
+
+
+def swap_tokens(capacity: Capacity) -> int:
+    return cache_tokens(Capacity(pages=capacity.slots, windows=capacity.windows))

@@ -552,6 +552,22 @@ class GetStatusResponse(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class AdapterRevisionsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     MODEL_FIELD_NUMBER: builtins.int
     ROUTER_PID_FIELD_NUMBER: builtins.int
     WAITING_FIELD_NUMBER: builtins.int
@@ -561,6 +577,8 @@ class GetStatusResponse(google.protobuf.message.Message):
     MAX_MODEL_LEN_FIELD_NUMBER: builtins.int
     DRAINING_FIELD_NUMBER: builtins.int
     CANCELLED_FIELD_NUMBER: builtins.int
+    REVISION_FIELD_NUMBER: builtins.int
+    ADAPTER_REVISIONS_FIELD_NUMBER: builtins.int
     model: builtins.str
     """The served model's name."""
     router_pid: builtins.int
@@ -577,9 +595,15 @@ class GetStatusResponse(google.protobuf.message.Message):
     """The router is finishing its streams and takes no new ones."""
     cancelled: builtins.int
     """Requests so far whose clients left, or ran out of time, before they ended."""
+    revision: builtins.str
+    """The model's commit, or a digest of its folder's config."""
     @property
     def groups(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___GroupStatus]:
         """Every group, by name."""
+
+    @property
+    def adapter_revisions(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """The same for each adapter, by name."""
 
     def __init__(
         self,
@@ -593,8 +617,10 @@ class GetStatusResponse(google.protobuf.message.Message):
         max_model_len: builtins.int = ...,
         draining: builtins.bool = ...,
         cancelled: builtins.int = ...,
+        revision: builtins.str = ...,
+        adapter_revisions: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cancelled", b"cancelled", "draining", b"draining", "groups", b"groups", "kv_cache_usage", b"kv_cache_usage", "max_model_len", b"max_model_len", "model", b"model", "router_pid", b"router_pid", "running", b"running", "waiting", b"waiting"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapter_revisions", b"adapter_revisions", "cancelled", b"cancelled", "draining", b"draining", "groups", b"groups", "kv_cache_usage", b"kv_cache_usage", "max_model_len", b"max_model_len", "model", b"model", "revision", b"revision", "router_pid", b"router_pid", "running", b"running", "waiting", b"waiting"]) -> None: ...
 
 global___GetStatusResponse = GetStatusResponse
 
@@ -611,21 +637,35 @@ class GroupStatus(google.protobuf.message.Message):
     SHARDS_FIELD_NUMBER: builtins.int
     TP_FIELD_NUMBER: builtins.int
     KV_CACHE_TOKENS_FIELD_NUMBER: builtins.int
+    SWAP_TOKENS_FIELD_NUMBER: builtins.int
+    DEGRADED_FIELD_NUMBER: builtins.int
+    MISSING_FIELD_NUMBER: builtins.int
+    RESIZE_ERROR_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The name that its shards gave."""
     state: global___GroupState.ValueType
     """Whether it can run steps."""
     epoch: builtins.int
-    """Raised each time that the group breaks."""
+    """Raised each time that the group breaks or changes size."""
     steps: builtins.int
     """Steps run so far."""
     tp: builtins.int
-    """How many ranks it needs."""
+    """How many ranks it has when it is whole."""
     kv_cache_tokens: builtins.int
     """How many tokens its KV cache holds, once it is ready."""
+    swap_tokens: builtins.int
+    """How many tokens its swap space holds, once it is ready."""
+    degraded: builtins.bool
+    """It is ready, but has shrunk to fewer ranks than tp."""
+    resize_error: builtins.str
+    """Why it could not shrink or grow, if it could not: for example, how much memory a rank lacks."""
     @property
     def shards(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ShardStatus]:
         """The shards that are present, by rank."""
+
+    @property
+    def missing(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___MissingRank]:
+        """The ranks that it has lost and does not have back yet."""
 
     def __init__(
         self,
@@ -637,10 +677,48 @@ class GroupStatus(google.protobuf.message.Message):
         shards: collections.abc.Iterable[global___ShardStatus] | None = ...,
         tp: builtins.int = ...,
         kv_cache_tokens: builtins.int = ...,
+        swap_tokens: builtins.int = ...,
+        degraded: builtins.bool = ...,
+        missing: collections.abc.Iterable[global___MissingRank] | None = ...,
+        resize_error: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["epoch", b"epoch", "kv_cache_tokens", b"kv_cache_tokens", "name", b"name", "shards", b"shards", "state", b"state", "steps", b"steps", "tp", b"tp"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["degraded", b"degraded", "epoch", b"epoch", "kv_cache_tokens", b"kv_cache_tokens", "missing", b"missing", "name", b"name", "resize_error", b"resize_error", "shards", b"shards", "state", b"state", "steps", b"steps", "swap_tokens", b"swap_tokens", "tp", b"tp"]) -> None: ...
 
 global___GroupStatus = GroupStatus
+
+@typing.final
+class MissingRank(google.protobuf.message.Message):
+    """A rank that its group is without."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RANK_FIELD_NUMBER: builtins.int
+    SECONDS_FIELD_NUMBER: builtins.int
+    CAUSE_FIELD_NUMBER: builtins.int
+    PID_FIELD_NUMBER: builtins.int
+    UNRESPONSIVE_FIELD_NUMBER: builtins.int
+    rank: builtins.int
+    """Its rank in the whole group."""
+    seconds: builtins.float
+    """For how long the rest of the group has been without it."""
+    cause: builtins.str
+    """How it was last lost."""
+    pid: builtins.int
+    """The id of the process that was lost then, on its own host, or 0."""
+    unresponsive: builtins.bool
+    """That process stopped answering without closing its connection, and so may need to be killed."""
+    def __init__(
+        self,
+        *,
+        rank: builtins.int = ...,
+        seconds: builtins.float = ...,
+        cause: builtins.str = ...,
+        pid: builtins.int = ...,
+        unresponsive: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cause", b"cause", "pid", b"pid", "rank", b"rank", "seconds", b"seconds", "unresponsive", b"unresponsive"]) -> None: ...
+
+global___MissingRank = MissingRank
 
 @typing.final
 class ShardStatus(google.protobuf.message.Message):

@@ -174,7 +174,7 @@ global___ToShard = ToShard
 
 @typing.final
 class Epoch(google.protobuf.message.Message):
-    """One lifetime of a group's collective and cache."""
+    """One lifetime of a group's collective."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -221,6 +221,12 @@ class Report(google.protobuf.message.Message):
     WEIGHTS_FIELD_NUMBER: builtins.int
     WORK_FIELD_NUMBER: builtins.int
     PADDING_FIELD_NUMBER: builtins.int
+    HOLDINGS_FIELD_NUMBER: builtins.int
+    PARTITION_FIELD_NUMBER: builtins.int
+    HAS_SERVED_FIELD_NUMBER: builtins.int
+    KEPT_FIELD_NUMBER: builtins.int
+    CANNOT_RESIZE_FIELD_NUMBER: builtins.int
+    BLOCKED_FIELD_NUMBER: builtins.int
     protocol: builtins.int
     """The version of this protocol that it speaks. This field and Shutdown never change."""
     instance: builtins.int
@@ -255,6 +261,12 @@ class Report(google.protobuf.message.Message):
     """Counts its reports, so that those still queued on an old connection are known to be old."""
     padding: builtins.str
     """Set once it has loaded, if it pads its steps: the flags that decide how. Ranks must agree."""
+    has_served: builtins.bool
+    """Whether it has ever been part of a formed group, under any router."""
+    cannot_resize: builtins.str
+    """Why it cannot load the partition that its epoch calls for. It keeps the one that it has."""
+    blocked: builtins.bool
+    """Its step has stood still for a while, waiting for a peer."""
     @property
     def model(self) -> global___Model:
         """The model that it holds or is loading, without the config. Unset before any Welcome."""
@@ -272,6 +284,18 @@ class Report(google.protobuf.message.Message):
     @property
     def work(self) -> global___Work:
         """All that it has done since it started."""
+
+    @property
+    def holdings(self) -> global___Holdings:
+        """What it has open, for a replacement to take over."""
+
+    @property
+    def partition(self) -> global___Rank:
+        """Set once it has loaded: the rank whose partition it holds."""
+
+    @property
+    def kept(self) -> global___Kept:
+        """Set once it has formed: what it found of the KV cache."""
 
     def __init__(
         self,
@@ -297,11 +321,147 @@ class Report(google.protobuf.message.Message):
         weights: collections.abc.Iterable[builtins.str] | None = ...,
         work: global___Work | None = ...,
         padding: builtins.str = ...,
+        holdings: global___Holdings | None = ...,
+        partition: global___Rank | None = ...,
+        has_served: builtins.bool = ...,
+        kept: global___Kept | None = ...,
+        cannot_resize: builtins.str = ...,
+        blocked: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["capacity", b"capacity", "model", b"model", "work", b"work"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["all_reduce", b"all_reduce", "broken", b"broken", "capacity", b"capacity", "cpu_pool", b"cpu_pool", "device", b"device", "exit_reason", b"exit_reason", "group", b"group", "host", b"host", "instance", b"instance", "leaving", b"leaving", "model", b"model", "number", b"number", "padding", b"padding", "phase", b"phase", "pid", b"pid", "progress", b"progress", "protocol", b"protocol", "rank", b"rank", "tp", b"tp", "weights", b"weights", "work", b"work"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["capacity", b"capacity", "holdings", b"holdings", "kept", b"kept", "model", b"model", "partition", b"partition", "work", b"work"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["all_reduce", b"all_reduce", "blocked", b"blocked", "broken", b"broken", "cannot_resize", b"cannot_resize", "capacity", b"capacity", "cpu_pool", b"cpu_pool", "device", b"device", "exit_reason", b"exit_reason", "group", b"group", "has_served", b"has_served", "holdings", b"holdings", "host", b"host", "instance", b"instance", "kept", b"kept", "leaving", b"leaving", "model", b"model", "number", b"number", "padding", b"padding", "partition", b"partition", "phase", b"phase", "pid", b"pid", "progress", b"progress", "protocol", b"protocol", "rank", b"rank", "tp", b"tp", "weights", b"weights", "work", b"work"]) -> None: ...
 
 global___Report = Report
+
+@typing.final
+class Kept(google.protobuf.message.Message):
+    """For each tier of the KV cache, the last epoch whose steps all of a rank's heads there have seen.
+    It is 0 if they have seen none of this router's.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PAGES_FIELD_NUMBER: builtins.int
+    SWAP_FIELD_NUMBER: builtins.int
+    pages: builtins.int
+    """The pages that attention reads."""
+    swap: builtins.int
+    """The swap space."""
+    def __init__(
+        self,
+        *,
+        pages: builtins.int = ...,
+        swap: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["pages", b"pages", "swap", b"swap"]) -> None: ...
+
+global___Kept = Kept
+
+@typing.final
+class Holdings(google.protobuf.message.Message):
+    """The files that a process holds open. Another on its machine can open them through /proc."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MACHINE_FIELD_NUMBER: builtins.int
+    PID_FIELD_NUMBER: builtins.int
+    WEIGHTS_FIELD_NUMBER: builtins.int
+    MEMORY_FIELD_NUMBER: builtins.int
+    machine: builtins.str
+    """The boot id of that machine."""
+    pid: builtins.int
+    """The process."""
+    @property
+    def weights(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___OpenFile]:
+        """The files that its weights came from."""
+
+    @property
+    def memory(self) -> global___OpenFile:
+        """The host memory of its group's KV cache."""
+
+    def __init__(
+        self,
+        *,
+        machine: builtins.str = ...,
+        pid: builtins.int = ...,
+        weights: collections.abc.Iterable[global___OpenFile] | None = ...,
+        memory: global___OpenFile | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["memory", b"memory"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["machine", b"machine", "memory", b"memory", "pid", b"pid", "weights", b"weights"]) -> None: ...
+
+global___Holdings = Holdings
+
+@typing.final
+class OpenFile(google.protobuf.message.Message):
+    """A file descriptor."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FD_FIELD_NUMBER: builtins.int
+    DEVICE_FIELD_NUMBER: builtins.int
+    INODE_FIELD_NUMBER: builtins.int
+    FILE_FIELD_NUMBER: builtins.int
+    VERSION_FIELD_NUMBER: builtins.int
+    fd: builtins.int
+    """Its number."""
+    device: builtins.int
+    """With the inode, this tells whether that number still means the same file."""
+    inode: builtins.int
+    """See device."""
+    version: builtins.str
+    """Its size and times when the digest was made. While they stay the same, so does the digest."""
+    @property
+    def file(self) -> global___WeightFile:
+        """What it holds, if that is weights."""
+
+    def __init__(
+        self,
+        *,
+        fd: builtins.int = ...,
+        device: builtins.int = ...,
+        inode: builtins.int = ...,
+        file: global___WeightFile | None = ...,
+        version: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["file", b"file"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["device", b"device", "fd", b"fd", "file", b"file", "inode", b"inode", "version", b"version"]) -> None: ...
+
+global___OpenFile = OpenFile
+
+@typing.final
+class WeightFile(google.protobuf.message.Message):
+    """A file of weights, by its contents."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ADAPTER_FIELD_NUMBER: builtins.int
+    SOURCE_FIELD_NUMBER: builtins.int
+    REVISION_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    DIGEST_FIELD_NUMBER: builtins.int
+    adapter: builtins.int
+    """The number of the adapter that it belongs to, or 0 for the base model."""
+    source: builtins.str
+    """The source of that adapter or model."""
+    revision: builtins.str
+    """And its revision."""
+    name: builtins.str
+    """The file's name there."""
+    digest: builtins.str
+    """Of all its bytes."""
+    def __init__(
+        self,
+        *,
+        adapter: builtins.int = ...,
+        source: builtins.str = ...,
+        revision: builtins.str = ...,
+        name: builtins.str = ...,
+        digest: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapter", b"adapter", "digest", b"digest", "name", b"name", "revision", b"revision", "source", b"source"]) -> None: ...
+
+global___WeightFile = WeightFile
 
 @typing.final
 class Work(google.protobuf.message.Message):
@@ -362,6 +522,8 @@ class Capacity(google.protobuf.message.Message):
     DRAWS_FIELD_NUMBER: builtins.int
     WINDOWS_FIELD_NUMBER: builtins.int
     RECURRENT_FIELD_NUMBER: builtins.int
+    SLOTS_FIELD_NUMBER: builtins.int
+    VOLATILE_FIELD_NUMBER: builtins.int
     pages: builtins.int
     """Pages in the KV cache, which all page tables draw on."""
     rows: builtins.int
@@ -374,6 +536,12 @@ class Capacity(google.protobuf.message.Message):
     """Tokens that one step may sample."""
     recurrent: builtins.bool
     """Whether a layer keeps a recurrent state. That cannot be shared or rolled back."""
+    slots: builtins.int
+    """Slots in the swap space, each of which holds a copy of a page in host memory."""
+    volatile: builtins.bool
+    """Whether its pages die with the shard. They are then written through to slots as they fill.
+    Otherwise a page is copied only as it is evicted.
+    """
     @property
     def windows(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """For each of a sequence's page tables, how many tokens its layers look back over, or 0 for all."""
@@ -388,8 +556,10 @@ class Capacity(google.protobuf.message.Message):
         draws: builtins.int = ...,
         windows: collections.abc.Iterable[builtins.int] | None = ...,
         recurrent: builtins.bool = ...,
+        slots: builtins.int = ...,
+        volatile: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["draws", b"draws", "pages", b"pages", "recurrent", b"recurrent", "rows", b"rows", "sequence_tokens", b"sequence_tokens", "step_tokens", b"step_tokens", "windows", b"windows"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["draws", b"draws", "pages", b"pages", "recurrent", b"recurrent", "rows", b"rows", "sequence_tokens", b"sequence_tokens", "slots", b"slots", "step_tokens", b"step_tokens", "volatile", b"volatile", "windows", b"windows"]) -> None: ...
 
 global___Capacity = Capacity
 
@@ -426,6 +596,7 @@ class Model(google.protobuf.message.Message):
     CONFIG_JSON_FIELD_NUMBER: builtins.int
     MAX_MODEL_LEN_FIELD_NUMBER: builtins.int
     ADAPTERS_FIELD_NUMBER: builtins.int
+    FILES_FIELD_NUMBER: builtins.int
     source: builtins.str
     """A Hugging Face name, or the absolute path of a folder."""
     revision: builtins.str
@@ -438,6 +609,10 @@ class Model(google.protobuf.message.Message):
     def adapters(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Adapter]:
         """Its LoRA adapters. Admissions number them from 1."""
 
+    @property
+    def files(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___WeightFile]:
+        """Its weights and theirs, once a group has served them. No shard may then load any others."""
+
     def __init__(
         self,
         *,
@@ -446,8 +621,9 @@ class Model(google.protobuf.message.Message):
         config_json: builtins.str = ...,
         max_model_len: builtins.int = ...,
         adapters: collections.abc.Iterable[global___Adapter] | None = ...,
+        files: collections.abc.Iterable[global___WeightFile] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["adapters", b"adapters", "config_json", b"config_json", "max_model_len", b"max_model_len", "revision", b"revision", "source", b"source"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapters", b"adapters", "config_json", b"config_json", "files", b"files", "max_model_len", b"max_model_len", "revision", b"revision", "source", b"source"]) -> None: ...
 
 global___Model = Model
 
@@ -490,8 +666,12 @@ class Welcome(google.protobuf.message.Message):
     MODEL_FIELD_NUMBER: builtins.int
     SHARD_TIMEOUT_FIELD_NUMBER: builtins.int
     RANK_FIELD_NUMBER: builtins.int
+    NEIGHBOURS_FIELD_NUMBER: builtins.int
+    MAY_SHRINK_FIELD_NUMBER: builtins.int
     shard_timeout: builtins.float
     """Seconds without a sign of life after which a router, a peer or a step is given up on."""
+    may_shrink: builtins.bool
+    """Whether its group would go on without a rank that stays away."""
     @property
     def model(self) -> global___Model:
         """What to load, unless it is loaded."""
@@ -500,15 +680,21 @@ class Welcome(google.protobuf.message.Message):
     def rank(self) -> global___Rank:
         """The partition to load: that of the rank which it is likely to be given."""
 
+    @property
+    def neighbours(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Holdings]:
+        """What other shards on its machine have open, its own group's first."""
+
     def __init__(
         self,
         *,
         model: global___Model | None = ...,
         shard_timeout: builtins.float = ...,
         rank: global___Rank | None = ...,
+        neighbours: collections.abc.Iterable[global___Holdings] | None = ...,
+        may_shrink: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["model", b"model", "rank", b"rank"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["model", b"model", "rank", b"rank", "shard_timeout", b"shard_timeout"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["may_shrink", b"may_shrink", "model", b"model", "neighbours", b"neighbours", "rank", b"rank", "shard_timeout", b"shard_timeout"]) -> None: ...
 
 global___Welcome = Welcome
 
@@ -597,7 +783,8 @@ global___StoreEntry = StoreEntry
 
 @typing.final
 class Step(google.protobuf.message.Message):
-    """One forward pass over a chunk of each of several sequences. Shards run steps in order.
+    """One forward pass over a chunk of each of several sequences. Shards run steps in order. A step
+    with no chunk only copies pages.
 
     A sequence is sent whole once, as an Admission to a row. After that it costs three integers a
     step: the tokens that it samples stay in its row, and each chunk carries on where the row stands.
@@ -632,6 +819,8 @@ class Step(google.protobuf.message.Message):
     NEW_PAGES_FIELD_NUMBER: builtins.int
     MASKS_FIELD_NUMBER: builtins.int
     RECORDED_FIELD_NUMBER: builtins.int
+    SWAP_OUT_FIELD_NUMBER: builtins.int
+    SWAP_IN_FIELD_NUMBER: builtins.int
     number: builtins.int
     """Counts from 1 in each epoch."""
     traceparent: builtins.str
@@ -670,6 +859,16 @@ class Step(google.protobuf.message.Message):
     def masks(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.bytes]:
         """By row, the tokens that may be sampled in this step: bit i % 8 of byte i / 8 allows token i."""
 
+    @property
+    def swap_out(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Pages to copy to the swap space, in pairs: page, slot. The step may overwrite them afterwards,
+        unless they are volatile.
+        """
+
+    @property
+    def swap_in(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Pages to fill from the swap space before the forward pass, in pairs: page, slot."""
+
     def __init__(
         self,
         *,
@@ -683,8 +882,10 @@ class Step(google.protobuf.message.Message):
         new_pages: collections.abc.Iterable[builtins.int] | None = ...,
         masks: collections.abc.Mapping[builtins.int, builtins.bytes] | None = ...,
         recorded: builtins.bool = ...,
+        swap_out: collections.abc.Iterable[builtins.int] | None = ...,
+        swap_in: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["admissions", b"admissions", "counts", b"counts", "draft_token_ids", b"draft_token_ids", "draws", b"draws", "masks", b"masks", "new_pages", b"new_pages", "number", b"number", "recorded", b"recorded", "rows", b"rows", "traceparent", b"traceparent"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["admissions", b"admissions", "counts", b"counts", "draft_token_ids", b"draft_token_ids", "draws", b"draws", "masks", b"masks", "new_pages", b"new_pages", "number", b"number", "recorded", b"recorded", "rows", b"rows", "swap_in", b"swap_in", "swap_out", b"swap_out", "traceparent", b"traceparent"]) -> None: ...
 
 global___Step = Step
 
@@ -785,7 +986,7 @@ global___Pages = Pages
 
 @typing.final
 class StepResult(google.protobuf.message.Message):
-    """What a step produced."""
+    """What a step produced. It also says that every rank has written the step's pages and slots."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

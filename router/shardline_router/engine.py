@@ -29,7 +29,7 @@ class Engine:
     def __init__(self, model: ServedModel, endpoint: ShardEndpoint, settings: RouterSettings):
         self.model = model
         welcome = wire.Welcome(model=model.spec, shard_timeout=settings.shard_timeout)
-        self.membership = Membership(welcome, forget_after=settings.recovery_timeout)
+        self.membership = Membership(welcome, settings.recovery_timeout, settings.shrink_after)
         self.dispatcher = Dispatcher(settings.recovery_timeout)
         metrics = Metrics(model.name, self.membership, self.dispatcher)
         self.monitor = Monitor(model, metrics, settings.trace_steps)
@@ -122,7 +122,8 @@ class Engine:
 
     async def _heartbeat(self) -> None:
         while True:
-            self.membership.heartbeat()
+            schedulers = self.dispatcher.schedulers
+            self.membership.heartbeat(busy=[name for name, s in schedulers.items() if s.in_flight])
             self.dispatcher.heartbeat()
             self.monitor.recoveries.give_up(but=self.membership.groups)
             self._act()
@@ -134,8 +135,7 @@ class Engine:
         if not (scheduler and scheduler.expects(result)):
             self.membership.lose(member.connection, "sent a result that fits no step")
             return []
-        member.group.steps += 1
-        member.group.failed_epochs = 0
+        member.group.step_returned()
         self.monitor.steps.end(member.group.name, result.number)
         return self.dispatcher.apply(member.group.name, result)
 
@@ -146,9 +146,9 @@ class Engine:
             match decisions.popleft():
                 case Send(connection, message):
                     self._send([connection], message)
-                case Opened(group, capacity, weights):
+                case Opened(group, capacity, weights, kept_pages, kept_swap):
                     self.monitor.recoveries.end(group)
-                    self.dispatcher.open(group, capacity, weights)
+                    self.dispatcher.open(group, capacity, weights, kept_pages, kept_swap)
                     self.changed.set()
                 case Closed() as closed:
                     self._close(closed)
@@ -184,9 +184,8 @@ class Engine:
                 for row in step.rows if step.admissions else ():
                     self.monitor.scheduled(self._streams[row.sequence])
                 self._broadcast(self.membership.groups[name], message)
-            if scheduler.preemptions:
-                self.monitor.metrics.preemptions.inc(scheduler.preemptions)
-                scheduler.preemptions = 0
+                self.monitor.metrics.count_copies(step.copies)
+            self.monitor.metrics.drain(scheduler)
         return bool(self.membership.decisions)
 
     def _deliver(self, outputs: list[Output]) -> None:

@@ -95,10 +95,19 @@ class RouterSettings(
     recovery_timeout: float = Field(
         120, gt=0, description="Seconds that requests wait for a group before they fail."
     )
+    shrink_after: float = Field(
+        30,
+        ge=0,
+        description="Seconds that a group waits for a lost rank before the others divide its share "
+        "and go on without it. 0 is never.",
+    )
     drain_timeout: float = Field(
         60, ge=0, description="Seconds that streams get to finish after SIGTERM."
     )
     shard_timeout: float = Field(
-        6, ge=1, description="Seconds without a heartbeat before a shard counts as frozen."
+        6,
+        ge=1,
+        description="Seconds without a heartbeat before a shard counts as frozen. While a "
+        "step waits for it, a third of that is enough, but no less than 1.5.",
     )
     trace_steps: float = Field(0.01, ge=0, le=1, description="The share of steps to trace.")

@@ -2,9 +2,10 @@
 
 import os
 
-from shardline_protos import cache_tokens, phase_name
+from shardline_protos import cache_tokens, phase_name, swap_tokens
 from shardline_protos import inference_pb2 as api
 from shardline_router.cluster.group import Group, Member
+from shardline_router.cluster.roster import Absence
 from shardline_router.engine import Engine
 
 
@@ -19,6 +20,8 @@ def status_of(engine: Engine) -> api.GetStatusResponse:
         max_model_len=engine.model.spec.max_model_len,
         draining=engine.draining,
         cancelled=engine.monitor.cancelled,
+        revision=engine.model.spec.revision,
+        adapter_revisions={each.name: each.revision for each in engine.model.spec.adapters},
     )
 
 
@@ -31,6 +34,20 @@ def _group_status(group: Group) -> api.GroupStatus:
         shards=[_shard_status(member) for _, member in sorted(group.members.items())],
         tp=group.tp,
         kv_cache_tokens=cache_tokens(group.capacity) if group.ready else 0,
+        swap_tokens=swap_tokens(group.capacity) if group.ready else 0,
+        degraded=group.degraded,
+        missing=[_missing_rank(*each) for each in sorted(group.roster.absent.items())],
+        resize_error=group.resize_error,
+    )
+
+
+def _missing_rank(rank: int, absence: Absence) -> api.MissingRank:
+    return api.MissingRank(
+        rank=rank,
+        seconds=absence.seconds,
+        cause=absence.cause,
+        pid=absence.pid,
+        unresponsive=absence.unresponsive,
     )
 
 

@@ -9,5 +9,5 @@ class Crash(Exception):
     """The shard failed while running, and should be restarted."""
 
 
-def gibibytes(count: int) -> str:
-    return f"{count / 2**30:,.2f} GiB"
+def format_bytes(count: int) -> str:
+    return f"{count / 2**30:,.2f} GiB" if count >= 2**27 else f"{count / 2**20:,.2f} MiB"

@@ -18,10 +18,13 @@ class CpuPool:
         return max(1, int(self.cpus / max(1, sharers)))
 
 
+def boot_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
 def cpu_pool(root: Path = Path("/")) -> CpuPool:
     allowed = sorted(os.sched_getaffinity(0))
-    machine = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    pools = [CpuPool(f"{machine}/{hash(tuple(allowed)):x}", len(allowed))]
+    pools = [CpuPool(f"{boot_id()}/{hash(tuple(allowed)):x}", len(allowed))]
     for folder in _cgroups("cpu", root):
         limit = _read(folder, "cpu.max") or _read(folder, "cpu.cfs_quota_us", "cpu.cfs_period_us")
         if limit and limit[0].isdigit():

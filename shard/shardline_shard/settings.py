@@ -32,6 +32,14 @@ class ComputeSettings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=Fals
         "65,536 or one whole context, whichever is more, within half of the free memory. With a "
         "sliding window, a sequence can be longer than this.",
     )
+    swap_space: float | None = Field(
+        None,
+        ge=0,
+        le=1 << 20,
+        description="GiB of host memory for copies of a group's cache pages. They bring back "
+        "evicted prefixes and preempted sequences, and on a GPU the cache of a shard that died. "
+        "Default: 8 for each GPU, or 4 on CPU, within a quarter of the free memory.",
+    )
     kv_cache_dtype: Literal["auto", "fp8"] = Field(
         "auto", description="`fp8` halves a GPU's KV cache, at some cost in accuracy."
     )

@@ -2,6 +2,7 @@
 
 import sys
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 
 import click
@@ -62,12 +63,25 @@ def _render(status: api.GetStatusResponse) -> Group:
     table = Table(*_COLUMNS.split(), box=None, pad_edge=False)
     for group in status.groups:
         state = api.GroupState.Name(group.state).removeprefix("GROUP_STATE_").lower()
-        lead: list[object] = [group.name, state, group.epoch, group.steps]
+        lead: list[object] = [
+            group.name,
+            "degraded" if group.degraded else state,
+            group.epoch,
+            group.steps,
+        ]
         for shard in group.shards or [None]:
             cells = [*lead, *(_shard_cells(shard, group.tp) if shard else [f"none of {group.tp}"])]
             table.add_row(*(Text(str(cell)) for cell in cells))  # as text, never as markup
             lead = [""] * len(lead)
-    return Group(summary, table)
+    return Group(summary, table, *(Text(note) for each in status.groups for note in _notes(each)))
+
+
+def _notes(group: api.GroupStatus) -> Iterator[str]:
+    for lost in group.missing:
+        since = f"{group.name} has been without rank {lost.rank} for {lost.seconds:.0f} s"
+        yield f"{since}: it {lost.cause}"
+    if group.resize_error:
+        yield f"{group.name} cannot resize: {group.resize_error}"
 
 
 def _shard_cells(shard: api.ShardStatus, tp: int) -> list[object]:

@@ -51,7 +51,11 @@ class Child:
 
     def age(self) -> None:
         self.unseen_for += HEARTBEAT_SECONDS
-        if self.pid and self.unseen_for > self.timeout:
+        if self.unseen_for > self.timeout:
+            self.kill_frozen()
+
+    def kill_frozen(self) -> None:
+        if self.pid:
             self.error = self.error or "it stopped responding"
             self.signal(signal.SIGKILL)
 

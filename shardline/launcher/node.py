@@ -11,8 +11,8 @@ from shardline.launcher.notices import Notice
 from shardline.launcher.supervisor import SHARD_EXIT, Supervisor
 from shardline.processes import become_shard
 from shardline.settings import TelemetrySettings
-from shardline_protos import LOADING_PATIENCE, STEPS_IN_FLIGHT
-from shardline_shard.service.health import Heartbeat
+from shardline_protos import LOADING_PATIENCE, STEPS_IN_FLIGHT, silence_limit
+from shardline_shard.service.supervision import Heartbeat
 from shardline_shard.settings import ShardSettings
 
 log = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ _TIMEOUT = 30  # seconds of silence from a child to which no router has given a 
 class NodeSupervisor(Supervisor):
     def __init__(self, settings: ShardSettings, telemetry: TelemetrySettings, ranks: range) -> None:
         self._settings, self._telemetry = settings, telemetry
-        self._serving: set[Child] = set()
+        self._serving: dict[Child, Heartbeat] = {}  # and the last that each has said
         self._health_inbox, self._to_health_server = notices.channel()
         front = [] if settings.health_port is None else [Child("health server")]
         super().__init__(front, [Child("shard", settings.group, rank) for rank in ranks])
@@ -40,20 +40,31 @@ class NodeSupervisor(Supervisor):
         child.seen(heartbeat.timeout * (1 if heartbeat.loaded else LOADING_PATIENCE) + SHARD_EXIT)
         if heartbeat.steps > STEPS_IN_FLIGHT:  # so it has finished one
             child.policy.progressed()
+        was_serving = bool(self._serving.pop(child, None))
         if heartbeat.serving:
             child.policy.ready()
-        if heartbeat.serving != (child in self._serving):
-            self._serving ^= {child}
+            self._serving[child], self._may_shrink = heartbeat, heartbeat.may_shrink
+        if heartbeat.serving != was_serving:
             self._publish()
+            self._kill_if_left_behind()
 
     def _lose(self, child: Child) -> None:
-        self._serving.discard(child)
+        self._serving.pop(child, None)
         self._publish()
 
     def _heartbeat(self) -> None:
         for child in self._children:
             child.age()
         self._publish()
+        self._kill_if_left_behind()
+
+    def _kill_if_left_behind(self) -> None:
+        """The router soon drops a silent rank that holds up a step. Its peers then stop serving."""
+        if len(self._serving) == 1:
+            [(child, last)] = self._serving.items()
+            held_up = last.busy or len(self._shards) > 1
+            if held_up and child.unseen_for >= silence_limit(last.timeout):
+                child.kill_frozen()
 
     def _stop(self) -> None:
         """A rank stays for as long as its router drains. One that freezes is still killed."""
@@ -80,6 +91,8 @@ class NodeSupervisor(Supervisor):
             "local_shards": max(len(self._shards), self._settings.local_shards),
             "health_port": None,
         }
-        become_shard(
-            self._settings.model_copy(update=own), self._telemetry, self._complain, observe
+        settings, supervision = (
+            self._settings.model_copy(update=own),
+            self._supervision(child, observe),
         )
+        become_shard(settings, self._telemetry, self._complain, supervision)

@@ -10,9 +10,9 @@ from pydantic import BaseModel, Field
 from shardline_protos import inference_pb2 as api
 from shardline_router.api.sockets import join_address
 from shardline_router.settings import RouterSettings
-from shardline_shard.service.health import Heartbeat
+from shardline_shard.service.supervision import Heartbeat
 
-_MAX_BYTES = 1 << 17
+_MAX_BYTES = 1 << 18
 
 
 class RouterView(BaseModel):
@@ -23,7 +23,11 @@ class RouterView(BaseModel):
     port: int
     http_port: int
     shard_endpoint: str
+    revision: str
+    adapter_revisions: dict[str, str]
     shard_pids: set[int]
+    serving_pids: set[int]
+    frozen_pids: set[int]
     steps_of_ready_groups: dict[str, int]
 
     @classmethod
@@ -32,7 +36,11 @@ class RouterView(BaseModel):
         return cls(
             model=status.model,
             **bound.model_dump(include={"host", "port", "http_port", "shard_endpoint"}),
+            revision=status.revision,
+            adapter_revisions=dict(status.adapter_revisions),
             shard_pids={shard.pid for group in status.groups for shard in group.shards},
+            serving_pids={s.pid for group in ready for s in group.shards if s.all_reduce},
+            frozen_pids={r.pid for group in status.groups for r in group.missing if r.unresponsive},
             steps_of_ready_groups={group.name: group.steps for group in ready},
         )
 
@@ -49,6 +57,7 @@ class Notice(BaseModel):
     pid: int = Field(default_factory=os.getpid)
     view: RouterView | None = None  # from a router
     heartbeat: Heartbeat | None = None  # from a shard
+    holdings: str = ""  # from a shard: its `wire.Holdings`, in hexadecimal
     serving: bool = False  # from a supervisor, to its health server
     error: str = ""  # why the sender is about to exit
 

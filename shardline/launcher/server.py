@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Callable
 from typing import NoReturn
 
+from shardline.errors import LaunchError
 from shardline.launcher import children
 from shardline.launcher.children import Child
 from shardline.launcher.notices import Notice, RouterView
@@ -30,9 +31,11 @@ class ServerSupervisor(Supervisor):
         self._time_to_dial = 3 * settings.shard_timeout
         self._router = Child("router")
         self._view: RouterView | None = None  # None while no router is serving
+        self._first_view: RouterView | None = None
         groups = [f"g{number}" for number in range(settings.replicas)]
         shards = [Child("shard", group, rank) for group in groups for rank in range(settings.tp)]
         super().__init__([self._router], shards)
+        self._may_shrink = settings.shrink_after > 0
 
     def _start(self, child: Child) -> None:
         if child is self._router:
@@ -43,20 +46,18 @@ class ServerSupervisor(Supervisor):
     def _hear(self, child: Child, notice: Notice) -> None:
         assert notice.view
         before, self._view = self._view, (view := notice.view)
-        if before is None:  # Any successor must listen where this router does.
-            bound = view.model_dump(include={"port", "http_port", "shard_endpoint"})
-            self._settings = self._settings.model_copy(update=bound)
-            for shard in self._shards:
-                shard.seen(self._time_to_dial)
+        if before is None:
+            self._meet_router(view)
         self._router.seen(2 * self._settings.shard_timeout)
         self._router.policy.ready()
 
         steps = view.steps_of_ready_groups
         for shard in self._shards:
-            if shard.pid not in view.shard_pids:
-                continue
-            shard.seen(SHARD_EXIT)
-            if shard.group in steps:
+            if shard.pid in view.shard_pids:
+                shard.seen(SHARD_EXIT)
+            elif shard.pid in view.frozen_pids:
+                shard.kill_frozen()
+            if shard.pid in view.serving_pids:
                 shard.policy.ready()
                 if steps[shard.group] > shard.steps:
                     shard.policy.progressed()
@@ -66,6 +67,19 @@ class ServerSupervisor(Supervisor):
         if not announced and all(shard.group in steps for shard in self._shards):
             self._was_ready = True
             self._on_ready(view)
+
+    def _meet_router(self, view: RouterView) -> None:
+        """Any successor must listen where the first router did, and serve the same model."""
+        first = self._first_view = self._first_view or view
+        if (view.revision, view.adapter_revisions) != (first.revision, first.adapter_revisions):
+            raise LaunchError(
+                f"the router had to restart, and the config of {self._settings.model} or of an "
+                "adapter has changed since it first started; start again to serve the new one"
+            )
+        same = view.model_dump(include={"port", "http_port", "shard_endpoint", "revision"})
+        self._settings = self._settings.model_copy(update=same)
+        for shard in self._shards:
+            shard.seen(self._time_to_dial)
 
     def _lose(self, child: Child) -> None:
         if child is self._router:
@@ -87,13 +101,17 @@ class ServerSupervisor(Supervisor):
 
     def _serves_without(self, child: Child) -> bool:
         ready = self._view.steps_of_ready_groups if self._view else {}
-        return self._was_ready and any(group != child.group for group in ready)
+        has_replica = self._was_ready and any(group != child.group for group in ready)
+        return has_replica or super()._serves_without(child)
 
     def _become_router(self) -> NoReturn:
         """A fresh interpreter, since this one holds torch."""
         self._to_supervisor.set_inheritable(True)
         command = children.command("router", self._to_supervisor, os.getppid())
-        os.execve(command[0], command, children.environment(self._settings))
+        offline = (
+            {"HF_HUB_OFFLINE": "1"} if self._first_view else {}
+        )  # All that it needs is cached.
+        os.execve(command[0], command, children.environment(self._settings) | offline)
 
     def _become_shard(self, child: Child) -> NoReturn:
         settings = part(
@@ -107,4 +125,5 @@ class ServerSupervisor(Supervisor):
             gpu=self._shards.index(child),
             local_shards=len(self._shards),
         )
-        become_shard(settings, self._settings, self._complain)
+        supervision = self._supervision(child, observe=lambda _: None)
+        become_shard(settings, self._settings, self._complain, supervision)

@@ -1,7 +1,8 @@
 """A parent that restarts its dead children, kills the frozen ones and stops them in order.
 
 It is also the warm spare. It imports the shard's code once and never runs any, so it stays
-single-threaded, and each shard is a fork of it that need only read its weights.
+single-threaded, and each shard is a fork of it that need only read its weights. It also holds each
+group's weight files and KV cache open, so that those outlive any shard.
 """
 
 import gc
@@ -13,7 +14,7 @@ import signal
 import socket
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from shardline.errors import LaunchError
 from shardline.launcher import children, notices
@@ -21,6 +22,9 @@ from shardline.launcher.children import Child
 from shardline.launcher.notices import Notice
 from shardline.processes import CANNOT_START, prepare_environment
 from shardline_protos import HEARTBEAT_SECONDS
+from shardline_protos import wire_pb2 as wire
+from shardline_shard.holdings import Holdings
+from shardline_shard.service.supervision import Heartbeat, Supervision
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +35,8 @@ class Supervisor(ABC):
     def __init__(self, front: Sequence[Child], shards: Sequence[Child]) -> None:
         """`front` holds the children that need no torch, and so do not wait for it."""
         self._front, self._shards, self._children = front, shards, [*front, *shards]
-        self._was_ready = False
+        self._holdings = {shard.group: Holdings() for shard in shards}
+        self._was_ready = self._may_shrink = False
         self._stopping = self._impatient = False
         self._inbox, self._to_supervisor = notices.channel()
         self._wakeups, self._waker = socket.socketpair()
@@ -82,7 +87,13 @@ class Supervisor(ABC):
         """Shuts down the children. Those that remain are killed."""
 
     def _serves_without(self, child: Child) -> bool:
-        return False
+        """Whether the rest may go on serving, if the child can never start again."""
+        peers = [shard for shard in self._shards if shard.group == child.group]
+        return (
+            self._may_shrink
+            and self._was_ready
+            and not all(shard.policy.crash_looping for shard in peers)
+        )
 
     def _request_stop(self, number: int, _: object) -> None:
         self._impatient |= self._stopping and number == signal.SIGINT
@@ -127,12 +138,27 @@ class Supervisor(ABC):
         child = next((child for child in self._children if child.pid == notice.pid), None)
         if child and notice.error:
             child.error = notice.error
+        elif child and notice.holdings:
+            self._holdings[child.group].borrow(
+                [wire.Holdings.FromString(bytes.fromhex(notice.holdings))]
+            )
         elif child:
             self._hear(child, notice)
 
     def _complain(self, error: str) -> None:
         """For a child to call."""
         notices.post(self._to_supervisor, Notice(error=error))
+
+    def _supervision(self, child: Child, observe: Callable[[Heartbeat], None]) -> Supervision:
+        """For a shard to call, as it is born."""
+
+        def lend(holdings: wire.Holdings) -> None:
+            notices.post(self._to_supervisor, Notice(holdings=holdings.SerializeToString().hex()))
+
+        own = self._holdings.pop(child.group)
+        for other in self._holdings.values():
+            other.close()
+        return Supervision(own, lend, observe)
 
     def _plan_restart(self, child: Child, code: int) -> None:
         if code == 0:

@@ -15,6 +15,10 @@ tests:
         values: 0x18 1 0x10
       - series: 'shardline_groups{job="shardline", instance="sick", state="recovering"}'
         values: 1x30
+      - series: 'shardline_group_degraded{job="shardline", instance="well", group="a"}'
+        values: 0x18 1x2 0x9
+      - series: 'shardline_group_degraded{job="shardline", instance="sick", group="a"}'
+        values: 1x30
       - series: 'shardline_recoveries_total{job="shardline", instance="well"}'
         values: 0x18 1x11
       - series: 'shardline_recoveries_total{job="shardline", instance="sick"}'
@@ -64,6 +68,7 @@ tests:
           - {value: 1, labels: '{alertname="ShardlineRouterDown", instance="sick"}'}
           - {value: 1, labels: '{alertname="ShardlineNoGroupReady", instance="sick"}'}
           - {value: 1, labels: '{alertname="ShardlineGroupNotRecovering", instance="sick"}'}
+          - {value: 1, labels: '{alertname="ShardlineGroupDegraded", instance="sick"}'}
           - {value: 1, labels: '{alertname="ShardlineRecoveringOften", instance="sick"}'}
           - {value: 1, labels: '{alertname="ShardlineRequestsFailing", instance="sick"}'}
           - {value: 1, labels: '{alertname="ShardlineOverloaded", instance="sick"}'}

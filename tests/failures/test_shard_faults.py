@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +11,7 @@ import pytest
 
 from shardline import RequestError
 from tests.rig import faults
-from tests.rig.checkpoints import SMOLLM, save_llama
+from tests.rig.checkpoints import SMOLLM
 from tests.rig.faults import GLOO, FaultyServer, Load, frozen, outcome
 from tests.rig.oracle import random_prompt, reference_tokenizer
 from tests.rig.processes import Process, Server, wait_for
@@ -194,14 +193,3 @@ def test_a_shard_that_can_never_start_is_given_up_on(llama):
         *(f"in {delay} s" for delay in (0.25, 0.5, 1, 2, 4)),
     ]
     assert re.search("gave up restarting rank 0.*ZeroDivisionError", server.output.splitlines()[-1])
-
-
-@pytest.mark.full
-def test_a_rank_with_other_weights_is_refused_and_the_other_replica_serves_on(llama, tmp_path):
-    folder = shutil.copytree(llama, tmp_path / "model")
-    with Server(folder, "--tp", 2, "--replicas", 2) as server:
-        expected = clean(server)
-        shutil.copy(save_llama(tmp_path / "tuned", spread=0.3) / "model.safetensors", folder)
-        os.kill(pids(server)[1], signal.SIGKILL)
-        server.expect("weight files or --dtype differ .* restarting it in 8 s")
-        assert clean(server) == expected

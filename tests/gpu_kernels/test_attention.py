@@ -35,7 +35,7 @@ class Layer:
         self.rope = torch.cat([angles.cos(), angles.sin()], dim=1) if rotary else None
 
         shape = self.table.numel(), 16, kv_heads, head_size
-        self.oracle = reference.new_cache(*shape).to(dtype).fill_(torch.nan)
+        self.oracle = reference.by_token(reference.new_cache(*shape).to(dtype).fill_(torch.nan))
         for pages, context in zip(self.table, contexts, strict=True):
             past = torch.arange(context)
             cached = random(2, context, kv_heads, head_size, dtype=dtype)
@@ -44,14 +44,17 @@ class Layer:
         self.slots().copy_(self.oracle)
 
     def slots(self):
-        """The cache in the reference's layout."""
-        return self.cache.permute(2, 0, 3, 1, 4)
+        """The cache with its dimensions in the oracle's order."""
+        return reference.by_token(self.cache)
+
+    def oracle_cache(self):
+        return self.oracle.permute(1, 3, 0, 2, 4)
 
     def check_write(self, step):
         batch, oracle_at = (batch_of(step, self.table, device) for device in (self.device, "cpu"))
         qkv = fenced(random(len(batch.rows), sum(self.widths), dtype=self.dtype), self.device)
         q, k, v = exact(qkv).split(self.widths, dim=1)
-        reference.rotate_and_cache(q, k, v, self.rope, oracle_at, self.oracle)
+        reference.rotate_and_cache(q, k, v, self.rope, oracle_at, self.oracle_cache())
         views = qkv.split(self.widths, dim=1)
         gpu.rotate_and_cache(*views, moved(self.rope, self.device), batch, self.cache)
 
@@ -74,7 +77,7 @@ class Layer:
     def expected(self, q, step, **options):
         batch = batch_of(step, self.table, "cpu")
         q, out = exact(q[: len(batch.rows)]), exact(q[: len(batch.rows)])
-        reference.paged_attention(q, self.oracle, batch, self.scale, out, **options)
+        reference.paged_attention(q, self.oracle_cache(), batch, self.scale, out, **options)
         return out
 
 

@@ -5,7 +5,6 @@ from urllib.error import HTTPError
 
 import grpc
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from shardline.errors import RequestError
 from shardline.outputs import join
@@ -16,23 +15,14 @@ from tests.rig.oracle import random_prompt
 from tests.rig.processes import Process, Router, wait_for
 
 
-def scrape(server):
-    text = server.http("/metrics")
-    return {
-        (sample.name.removeprefix("shardline_"), *sample.labels.values()): sample.value
-        for family in text_string_to_metric_families(text)
-        for sample in family.samples
-    }
-
-
 def test_counts_equal_what_clients_saw(server):
-    before, prompt = scrape(server), random_prompt(50, seed="metrics")
+    before, prompt = server.metrics(), random_prompt(50, seed="metrics")
     wholes = [join(server.client.generate(prompt, max_tokens=n, ignore_eos=True)) for n in (5, 1)]
     with pytest.raises(RequestError):
         join(server.client.generate([10**6]))
     with pytest.raises(HTTPError):
         server.http("/v1/completions", "not an object")
-    after = scrape(server)
+    after = server.metrics()
     expected = {
         ("prompt_tokens_total",): 100,
         ("cached_tokens_total",): wholes[1].usage.cached_tokens,
@@ -49,22 +39,22 @@ def test_counts_equal_what_clients_saw(server):
 
     steps = server.groups()["g0"].steps
     for rank in "01":
-        wait_for(lambda: scrape(server)["step_seconds_count", "g0", rank] == steps)  # noqa: B023
-        now = scrape(server)
+        wait_for(lambda: server.metrics()["step_seconds_count", "g0", rank] == steps)  # noqa: B023
+        now = server.metrics()
         waited = now["collective_wait_seconds_total", "g0", rank]
         assert 0 < waited < now["step_seconds_sum", "g0", rank]
 
 
 def test_a_departure_is_counted_and_the_gauges_follow_it(server):
-    before = scrape(server)
+    before = server.metrics()
     with frozen(server.groups()["g0"].shards[0].pid):  # so that it cannot finish first
         with grpc.insecure_channel(server.address) as channel:
             call = InferenceServiceStub(channel).Generate(GenerateRequest(prompt_token_ids=[5]))
             wait_for(lambda: server.client.status().running)
-            during = scrape(server)
+            during = server.metrics()
             call.cancel()
         server.wait_until_idle()
-    after = scrape(server)
+    after = server.metrics()
     assert [m["vllm:num_requests_running", "tiny"] for m in (during, after)] == [1, 0]
     assert [m["vllm:kv_cache_usage_perc", "tiny"] > 0 for m in (during, after)] == [True, False]
     for key in ("cancellations_total",), ("requests_total", "cancelled"):
@@ -82,7 +72,7 @@ def test_preemptions_and_recoveries_are_counted_and_a_name_stays_text(llama):
 
         with ThreadPoolExecutor(3) as pool:
             list(pool.map(complete, range(3)))
-        metrics = scrape(server)
+        metrics = server.metrics()
     assert metrics["preemptions_total",] >= 1
     assert metrics["recoveries_total",] == metrics["recovery_seconds_count",] == 1
     assert metrics["output_tokens_total",] == 3 * 190
@@ -92,12 +82,12 @@ def test_preemptions_and_recoveries_are_counted_and_a_name_stays_text(llama):
 @pytest.mark.full
 def test_a_group_that_is_scaled_away_leaves_no_series_and_no_recovery(llama):
     with Router(llama) as router:
-        before = scrape(router)
+        before = router.metrics()
         flags = "--router", router.endpoint, "--group", "pod", "--local-ranks", 2
         with Process("shard", *flags) as pod:
             router.wait_until_ready("pod")
-            assert ("step_seconds_count", "pod", "1") in scrape(router)
+            assert ("step_seconds_count", "pod", "1") in router.metrics()
             assert pod.stop() == 0
-        wait_for(lambda: scrape(router).keys() == before.keys(), "its series to go")
-        after = scrape(router)
+        wait_for(lambda: router.metrics().keys() == before.keys(), "its series to go")
+        after = router.metrics()
     assert after["groups", "recovering"] == after["recoveries_total",] == 0

@@ -37,7 +37,7 @@ def run_step(queue, traced):
     for work, wait in ((1, 0), (20, 300), (50_000, 4000)):
         queue.now += work + wait
         queue.waited += wait
-        stopwatch.lap()
+        stopwatch.stop() if wait == 4000 else stopwatch.lap()
     queue.done = True
     return stopwatch
 

@@ -18,6 +18,7 @@ from shardline_shard.collectives.interface import Alone
 from shardline_shard.errors import Crash
 from shardline_shard.service import shard as service
 from shardline_shard.service import worker
+from shardline_shard.service.supervision import Supervision
 from shardline_shard.settings import ShardSettings
 from tests.rig.processes import wait_for
 
@@ -46,6 +47,7 @@ class Gate:
 
 class Runner:
     weights, padding, capacity, collective = (), "", wire.Capacity(pages=1), Alone()
+    model = SimpleNamespace(rank=RANK)
 
     def __init__(self, launch):
         self._launch = launch
@@ -77,15 +79,18 @@ class Rig:
             monkeypatch.setattr(torch.cuda, name, mock.MagicMock())
         monkeypatch.setattr(torch.cuda, "synchronize", self.gates["drain"])
         monkeypatch.setattr(worker, "open_device", lambda _: device)
-        monkeypatch.setattr(worker, "load", lambda *_: Runner(self.gates["launch"]))
+        loading = mock.Mock(finish=lambda: Runner(self.gates["launch"]))
+        monkeypatch.setattr(worker, "Loading", lambda *_, **__: loading)
+        monkeypatch.setattr(worker, "KeptCache", lambda *_: mock.Mock(join=lambda _: wire.Kept()))
+        monkeypatch.setattr(worker, "exchange", lambda *_: [])
         monkeypatch.setattr(worker, "gc", SimpleNamespace(freeze=lambda: None))
         monkeypatch.setattr(service, "Link", mock.Mock())
 
         self._epoch = wire.Epoch(number=1)
-        self._shard = service.Shard(ShardSettings(tp=2), observe=lambda _: None)
+        self._shard = service.Shard(ShardSettings(tp=2), Supervision())
         self.worker = self._shard._worker
         self.send(welcome=wire.Welcome(shard_timeout=TIMEOUT, rank=RANK))
-        wait_for(lambda: self.worker.capacity, "the weights")
+        wait_for(lambda: self.worker.loaded, "the weights")
         self.form()
 
     def send(self, **body):

@@ -1,5 +1,6 @@
 """Servers that can be made to fail at a chosen moment, and load to run through them."""
 
+import functools
 import itertools
 import os
 import signal
@@ -7,7 +8,7 @@ import subprocess
 import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -15,10 +16,11 @@ import pytest
 
 from shardline.outputs import join
 from tests.rig.oracle import random_prompt
-from tests.rig.processes import FAULTY, Server, wait_for
+from tests.rig.processes import FAULTY, Process, Router, Server, wait_for
 
 ROOT = Path(__file__).parents[2]
 GLOO = "--disable-custom-all-reduce"
+VOLATILE = {"FAULTS_VOLATILE": "1"}
 
 needs_namespaces = pytest.mark.skipif(
     subprocess.run("unshare --net --mount ip link", shell=True, capture_output=True).returncode
@@ -27,18 +29,64 @@ needs_namespaces = pytest.mark.skipif(
 )
 
 
-class FaultyServer(Server):
-    def __init__(self, model, *flags, armed=(), env=None):
-        self._faults = tempfile.TemporaryDirectory()
-        for fault in armed:
-            self.arm(*fault)
-        env = {"FAULTS": self._faults.name} | (env or {})
-        super().__init__(model, *flags, command=FAULTY, cwd=ROOT, env=env)
+class Tripwires:
+    @functools.cached_property
+    def _faults(self):
+        return tempfile.TemporaryDirectory()
 
     def arm(self, point, rank, action="kill"):
         path = Path(self._faults.name, f"{point}.{rank}")
         path.write_text(action)
         return path
+
+    def set_free_memory(self, count):
+        Path(self._faults.name, "free_memory").write_text(str(count))
+
+    def _faulty(self, env):
+        return {"command": FAULTY, "cwd": ROOT, "env": {"FAULTS": self._faults.name} | (env or {})}
+
+
+class FaultyServer(Tripwires, Server):
+    def __init__(self, model, *flags, armed=(), env=None):
+        for fault in armed:
+            self.arm(*fault)
+        super().__init__(model, *flags, **self._faulty(env))
+
+
+class Unsupervised(Tripwires, Router):
+    """A router and one group, whose shards stay dead until the test starts them again."""
+
+    def __init__(self, model, tp, *flags, shard_flags=(), env=None):
+        super().__init__(model, *flags)
+        self.tp, self.shards = tp, {}
+        self._shard_flags, self._env, self._processes = shard_flags, env, ExitStack()
+
+    def start(self, rank):
+        flags = ("--router", self.endpoint, "--group", "g0", "--tp", self.tp, "--rank", rank)
+        shard = Process("shard", *flags, *self._shard_flags, **self._faulty(self._env))
+        self.shards[rank] = self._processes.enter_context(shard)
+        return shard
+
+    def kill(self, rank):
+        self.shards[rank].popen.kill()
+        self.shards[rank].wait()
+
+    def wait_for_ranks(self, *ranks):
+        def formed():
+            group = self.wait_until_ready()
+            serving = {shard.rank: shard.pid for shard in group.shards if shard.all_reduce}
+            return group if serving == {rank: self.shards[rank].pid for rank in ranks} else None
+
+        return wait_for(formed, f"ranks {ranks} to serve")
+
+    def _started(self):
+        for rank in range(self.tp):
+            self.start(rank)
+        self.wait_until_ready()
+
+    def __exit__(self, *failure):
+        self._processes.__exit__(*(*failure, None, None)[:3])
+        super().__exit__(*failure)
 
 
 @contextmanager

@@ -1,13 +1,16 @@
 """`shardline`, with tripwires in its shards: python -m tests.rig.faulty serve ...
 
 A test arms one by writing an action into `$FAULTS/<point>.<rank>`. The points are `load`, `form`,
-`sample` and each position in a sequence. It fires once, unless its action starts with "always".
+`sample`, `swap_out`, `swap_in` and each position in a sequence. It fires once, unless its action
+starts with "always". `$FAULTS/free_memory` sets how many bytes shards find free. With
+`FAULTS_VOLATILE` set, a CPU's pages die with their shard, as a GPU's do.
 """
 
 import os
 import signal
 import socket
 import time
+from functools import partial
 from pathlib import Path
 
 from shardline.cli import main
@@ -52,12 +55,36 @@ def positions(step):
     return found
 
 
+def tear(method):
+    """The fault falls in the middle of the copy, so that its targets are garbage."""
+    original = getattr(Swap, method)
+
+    def copy(self, pages, slots):
+        point = method.lstrip("_")
+        if len(pages) and Path(os.environ["FAULTS"], f"{point}.{self._rank.index}").exists():
+            pool, indices = (self._slots, slots) if point == "swap_out" else (self._pages, pages)
+            for tensor in pool.values():
+                tensor[:, indices] = float("nan")
+            trip({point}, self._rank.index)
+        original(self, pages, slots)
+
+    setattr(Swap, method, copy)
+
+
+def free_memory(real):
+    path = Path(os.environ["FAULTS"], "free_memory")
+    return int(path.read_text()) if path.exists() else real()
+
+
 if __name__ == "__main__":
     prepare_environment()
+    from shardline_shard import host
+    from shardline_shard.devices.cpu import CpuDevice
     from shardline_shard.runner import sampler
+    from shardline_shard.runner.swap import Swap
     from shardline_shard.service import worker
 
-    wrap(worker, "load", lambda _, rank, *__: trip({"load"}, rank.index))
+    wrap(worker.Worker, "_load", lambda self, _: trip({"load"}, self._settings.rank))
     wrap(worker.Worker, "_form", lambda self, *_: trip({"form"}, self._settings.rank))
     wrap(worker.Worker, "_run", lambda self, _, step: trip(positions(step), self._settings.rank))
     wrap(
@@ -65,4 +92,8 @@ if __name__ == "__main__":
         "__call__",
         lambda self, _, step, __: step.draws.any() and trip({"sample"}, self._rank.index),
     )
+    tear("_swap_out")
+    tear("_swap_in")
+    host.free_memory = partial(free_memory, host.free_memory)
+    CpuDevice.volatile = "FAULTS_VOLATILE" in os.environ
     main()

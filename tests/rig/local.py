@@ -14,8 +14,9 @@ from shardline_router.scheduling.scheduler import Scheduler
 from shardline_router.scheduling.sequence import Sequence
 from shardline_router.settings import RouterSettings
 from shardline_shard.devices import open_device
+from shardline_shard.holdings import Holdings
 from shardline_shard.progress import Progress
-from shardline_shard.runner.loading import load
+from shardline_shard.runner.loading import Loading
 from shardline_shard.settings import ShardSettings
 from tests.rig.lockstep import Lockstep
 from tests.rig.processes import wait_for
@@ -26,6 +27,16 @@ def served_model(folder, lora=()):
     return resolve_model(RouterSettings(model=str(folder), lora=lora))
 
 
+def load(spec, settings, device):
+    rank, holdings = wire.Rank(index=settings.rank, size=settings.tp), Holdings()
+    try:
+        runner = Loading(spec, rank, settings, device, Progress(), holdings).finish()
+    finally:
+        holdings.close()
+    runner.capacity.slots = 0  # It gets a swap space only as it joins an epoch.
+    return runner
+
+
 class LocalEngine:
     def __init__(self, folder, make_device=open_device, ranks=1, lora=(), **settings):
         """`lora` has `NAME=PATH`s. Of a larger `tp` than `ranks`, only rank 0 is there."""
@@ -34,16 +45,7 @@ class LocalEngine:
         for rank in reversed(range(ranks)):
             own = ShardSettings(**{"device": "cpu", "tp": ranks, "rank": rank} | settings)
             self.device = make_device(own)
-            runners.insert(
-                0,
-                load(
-                    self.model.spec,
-                    wire.Rank(index=own.rank, size=own.tp),
-                    own,
-                    self.device,
-                    Progress(),
-                ),
-            )
+            runners.insert(0, load(self.model.spec, own, self.device))
         self.device.use_threads(1)  # Tiny models gain nothing from more, and tests run two at once.
         self.runner = runners[0]
         native = self.device.kernels.__name__.endswith(".cpu")

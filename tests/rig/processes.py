@@ -15,6 +15,7 @@ from pathlib import Path
 import grpc
 import psutil
 from grpc_health.v1 import health_pb2, health_pb2_grpc
+from prometheus_client.parser import text_string_to_metric_families
 
 from shardline import Client
 from shardline_protos import inference_pb2 as api
@@ -159,6 +160,14 @@ class Router(Process):
         request = urllib.request.Request(f"http://{self.http_address}{path}", data, headers)
         with urllib.request.urlopen(request, timeout=PATIENCE) as answer:
             return answer.read().decode()
+
+    def metrics(self):
+        """By name, less its prefix, and then the labels' values."""
+        return {
+            (sample.name.removeprefix("shardline_"), *sample.labels.values()): sample.value
+            for family in text_string_to_metric_families(self.http("/metrics"))
+            for sample in family.samples
+        }
 
     def groups(self):
         return {group.name: group for group in self.client.status().groups}

@@ -49,11 +49,37 @@ def expected_tokens(request, limit):
     return tokens
 
 
+def _copy(pairs, source, target):
+    for old, new in zip(pairs[::2], pairs[1::2], strict=True):
+        target |= {(new, n): source.get((old, n)) for n in range(PAGE_TOKENS)}
+
+
 class SimulatedGroup:
-    def __init__(self, windows=(0,)):
+    def __init__(self, windows=(0,), volatile=False):
         self.windows, self.rows, self.lengths, self.pages, self.slots = windows, {}, {}, {}, {}
+        self.volatile, self.swap = volatile, {}
 
     def run(self, step):
+        """Volatile pages are copied beside the forward pass, so perhaps after it."""
+        if not self.volatile:
+            _copy(step.swap_out, self.slots, self.swap)
+        _copy(step.swap_in[::-1], self.swap, self.slots)
+        result = self._compute(step)
+        if self.volatile:
+            _copy(step.swap_out, self.slots, self.swap)
+        return result
+
+    def die(self, steps):
+        """Leaves garbage wherever these steps would have written."""
+        before = dict(self.slots)
+        for step in steps:
+            self.run(step)
+        self.slots |= dict.fromkeys(place for place, _ in self.slots.items() - before.items())
+        for step in steps:
+            _copy(step.swap_out, {}, self.swap)
+            _copy(step.swap_in[::-1], {}, self.slots)
+
+    def _compute(self, step):
         for admission in step.admissions:
             row = admission.row
             self.rows[row], self.lengths[row] = admission, admission.cached_tokens

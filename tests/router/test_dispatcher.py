@@ -98,3 +98,57 @@ def test_a_stream_that_outgrows_a_smaller_group_waits_for_a_larger_one():
     outputs += run(dispatcher, "large")
     endings = [bool(output.finish_reason) for output in outputs if output.sequence is stream]
     assert endings == [False] * 99 + [True]
+
+
+def long_stream(dispatcher, group, steps=3):
+    """Two full steps' worth of tokens."""
+    dispatcher.add(stream := sequence([1] * 1100, max_tokens=99))
+    run(dispatcher, group, steps)
+    return stream
+
+
+def reopen(dispatcher, group):
+    dispatcher.open(group, capacity(pages=99, step_tokens=512), WEIGHTS, True, True)
+    return dispatcher.schedulers[group]
+
+
+def test_a_long_stream_waits_for_its_cache_about_as_long_as_computing_it_would_take():
+    for heartbeats, expected in [(2, {"a": 1, "b": 0}), (3, {"a": 0, "b": 1})]:
+        dispatcher = Dispatcher(recovery_timeout=120)
+        reopen(dispatcher, "a")
+        stream = long_stream(dispatcher, "a")
+        reopen(dispatcher, "b")
+        dispatcher.close("a", crashed=True)
+        for _ in range(heartbeats):
+            dispatcher.heartbeat()
+        assert dispatcher.waiting == 1
+        assert reopen(dispatcher, "a").cache.cached_pages(stream) == 68
+        assert queues(dispatcher) == expected
+
+
+def test_a_stream_that_is_cancelled_while_it_waits_for_its_cache_is_gone():
+    dispatcher = dispatcher_of(a=99)
+    stream = long_stream(dispatcher, "a")
+    dispatcher.close("a", crashed=True)
+    dispatcher.remove(stream)
+    assert (dispatcher.waiting, reopen(dispatcher, "a").waiting) == (0, {})
+
+
+def test_a_kept_cache_is_dropped_once_shards_have_died_on_it_twice_and_got_no_further():
+    dispatcher = dispatcher_of(a=99)
+    stream, cached = long_stream(dispatcher, "a"), []
+    for _ in range(3):
+        dispatcher.schedulers["a"].plan()
+        dispatcher.close("a", crashed=True)
+        cached.append(reopen(dispatcher, "a").cache.cached_pages(stream))
+    assert cached == [68, 68, 0]
+
+
+def test_a_kept_cache_lasts_through_any_number_of_deaths_with_progress_between():
+    dispatcher, group = dispatcher_of(), SimulatedGroup()
+    dispatcher.add(sequence([1] * 400, max_tokens=99))
+    for _ in range(9):
+        scheduler = reopen(dispatcher, "a")
+        dispatcher.apply("a", group.run(scheduler.plan().encode()))
+        assert (scheduler.recomputed, bool(scheduler.plan())) == (0, True)
+        dispatcher.close("a", crashed=True)

@@ -1,95 +1,12 @@
-from collections import Counter, deque
-
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardline_protos import PAGE_TOKENS
-from shardline_router.scheduling.scheduler import Scheduler
-from tests.rig.simulation import (
-    WEIGHTS,
-    Guesser,
-    SimulatedGroup,
-    capacity,
-    expected_tokens,
-    sequence,
-)
+from shardline_protos import wire_pb2 as wire
+from shardline_router.scheduling.scheduler import NO_TOKEN
+from tests.rig.bench import SEQUENCES, WINDOWS, Bench, assert_all_right, drafted
+from tests.rig.simulation import expected_tokens, sequence
 
-
-class Bench:
-    """Runs a scheduler against a simulated group, and audits it after every move."""
-
-    def __init__(self, weights=WEIGHTS, **sizes):
-        self.capacity = capacity(**sizes)
-        self.scheduler, self.group = (
-            Scheduler(self.capacity, weights),
-            SimulatedGroup(self.capacity.windows),
-        )
-        self.sent, self.steps, self.finished = deque(), [], []
-        self.most_held = 0
-
-    def plan(self):
-        while step := self.scheduler.plan():
-            self.sent.append(step.encode())
-            self.steps.append(step.encode())
-            assert 0 < sum(step.counts) <= self.capacity.step_tokens
-            assert min(step.counts) > 0
-            assert sum(step.draws) <= self.capacity.draws
-        assert len(self.sent) <= 2
-        self.audit()
-
-    def turn(self):
-        self.plan()
-        if self.sent:
-            outputs = self.scheduler.apply(self.group.run(self.sent.popleft()))
-            self.finished += [output.sequence for output in outputs if output.finish_reason]
-        self.audit()
-
-    def run(self, *sequences):
-        for each in sequences:
-            self.scheduler.add(each)
-        while self.scheduler.waiting or self.scheduler.running or self.sent:
-            self.plan()
-            assert self.sent, "there is work, but no step"
-            assert len(self.steps) < 20_000, "no end in sight"
-            self.turn()
-        assert self.scheduler.cache.pool.available == self.capacity.pages
-
-    def audit(self):
-        rows = list(self.scheduler.running.values())
-        tables = [(row, table) for row in rows for table in row.allocation.tables]
-        holders = Counter(page for _, table in tables for page in table.pages)
-        self.most_held = max(self.most_held, len(holders))
-        assert len(holders) + self.scheduler.cache.pool.available == self.capacity.pages
-        assert len({row.index for row in rows}) == len(rows) <= self.capacity.rows
-        for row, table in tables:
-            unfilled = table.pages[row.computed // PAGE_TOKENS - table.first :]
-            assert all(holders[page] == 1 for page in unfilled)
-
-
-PROMPTS = st.builds(
-    lambda family, shared, own: [family] * shared + own,
-    st.integers(0, 1),
-    st.integers(0, 40),
-    st.lists(st.integers(0, 3), min_size=1, max_size=20),
-)
-
-
-def drafted(prompt, drafts=None, **options):
-    """`drafts` is a depth, and how often a guess is wrong."""
-    plain = sequence(prompt, **options | {"stop_token_ids": frozenset()})
-    drafter = drafts and Guesser(expected_tokens(plain.request, 4096), *drafts)
-    return sequence(prompt, drafter=drafter, **options)
-
-
-WINDOWS = st.sampled_from([[0], [0], [1], [17], [5, 0], [16, 40, 0], []])
-SEQUENCES = st.builds(
-    drafted,
-    PROMPTS,
-    st.none() | st.tuples(st.integers(1, 20), st.integers(1, 30)),
-    max_tokens=st.integers(1, 50),
-    stop_token_ids=st.frozensets(st.integers(0, 49), max_size=2),
-    prompt_logprobs=st.sampled_from([None, None, 0]),
-)
 MOVES = st.lists(SEQUENCES | st.just("turn") | st.integers(0, 20), min_size=8, max_size=40)
 
 
@@ -109,11 +26,7 @@ def test_any_load_on_any_pool_finishes_with_the_right_tokens(moves, windows, pag
             bench.scheduler.remove(live.pop(move % len(live)))
     bench.run()
     assert bench.scheduler.limit >= pages * PAGE_TOKENS
-    assert Counter(bench.finished) == Counter(live)
-    for each in live:
-        assert each.tokens == expected_tokens(each.request, bench.scheduler.limit)
-        scored = [] if each.request.prompt_logprobs is None else each.request.prompt[1:]
-        assert [entry.token_id for entry in each.prompt_scores] == scored
+    assert_all_right(bench, live)
 
 
 @settings(max_examples=30)
@@ -247,3 +160,84 @@ def test_a_recurrent_state_takes_no_drafts_and_no_cached_prefix():
         bench.run(each)
     assert [each.cached_tokens for each in sequences] == [0, 0]
     assert not any(step.draft_token_ids for step in bench.steps)
+
+
+def test_a_quarantined_sequence_runs_alone_and_one_step_at_a_time_until_it_gets_further():
+    bench, other, suspect = Bench(step_tokens=16), sequence([1], max_tokens=9), sequence([2] * 40)
+    suspect.high_water_mark, suspect.crashes = 20, 2
+    bench.scheduler.add(other)
+    bench.scheduler.add(suspect)
+    for _ in range(2):
+        bench.plan()
+        assert [step.counts for step in bench.sent] == [[16]]
+        bench.turn()
+    bench.plan()
+    assert (suspect.crashes, [len(step.rows) for step in bench.sent]) == (0, [2, 2])
+
+
+def test_a_preempted_sequence_goes_ahead_of_those_that_have_not_begun():
+    bench = Bench(pages=5, rows=2)
+    old, young, queued = (sequence([n] * 10, max_tokens=60) for n in range(3))
+    for each in (old, young, queued):
+        bench.scheduler.add(each)
+    while not young.preemptions:
+        bench.turn()
+    assert list(bench.scheduler.waiting) == [young, queued]
+
+
+def test_admission_leaves_each_running_sequence_a_page_to_grow_into():
+    for pages, running in [(4, 1), (5, 2)]:
+        bench = Bench(pages=pages, step_tokens=256)
+        for n in range(2):
+            bench.scheduler.add(sequence([n] * 20))
+        bench.plan()
+        assert len(bench.scheduler.running) == running
+
+
+def test_drafts_leave_each_running_sequence_a_page_to_grow_into():
+    bench = Bench(pages=3)
+    for each in (drafted([1] * 14, (6, 1000), max_tokens=20), sequence([2], max_tokens=20)):
+        bench.scheduler.add(each)
+    bench.plan()
+    assert (bench.sent[1].counts, bench.scheduler.cache.pool.available) == ([2, 1], 1)
+
+
+def test_a_sequence_under_a_grammar_takes_no_drafts():
+    class Anything:
+        mask, advance = bytes, id
+
+    bench = Bench()
+    bench.run(drafted([1], (3, 1000), max_tokens=9, grammar=Anything))
+    assert [step.draws for step in bench.steps] == [[1]] * 9
+
+
+def test_a_sequence_with_no_finite_logit_ends():
+    bench = Bench()
+    bench.scheduler.add(sequence([1], max_tokens=9))
+    bench.plan()
+    [output] = bench.scheduler.apply(wire.StepResult(number=1, counts=[1], token_ids=[NO_TOKEN]))
+    assert (output.token_id, bench.scheduler.running) == (NO_TOKEN, {})
+
+
+def test_a_page_that_drafts_filled_past_a_sequences_end_is_not_shared():
+    whole = expected_tokens(sequence([1] * 12, max_tokens=9).request, 99)
+    bench = Bench()
+    bench.run(drafted([1] * 12, (6, 1000), max_tokens=9, stop_token_ids=frozenset([whole[13]])))
+    assert max(bench.group.lengths.values()) > PAGE_TOKENS
+    assert not bench.scheduler.cache.pool._key_of
+
+
+def test_a_window_keeps_a_page_just_as_long_as_the_next_token_sees_it():
+    for window, first in [(17, 1), (18, 0)]:
+        bench = Bench(windows=[window])
+        bench.scheduler.add(sequence([1] * 32))
+        bench.turn()
+        [row] = bench.scheduler.running.values()
+        assert row.allocation.tables[0].first == first
+
+
+def test_eviction_shortens_a_prefix_in_all_of_its_tables_together():
+    bench, prompt = Bench(pages=10, windows=[0, 0], step_tokens=128), [1] * 65
+    bench.run(sequence(prompt, max_tokens=1))
+    bench.run(sequence([2] * 20, max_tokens=1))
+    assert bench.scheduler.cache.cached_pages(sequence(prompt)) == 3

@@ -14,6 +14,7 @@ from shardline_shard import models
 from shardline_shard.layers.caches import KeysAndValues, Latent, PagedCache, RecurrentState
 from shardline_shard.models.llama import Llama
 from shardline_shard.runner.caches import CacheLayout
+from shardline_shard.weights.partitions import whole
 from tests.rig import oracle
 from tests.rig.checkpoints import save_llama
 from tests.rig.families import FAMILIES, WINDOW
@@ -24,7 +25,7 @@ SCORED = {"temperature": 0, "logprobs": 2}
 
 
 def layout_of(windows, longest=1000):
-    specs = [PagedCache(KeysAndValues(1, 2), window) for window in windows]
+    specs = [PagedCache(KeysAndValues(whole(1), 2), window) for window in windows]
     return CacheLayout(specs, longest, 3, RANK, torch.float32)
 
 
@@ -45,7 +46,7 @@ def test_layers_that_look_equally_far_back_share_a_page_table(windows, tables):
 @given(st.lists(st.sampled_from([None, 10, 300]), min_size=1, max_size=70))
 def test_every_layer_keeps_its_window_and_no_two_in_a_table_share_memory(windows):
     layout = layout_of(windows)
-    tensors = layout.allocate(pages=2)
+    tensors = layout.by_layer(layout.allocate(pages=2))
     for window, table in zip(windows, layout.tables, strict=True):
         assert (layout.windows[table] or 1000) >= (window or 1000)
     assert len(set(zip(layout.tables, map(id, tensors), strict=True))) == len(windows)
@@ -80,8 +81,8 @@ class RunningMean:
                 total = data[row] = x[n] + (data[row] if position else 0)
             else:
                 pages = batch.page_table[row, : position // PAGE_TOKENS + 1]
-                data[pages[-1], position % PAGE_TOKENS] = x[n]
-                total = data[pages].flatten(0, 1)[: position + 1].sum(0)
+                data[pages[-1], 0, position % PAGE_TOKENS] = x[n]
+                total = data[pages, 0].flatten(0, 1)[: position + 1].sum(0)
             out[n] = total / (position + 1)
         return out
 
@@ -104,5 +105,5 @@ def test_a_new_kind_of_layer_needs_only_to_declare_its_cache(tmp_path, monkeypat
     engine = LocalEngine(folder, enforce_eager=True, max_num_batched_tokens=20)
     prompts = [oracle.random_prompt(length) for length in (5, 50, 50)]
     wholes = engine.run([engine.request(prompt, **SCORED) for prompt in prompts])
-    for prompt, whole in zip(prompts, wholes, strict=True):
-        oracle.assert_greedy_matches(folder, prompt, whole, tolerance=1e-3)
+    for prompt, answer in zip(prompts, wholes, strict=True):
+        oracle.assert_greedy_matches(folder, prompt, answer, tolerance=1e-3)

@@ -168,7 +168,8 @@ import re, sys
 from pathlib import Path
 from shardline_protos import wire_pb2 as wire
 from shardline_shard.devices.cpu import CpuDevice
-from shardline_shard.runner.loading import load
+from shardline_shard.runner.loading import Loading
+from shardline_shard.holdings import Holdings
 from shardline_shard.settings import ShardSettings
 from shardline_shard.progress import Progress
 
@@ -177,10 +178,15 @@ def resident(field):
 
 settings = ShardSettings(tp=2, rank=1)
 small, large = (wire.Model.FromString(bytes.fromhex(spec)) for spec in sys.argv[1:])
-load(small, settings, CpuDevice(settings), Progress())  # so that all the code has been paged in
+
+def load(spec):
+    rank = wire.Rank(index=1, size=2)
+    Loading(spec, rank, settings, CpuDevice(settings), Progress(), Holdings()).finish()
+
+load(small)  # so that all the code has been paged in
 Path("/proc/self/clear_refs").write_text("5")
 before = resident("VmRSS")
-load(large, settings, CpuDevice(settings), Progress())
+load(large)
 print(resident("VmHWM") - before, "torch._dynamo" in sys.modules)
 """
 

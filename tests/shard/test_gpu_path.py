@@ -1,5 +1,7 @@
 """The runner as a GPU drives it, with no GPU: Triton's kernels, padded batches, and no waiting."""
 
+import re
+
 import pytest
 import torch
 from hypothesis import given
@@ -13,7 +15,6 @@ from shardline_protos import wire_pb2 as wire
 from shardline_shard.devices.cpu import CpuDevice
 from shardline_shard.devices.cuda import CudaDevice
 from shardline_shard.devices.interface import Bucket, Device
-from shardline_shard.errors import StartError
 from shardline_shard.runner.warm_up import warm_up_steps
 from shardline_shard.settings import ShardSettings
 from tests.rig import oracle
@@ -213,11 +214,10 @@ def test_the_cache_gets_the_share_less_weights_and_the_measured_peak(monkeypatch
     card = FakeGpu(monkeypatch, others)
     device = CudaDevice(ShardSettings(gpu=3, local_shards=4, gpu_memory_utilization=1))
     assert str(device.place) == "cuda:1"
-    with pytest.raises(
-        StartError, match=r"needs 60.00 GiB for the weights.* --tp, or --gpu-memory"
-    ):
-        device.prepare(60 << 30, torch.bfloat16, 4096, 1)
     card.reserved = 16 << 30
+    assert device.weight_room(1, card.reserved) == (room + 16 + 3) << 30
+    lack = str(device.lacks_room("the weights", 60 << 30, 39 << 30))
+    assert re.search(r"needs 60.00 GiB .* 21.00 GiB short; raise --tp, or --gpu-memory", lack)
     assert device.cache_room(lambda: setattr(card, "peak", 19 << 30)) == room << 30
 
 

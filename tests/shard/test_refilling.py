@@ -1,36 +1,32 @@
-"""Weights are allocated once, and may be filled again: for other files, or for another rank."""
+"""Weights are allocated once, and may be filled again from other files."""
 
 import shutil
-from queue import SimpleQueue
 
 import pytest
 import torch
 
-from shardline_protos import wire_pb2 as wire
 from shardline_router.scheduling.scheduler import Scheduler
-from shardline_router.scheduling.sequence import Sequence
-from shardline_shard.collectives.rendezvous.epoch import Epoch
 from shardline_shard.errors import StartError
-from shardline_shard.service import worker as workers
-from shardline_shard.settings import ShardSettings
+from shardline_shard.holdings import Holdings
 from shardline_shard.weights.adapters import Adapter
 from shardline_shard.weights.checkpoint import Stored
-from shardline_shard.weights.files import weight_files
 from shardline_shard.weights.fp8 import Fp8
+from shardline_shard.weights.identity import WeightFiles
 from shardline_shard.weights.loader import Source
 from tests.rig import oracle
 from tests.rig.checkpoints import edit_weights
 from tests.rig.families import FAMILIES, save_adapter
 from tests.rig.local import LocalEngine, served_model
-from tests.rig.processes import PATIENCE
 
 PROMPT, SCORED = oracle.random_prompt(40), {"temperature": 0, "logprobs": 2}
 
 
 def refill(engine, folder, adapters=(), fp8=None):
-    model, specs = engine.runner.model, served_model(folder, tuple(adapters)).spec.adapters
-    adapters = [Adapter(each, weight_files(each, lambda _: None), model.prefix) for each in specs]
-    source = Source(Stored([folder / "model.safetensors"], model.prefix, fp8), adapters)
+    model, spec = engine.runner.model, served_model(folder, tuple(adapters)).spec
+    files = WeightFiles(spec, Holdings(), False, lambda _: None)
+    files.open()
+    adapters = [Adapter(each, files.of(n), model.prefix) for n, each in enumerate(spec.adapters, 1)]
+    source = Source(Stored(files.of(0), model.prefix, fp8), adapters)
     model.context.weights.fill(source, model.ignorable, lambda _: None)
     engine.scheduler = Scheduler(engine.runner.capacity, tuple(engine.runner.weights))
 
@@ -65,19 +61,3 @@ def test_an_adapter_takes_the_place_of_a_wider_one_but_not_of_a_narrower(tmp_pat
     oracle.assert_greedy_matches(second, PROMPT, engine.generate(PROMPT, model="a", **SCORED), 1e-3)
     with pytest.raises(StartError, match=r"need more room at layers\.0\.self_attn"):
         refill(engine, llama, [f"a={wide}"])
-
-
-def test_a_shard_serves_as_the_rank_that_the_router_gives_it(llama, monkeypatch):
-    monkeypatch.setattr(workers.gc, "freeze", lambda: None)
-    engine, sent = LocalEngine(llama), SimpleQueue()
-    worker = workers.Worker(ShardSettings(device="cpu", rank=2, tp=3), on_change=lambda: None)
-    worker.load(engine.model.spec, wire.Rank(index=2, size=3))
-    epoch = Epoch(wire.Epoch(), wire.Rank(index=0, size=1), sent.put, PATIENCE, worker.progress)
-    worker.form(epoch, "")
-
-    engine.scheduler.add(Sequence(engine.request(PROMPT, max_tokens=1, **SCORED)))
-    step = engine.scheduler.plan().encode()
-    worker.run(epoch, step)
-    while not (message := sent.get(timeout=PATIENCE)).HasField("result"):
-        pass
-    assert message.result == engine.runner.launch(step).result()

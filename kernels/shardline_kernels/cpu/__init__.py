@@ -32,6 +32,7 @@ from shardline_kernels.cpu.ops import (
 from shardline_kernels.cpu.recording import Recording
 from shardline_kernels.cpu.shared_memory import SharedMemoryGroup
 from shardline_kernels.logits import add_biases, apply_masks, penalize, score
+from shardline_kernels.pages import copy_pages
 
 __all__ = [
     "Recording",
@@ -42,6 +43,7 @@ __all__ = [
     "apply_masks",
     "combine",
     "commit",
+    "copy_pages",
     "embed",
     "expand_chunks",
     "fill",

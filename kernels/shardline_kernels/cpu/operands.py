@@ -90,11 +90,13 @@ def cache_shape(pages: int, kv_heads: int, head_size: int) -> tuple[int, ...]:
     return pages, kv_heads, 2, head_size, PAGE_TOKENS
 
 
-def cache(x: Tensor) -> tuple[int, int, int, int]:
+def cache(x: Tensor) -> tuple[int, int, int, int, int, int]:
+    """Pages and heads may have any strides."""
     if x.ndim != 5 or x.shape[3] == 0:
         _refuse("cache", x, "made by new_cache")
     pages, kv_heads, _, head_size, _ = x.shape
-    return array("cache", x, *cache_shape(pages, kv_heads, head_size)), pages, kv_heads, head_size
+    shape = cache_shape(min(pages, 1), min(kv_heads, 1), head_size)
+    return array("cache", x[:1, :1], *shape), pages, kv_heads, head_size, x.stride(0), x.stride(1)
 
 
 def chunks(step: Chunks) -> tuple[int, int, int, int]:

@@ -219,7 +219,7 @@ def new_cache(
 def rotate_and_cache(
     q: Tensor, k: Tensor, v: Tensor, rope: Tensor | None, batch: Batch, cache: Tensor
 ) -> None:
-    _, _, kv_heads, head_size = pages = operands.cache(cache)
+    _, _, kv_heads, head_size, _, _ = pages = operands.cache(cache)
     tokens, width = _query_shape(q, kv_heads, head_size)
     if rope is not None and head_size % 2:
         raise ValueError(f"rope needs an even head size, not {head_size}")
@@ -243,7 +243,7 @@ def paged_attention(
     window: int | None = None,
     softcap: float | None = None,
 ) -> None:
-    _, _, kv_heads, head_size = pages = operands.cache(cache)
+    _, _, kv_heads, head_size, _, _ = pages = operands.cache(cache)
     tokens, width = _query_shape(q, kv_heads, head_size)
     _native.paged_attention(
         rows("q", q, tokens, width),

@@ -27,6 +27,11 @@ class SharedMemoryGroup:
         """Nanoseconds spent waiting for peers so far."""
         return self._group.waited()
 
+    @property
+    def blocked(self) -> bool:
+        """Whether it has been waiting for one peer for a quarter of a second."""
+        return self._group.blocked()
+
     def all_reduce(self, x: Tensor) -> None:
         """Sums `x` in place, in rank order, so that every rank gets the same bits."""
         self._group.all_reduce(array("x", x, *x.shape), (x.numel(),))

@@ -12,6 +12,7 @@ from shardline_kernels.gpu.cache import new_cache, rotate_and_cache
 from shardline_kernels.gpu.logprobs import score
 from shardline_kernels.gpu.matrices import embed, fill, grouped_linear, linear, new_matrix
 from shardline_kernels.gpu.norms import add, layer_norm, norm_heads, rms_norm
+from shardline_kernels.gpu.pages import copy_pages
 from shardline_kernels.gpu.routing import combine, group, topk_softmax
 from shardline_kernels.gpu.rows import commit, expand_chunks
 from shardline_kernels.gpu.sampling import sample
@@ -23,6 +24,7 @@ __all__ = [
     "apply_masks",
     "combine",
     "commit",
+    "copy_pages",
     "embed",
     "expand_chunks",
     "fill",

@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass, field
 
+from shardline_protos import HEARTBEAT_SECONDS, LOADING_PHASES
 from shardline_protos import inference_pb2 as api
 from shardline_protos import wire_pb2 as wire
+from shardline_router.cluster.roster import Lineup, Roster
 
 
 @dataclass(eq=False)
@@ -16,6 +18,10 @@ class Member:
     silence: float = 0  # seconds since that report
     claimants: dict[int, int] = field(default_factory=dict)  # reports since each claimed its rank
     successor: tuple[bytes, wire.Report] | None = None  # the last such claim
+
+    @property
+    def loading(self) -> bool:
+        return not self.report.HasField("capacity") or self.report.phase in LOADING_PHASES
 
     def mismatch(self, report: wire.Report) -> str:
         """Why it cannot work with the peers that have loaded, if it cannot."""
@@ -34,42 +40,57 @@ class Member:
 @dataclass(eq=False)
 class Group:
     name: str
-    tp: int
+    roster: Roster
     epoch: wire.Epoch
     members: dict[int, Member] = field(default_factory=dict)
+    active: list[Member] = field(default_factory=list)  # that were told to start this epoch
     state: api.GroupState.ValueType = api.GROUP_STATE_STARTING
-    formed: bool = False  # whether its ranks have been told to start this epoch
     steps: int = 0
+    computed_in: int = 0  # the last epoch in which a step returned
+    unanswered_for: float = 0  # seconds for which a step has been in flight and none has returned
     broken_for: float = 0  # seconds for which a rank has been out of touch with its peers
     failed_epochs: int = 0  # that its ranks have given up since its last step
     empty_for: float = 0
+    resize_error: str = ""
     traceparent: str = ""  # of its recovery, during one
+
+    @property
+    def tp(self) -> int:
+        return self.roster.tp
 
     @property
     def ready(self) -> bool:
         return self.state == api.GROUP_STATE_READY
 
     @property
-    def loaded(self) -> bool:
-        reports = [member.report for member in self.members.values()]
-        return sum(r.HasField("capacity") and not r.leaving for r in reports) == self.tp
+    def degraded(self) -> bool:
+        return self.ready and len(self.active) < self.tp
+
+    @property
+    def lineup(self) -> Lineup:
+        return tuple(member.rank for member in self.active)
+
+    @property
+    def loaded(self) -> dict[int, wire.Report]:
+        reports = {rank: member.report for rank, member in self.members.items()}
+        return {n: r for n, r in reports.items() if r.HasField("capacity") and not r.leaving}
 
     @property
     def connections(self) -> list[bytes]:
-        return [member.connection for member in self.members.values()]
+        return [member.connection for member in self.active]
 
     @property
     def weights(self) -> tuple[str, ...]:
-        return tuple(next(iter(self.members.values())).report.weights)
+        return tuple(self.active[0].report.weights)
 
     @property
     def current(self) -> list[Member]:
-        """The members whose last report speaks of this epoch."""
-        return [member for member in self.members.values() if member.epoch == self.epoch]
+        """The active members whose last report speaks of this epoch."""
+        return [member for member in self.active if member.epoch == self.epoch]
 
     @property
     def capacity(self) -> wire.Capacity:
-        each = [member.report.capacity for member in self.members.values()]
+        each = [member.report.capacity for member in self.active]
         return wire.Capacity(
             pages=min(capacity.pages for capacity in each),
             rows=min(capacity.rows for capacity in each),
@@ -78,4 +99,27 @@ class Group:
             draws=min(capacity.draws for capacity in each),
             windows=each[0].windows,
             recurrent=each[0].recurrent,
+            slots=min(capacity.slots for capacity in each),
+            volatile=each[0].volatile,
         )
+
+    @property
+    def kept(self) -> tuple[bool, bool]:
+        """Whether all ranks have the pages, and the swap space, that its last result left."""
+        each = [member.report.kept for member in self.active]
+        pages, swap = min(kept.pages for kept in each), min(kept.swap for kept in each)
+        return 0 < self.computed_in <= pages, 0 < self.computed_in <= swap
+
+    def step_returned(self) -> None:
+        self.steps += 1
+        self.computed_in = self.epoch.number
+        self.failed_epochs, self.unanswered_for = 0, 0
+
+    def held_up_by(self, silence: float) -> list[Member]:
+        """The ranks that have been silent for so long, if all the others are waiting for them.
+
+        A step that still moves shows that its ranks are alive, however late their heartbeats are.
+        """
+        silent = [member for member in self.active if member.silence >= silence]
+        stuck = all(member in silent or member.report.blocked for member in self.active)
+        return silent if stuck and self.unanswered_for >= silence - HEARTBEAT_SECONDS else []

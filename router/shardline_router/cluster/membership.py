@@ -4,19 +4,23 @@ import logging
 import re
 import secrets
 from collections import Counter, deque
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any
 
-from shardline_protos import HEARTBEAT_SECONDS, LOADING_PATIENCE, PROTOCOL_VERSION
+from shardline_protos import HEARTBEAT_SECONDS, LOADING_PATIENCE, PROTOCOL_VERSION, silence_limit
 from shardline_protos import inference_pb2 as api
 from shardline_protos import wire_pb2 as wire
 from shardline_router.cluster.group import Group, Member
+from shardline_router.cluster.identity import files_of, other_model, other_weights
+from shardline_router.cluster.roster import Lineup, Roster
 from shardline_router.scheduling.cache import longest_sequence
 
 log = logging.getLogger(__name__)
 
 _GONE = "disconnected"
 _REPORTS_TO_PROVE_LIFE = 3  # One or two may have been sent before the claimant appeared.
+_MOST_NEIGHBOURS = 4
 
 
 @dataclass(frozen=True)
@@ -32,25 +36,27 @@ class Opened:
     group: str
     capacity: wire.Capacity
     weights: tuple[str, ...]
+    kept_pages: bool = False
+    kept_swap: bool = False
 
 
 @dataclass(frozen=True)
 class Closed:
-    """The group's cache and its steps in flight are lost."""
+    """The group's steps in flight are lost."""
 
     group: str
     crashed: bool
-    rank: int  # that it was lost through
+    rank: int  # whose loss or return is the cause
     cause: str
 
 
 class Membership:
-    def __init__(self, welcome: wire.Welcome, forget_after: float) -> None:
+    def __init__(self, welcome: wire.Welcome, forget_after: float, shrink_after: float) -> None:
         self.groups: dict[str, Group] = {}
         self.decisions: deque[Send | Opened | Closed] = deque()  # for the caller to drain
         self.keep_leavers = False  # set while draining: no replacement is on its way
         self._welcome = welcome
-        self._forget_after = forget_after
+        self._forget_after, self._shrink_after = forget_after, shrink_after
         self._members: dict[bytes, Member] = {}
         self._router = secrets.randbits(64)
         self._last_forgotten_epoch = 0
@@ -64,7 +70,9 @@ class Membership:
         member = self._members.get(connection) or self._claim(connection, report)
         if member is None:
             return
-        if report.weights != member.report.weights and (reason := member.mismatch(report)):
+        newly_loaded = report.weights != member.report.weights
+        reason = other_weights(self._welcome.model, report)
+        if reason := reason or (member.mismatch(report) if newly_loaded else ""):
             self._remove(member, f"is refused: {reason}")
             self._shut_down(connection, reason)
             return
@@ -77,14 +85,10 @@ class Membership:
         elif report.leaving and not (self.keep_leavers and group.ready):
             self._remove(member, "left", crashed=False)
             self._shut_down(connection)
-        elif not group.formed and group.loaded:
-            self._form(group)
-        elif group.formed and not group.ready and self._all_connected(group):
-            group.state, group.traceparent = api.GROUP_STATE_READY, ""
-            log.info("group %s is ready, in epoch %d", group.name, group.epoch.number)
-            if (room := longest_sequence(group.capacity)) < self._welcome.model.max_model_len:
-                log.info("its KV cache limits a sequence to %d tokens (--kv-cache-tokens)", room)
-            self.decisions.append(Opened(group.name, group.capacity, group.weights))
+        else:
+            if report.has_served and group.state == api.GROUP_STATE_STARTING and not group.active:
+                self._resume(group, report)
+            self._advance(group)
 
     def lose(self, connection: bytes, cause: str = _GONE) -> None:
         if member := self._members.get(connection):
@@ -95,26 +99,87 @@ class Membership:
             ):
                 self.hear(member.successor[0], wire.Epoch(), member.successor[1])
 
-    def heartbeat(self) -> None:
+    def heartbeat(self, busy: Container[str] = ()) -> None:
+        """`busy` has the groups with a step in flight."""
+        timeout = self._welcome.shard_timeout
         for member in list(self._members.values()):
             member.silence += HEARTBEAT_SECONDS
-            patience = 1 if member.report.HasField("capacity") else LOADING_PATIENCE
-            if member.silence > self._welcome.shard_timeout * patience:
-                self._remove(member, f"has been silent for {member.silence:.0f} s")
+            if member.silence > timeout * (LOADING_PATIENCE if member.loading else 1):
+                self._remove_silent(member)
         for group in list(self.groups.values()):
+            waited = group.unanswered_for + HEARTBEAT_SECONDS
+            group.unanswered_for = waited if group.name in busy else 0
+            for member in group.held_up_by(silence_limit(timeout)):
+                self._remove_silent(member)
+            group.roster.heartbeat(group.members, group.loaded)
+            self._advance(group)
             self._check_peers(group)
             self._ping(group)
             group.empty_for = 0 if group.members else group.empty_for + HEARTBEAT_SECONDS
             if group.empty_for > self._forget_after:
                 self._forget(group)
 
-    def _form(self, group: Group) -> None:
+    def _resume(self, group: Group, report: wire.Report) -> None:
+        """Takes over from the router that this shard served under."""
+        self._pin(report)
+        sizes = [each.partition.size for each in group.loaded.values()]
+        group.roster.resume(group.loaded, already_shrunk=set(sizes) == {len(sizes)})
+
+    def _pin(self, report: wire.Report) -> None:
+        if not self._welcome.model.files:
+            self._welcome.model.files.extend(files_of(report))
+
+    def _advance(self, group: Group) -> None:
+        """Takes the group's next step towards serving with all the ranks that it can have."""
+        lineup = group.roster.lineup(group.loaded)
+        if group.ready and len(lineup) > len(group.active) and not self.keep_leavers:
+            back = next(group.members[rank] for rank in lineup if rank not in group.lineup)
+            log.info("group %s: %s is back; growing to %d ranks", group.name, back, len(lineup))
+            self._end_epoch(back, "is back", crashed=False)
+        if not group.active:
+            if lineup:
+                self._form(group, lineup)
+        elif unable := next((m for m in group.current if m.report.cannot_resize), None):
+            group.resize_error = f"{unable.report.cannot_resize:.1000}"
+            log.error(
+                "group %s cannot go on with %d of its %d ranks: %r",
+                *(group.name, len(group.active), group.tp, group.resize_error),
+            )
+            group.roster.bar(group.lineup)
+            self._end_epoch(unable, "cannot resize", crashed=False)
+        elif not group.ready and self._all_connected(group):
+            self._open(group)
+
+    def _form(self, group: Group, lineup: Lineup) -> None:
         """Starts the epoch. Its shards are given ranks in the order of those that they claimed."""
-        group.formed = True
+        group.active = [group.members[rank] for rank in lineup]
         self._ping(group)
-        for index, (_, member) in enumerate(sorted(group.members.items())):
-            rank = wire.Rank(index=index, size=len(group.members))
+        for index, member in enumerate(group.active):
+            rank = wire.Rank(index=index, size=len(lineup))
             self._send(member, form=wire.Form(traceparent=group.traceparent, rank=rank))
+
+    def _open(self, group: Group) -> None:
+        if other_weights(self._welcome.model, group.active[0].report):
+            return  # Another group has got in first. This one is refused as it next reports.
+        self._pin(group.active[0].report)
+        group.state, group.traceparent = api.GROUP_STATE_READY, ""
+        group.roster.serve(group.lineup)
+        if len(group.active) == len(group.loaded):
+            group.resize_error = ""
+        log.info("group %s is ready, in epoch %d", group.name, group.epoch.number)
+        if group.degraded:
+            log.warning(
+                "group %s is degraded: it serves with %d of its %d ranks, without rank %s",
+                *(
+                    group.name,
+                    len(group.active),
+                    group.tp,
+                    ", ".join(map(str, group.roster.absent)),
+                ),
+            )
+        if (room := longest_sequence(group.capacity)) < self._welcome.model.max_model_len:
+            log.info("its KV cache limits a sequence to %d tokens (--kv-cache-tokens)", room)
+        self.decisions.append(Opened(group.name, group.capacity, group.weights, *group.kept))
 
     def _claim(self, connection: bytes, report: wire.Report) -> Member | None:
         if report.leaving or report.exit_reason:
@@ -136,36 +201,41 @@ class Membership:
             if report.number < holder.report.number:
                 return None
             self._remove(holder, "reconnected", crashed=False)
+        roster = Roster(report.tp, self._shrink_after)
         if group is None:
             epoch = wire.Epoch(router=self._router, number=self._last_forgotten_epoch + 1)
-            group = self.groups[report.group] = Group(report.group, report.tp, epoch)
-        group.tp = report.tp
+            group = self.groups[report.group] = Group(report.group, roster, epoch)
+        elif group.tp != report.tp:
+            group.roster = roster
         member = Member(connection, group, report.rank, wire.Report())
         self._members[connection] = group.members[report.rank] = member
         log.debug("group %s: rank %d joined", group.name, member.rank)
-        welcome = wire.Welcome(rank=wire.Rank(index=report.rank, size=report.tp))
+        lineup = group.roster.expected(group.members)
+        welcome = wire.Welcome(
+            rank=wire.Rank(index=lineup.index(member.rank), size=len(lineup)),
+            neighbours=self._neighbours(group, report.holdings.machine),
+            may_shrink=self._shrink_after > 0,
+        )
         welcome.MergeFrom(self._welcome)
         self._send(member, welcome=welcome)
         return member
 
+    def _neighbours(self, group: Group, machine: str) -> list[wire.Holdings]:
+        """Those of other groups lend only their weights."""
+        found = []
+        for member in sorted(self._members.values(), key=lambda each: each.group is not group):
+            if (held := member.report.holdings).machine == machine:
+                memory = held.memory if member.group is group else None
+                found.append(wire.Holdings(pid=held.pid, weights=held.weights, memory=memory))
+        return found[:_MOST_NEIGHBOURS]
+
     def _objection(self, report: wire.Report) -> str | None:
-        ours, theirs = self._welcome.model, report.model
         if report.protocol != PROTOCOL_VERSION:
             return f"the shard speaks protocol {report.protocol} and the router {PROTOCOL_VERSION}"
         if not re.fullmatch(r"[\w.-]{1,253}", report.group) or not 0 <= report.rank < report.tp:
             return f"there is no rank {report.rank} of {report.tp} in a group {report.group!r:.100}"
-        if theirs.source and theirs.source != ours.source:
-            return f"the shard holds {theirs.source!r:.300} and the router serves {ours.source!r}"
-        if theirs.source and theirs.revision != ours.revision:
-            return (
-                f"the shard holds revision {theirs.revision!r:.100} "
-                f"and the router serves {ours.revision!r}"
-            )
-        if theirs.source and _adapters(theirs) != _adapters(ours):
-            return (
-                f"the shard holds the adapters {_adapters(theirs)!r:.1000} "
-                f"and the router serves {_adapters(ours)!r:.1000} (--lora)"
-            )
+        if difference := other_model(self._welcome.model, report.model):
+            return difference
         group = self.groups.get(report.group)
         if group is None or not group.members:
             return None
@@ -178,7 +248,7 @@ class Membership:
 
     @staticmethod
     def _all_connected(group: Group) -> bool:
-        return sum(bool(member.report.all_reduce) for member in group.current) == group.tp
+        return sum(bool(member.report.all_reduce) for member in group.current) == len(group.active)
 
     def _check_peers(self, group: Group) -> None:
         """Ends an epoch that a rank has given up, unless a death turns up first to explain it."""
@@ -190,7 +260,12 @@ class Membership:
             group.failed_epochs += 1
             self._end_epoch(witness, cause, crashed=True)
 
-    def _remove(self, member: Member, cause: str, crashed: bool = True) -> None:
+    def _remove_silent(self, member: Member) -> None:
+        self._remove(member, f"has been silent for {member.silence:g} s", unresponsive=True)
+
+    def _remove(
+        self, member: Member, cause: str, crashed: bool = True, unresponsive: bool = False
+    ) -> None:
         group = member.group
         del self._members[member.connection], group.members[member.rank]
         level = logging.WARNING if crashed else logging.INFO
@@ -201,7 +276,9 @@ class Membership:
         ):
             level = logging.DEBUG if member.report.exit_reason else logging.INFO
         log.log(level, "group %s: %s %s", group.name, member, cause)
-        if group.formed:
+        if group.state != api.GROUP_STATE_STARTING:
+            group.roster.lose(member.rank, cause, member.report.pid, unresponsive)
+        if member in group.active:
             self._end_epoch(member, cause, crashed)
 
     def _end_epoch(self, member: Member, cause: str, crashed: bool) -> None:
@@ -209,8 +286,10 @@ class Membership:
         if group.ready:
             group.state = api.GROUP_STATE_RECOVERING
             self.decisions.append(Closed(group.name, crashed, member.rank, cause))
+        elif crashed and any(map(group.roster.gave_up_on, group.lineup)):
+            group.roster.bar(group.lineup)  # A rank that cannot rejoin must not keep stopping it.
         group.epoch = wire.Epoch(router=self._router, number=group.epoch.number + 1)
-        group.formed = False
+        group.active, group.unanswered_for = [], 0
         self._ping(group)  # This is what frees the survivors from a collective.
 
     def _forget(self, group: Group) -> None:
@@ -231,8 +310,3 @@ class Membership:
     def _shut_down(self, connection: bytes, reason: str = "") -> None:
         shutdown = wire.ToShard(shutdown=wire.Shutdown(reason=reason))
         self.decisions.append(Send(connection, shutdown))
-
-
-def _adapters(model: wire.Model) -> list[str]:
-    """In order, since admissions go by their numbers."""
-    return [f"{each.name}={each.source}@{each.revision}" for each in model.adapters]

@@ -16,6 +16,8 @@ from prometheus_client.registry import Collector
 from shardline_protos import inference_pb2 as api
 from shardline_router.cluster.membership import Membership
 from shardline_router.scheduling.dispatcher import Dispatcher
+from shardline_router.scheduling.scheduler import Scheduler
+from shardline_router.scheduling.tiers import Copies
 
 _SECONDS = [step * 10**power / 1000 for power in range(6) for step in (1, 1.5, 2.5, 4, 6.5)]
 _OUTCOMES = "stop", "length", "tool_calls", "cancelled", "failed"
@@ -50,6 +52,23 @@ class Metrics:
         )
         self.preemptions = self._count("preemptions", "Sequences that gave up their pages.")
         self.recoveries = self._count("recoveries", "Groups that broke and came back.")
+        self.recomputed_tokens = self._count(
+            "recomputed_tokens", "Tokens computed again, after a preemption or a recovery."
+        )
+        self.swapped_pages = self._count(
+            "swapped_pages", "Pages copied to and from the swap space.", direction=("out", "in")
+        )
+
+    def count_copies(self, copies: Copies) -> None:
+        if copies.swap_out or copies.swap_in:
+            self.swapped_pages.labels("out").inc(len(copies.swap_out))
+            self.swapped_pages.labels("in").inc(len(copies.swap_in))
+
+    def drain(self, scheduler: Scheduler) -> None:
+        if scheduler.preemptions or scheduler.recomputed:
+            self.preemptions.inc(scheduler.preemptions)
+            self.recomputed_tokens.inc(scheduler.recomputed)
+            scheduler.preemptions = scheduler.recomputed = 0
 
     def _seconds(self, name: str, meaning: str) -> Histogram:
         name = f"shardline_{name}_seconds"
@@ -84,11 +103,19 @@ class _Present(Collector):
         waits = CounterMetricFamily(
             "shardline_collective_wait_seconds", "Of a CPU rank's steps, for peers.", labels=labels
         )
+        degraded = GaugeMetricFamily(
+            "shardline_group_degraded", "1 while a group serves with fewer ranks.", labels=["group"]
+        )
+        missing = GaugeMetricFamily(
+            "shardline_group_missing_ranks", "Ranks that a group has lost.", labels=["group"]
+        )
         for name, state in _STATES.items():
             states.add_metric([name], sum(g.state == state and bool(g.members) for g in groups))
         for group in groups:
+            degraded.add_metric([group.name], group.degraded)
+            missing.add_metric([group.name], len(group.roster.absent))
             for rank, member in group.members.items():
                 work = member.report.work
                 steps.add_metric([group.name, str(rank)], work.steps, work.seconds)
                 waits.add_metric([group.name, str(rank)], work.waiting_seconds)
-        yield from (states, steps, waits)
+        yield from (states, degraded, missing, steps, waits)

@@ -5,12 +5,14 @@ full attention keeps every page. One for a sliding window gives up the pages beh
 """
 
 from bisect import bisect
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from shardline_protos import PAGE_TOKENS, STEPS_IN_FLIGHT
 from shardline_protos import wire_pb2 as wire
-from shardline_router.scheduling.pages import PagePool
 from shardline_router.scheduling.sequence import Sequence
+from shardline_router.scheduling.tiers import Tiers
 
 
 @dataclass(slots=True)
@@ -29,12 +31,13 @@ class Allocation:
 
     tables: list[PageTable]
     room: int  # how many tokens every table has pages for
+    cached: int  # how many tokens they held from the start
     unsent: list[tuple[int, int, int]] = field(default_factory=list)  # table, index, page
 
 
 class KvCache:
-    def __init__(self, capacity: wire.Capacity, weights: tuple[str, ...]) -> None:
-        self.pool = PagePool(capacity.pages)
+    def __init__(self, capacity: wire.Capacity, weights: tuple[str, ...], tiers: Tiers) -> None:
+        self.tiers, self.pool = tiers, tiers.pages
         self.limit = longest_sequence(capacity)
         self._capacity, self._weights = capacity, weights
         self._windows = capacity.windows[:]
@@ -44,7 +47,7 @@ class KvCache:
         count = 0 if self._capacity.recurrent else sequence.reusable_pages
         for table, window in enumerate(self._windows):
             if not window:
-                count = len(self._find(sequence, table, range(count)))
+                count = len([*takewhile(self.tiers.has, self._keys(sequence, table, 0, count))])
         # A window needs only the last pages. One that it lacks rules out every prefix that has it.
         for index in reversed(range(count)):
             needing = [
@@ -52,7 +55,7 @@ class KvCache:
             ]
             if not needing:
                 break
-            if not all(self._find(sequence, table, range(index, index + 1)) for table in needing):
+            if not all(self.tiers.has(self._key(sequence, table, index)) for table in needing):
                 count = index
         return count
 
@@ -64,20 +67,25 @@ class KvCache:
     def allocate(self, sequence: Sequence, cached: int, running: int) -> Allocation | None:
         """Pages for its tokens so far, or for as many as a window holds at once. None if that
         would leave the running sequences no room to grow: they would only preempt it."""
-        tables, ends = [], []
-        for table, window in enumerate(self._windows):
-            first = _first_seen(window, cached)
-            tables.append(PageTable(first, self._find(sequence, table, range(first, cached))))
-            ends.append(
-                min(_pages(len(sequence.tokens)), first + _most_held(window, self._capacity))
-            )
-        found = [page for table in tables for page in table.pages]
-        if not self._can_spare(running, sum(ends) - cached * len(ends) + self.pool.cost(found)):
+        firsts = [_first_seen(window, cached) for window in self._windows]
+        keys = [[*self._keys(sequence, n, first, cached)] for n, first in enumerate(firsts)]
+        ends = [
+            min(_pages(len(sequence.tokens)), first + _most_held(window, self._capacity))
+            for first, window in zip(firsts, self._windows, strict=True)
+        ]
+        wanted = [key for each in keys for key in each]
+        if not self._can_spare(running, sum(ends) - cached * len(ends) + self.tiers.cost(wanted)):
             return None
-        self.pool.share(found)
-        for each, end in zip(tables, ends, strict=True):
-            each.pages += (self.pool.allocate() for _ in range(cached, end))
-        return Allocation(tables, self._room(tables))
+        tails = self._take_tails(sequence, cached)
+        found = self.tiers.share(wanted)
+        tables = [
+            PageTable(first, [*map(found.__getitem__, each), *tails[n : n + 1]])
+            for n, (first, each) in enumerate(zip(firsts, keys, strict=True))
+        ]
+        for table, end in zip(tables, ends, strict=True):
+            table.pages += [self.tiers.allocate() for _ in range(table.end, end)]
+        tokens = len(sequence.tokens) - 1 if tails else cached * PAGE_TOKENS
+        return Allocation(tables, self._room(tables), tokens)
 
     def grow(self, allocation: Allocation, tokens: int, running: int = 0) -> bool:
         """Makes room for so many tokens in all, if that leaves so many sequences room to grow."""
@@ -86,7 +94,7 @@ class KvCache:
             return False
         for number, table in enumerate(tables):
             for index in range(table.end, end):
-                table.pages.append(self.pool.allocate())
+                table.pages.append(self.tiers.allocate())
                 allocation.unsent.append((number, index, table.pages[-1]))
         allocation.room = self._room(tables)
         return True
@@ -95,24 +103,49 @@ class KvCache:
         """Shares the pages that these computed tokens have filled, and slides the windows."""
         full = end // PAGE_TOKENS
         for number, table in enumerate(allocation.tables):
-            for index in range(start // PAGE_TOKENS, full):
+            for index in range(max(start // PAGE_TOKENS, table.first), full):
                 page = table.pages[index - table.first]
-                self.pool.publish(page, self._key(sequence, number, index))
+                self.tiers.publish(page, self._key(sequence, number, index))
             if behind := _first_seen(self._windows[number], full) - table.first:
-                self.pool.release(table.pages[:behind])
+                self.tiers.release(table.pages[:behind])
                 table.first, table.pages = table.first + behind, table.pages[behind:]
+
+    def set_aside(self, allocation: Allocation, sequence: Sequence, computed: int) -> None:
+        """Lets an interrupted sequence find all of its pages again, even the partly filled ones."""
+        self.advance(allocation, sequence, 0, computed)  # Some may have had twins, since evicted.
+        if computed == len(sequence.tokens) - 1 and computed % PAGE_TOKENS:
+            for table, key in zip(allocation.tables, self._tail_keys(sequence), strict=True):
+                self.pool.publish(table.pages[computed // PAGE_TOKENS - table.first], key)
 
     def release(self, allocation: Allocation) -> None:
         """Interleaved, so that eviction shortens a prefix in all of its tables together."""
         held = [entry for t in allocation.tables for entry in enumerate(t.pages, t.first)]
-        self.pool.release([page for _, page in sorted(held)])
+        self.tiers.release([page for _, page in sorted(held)])
 
     def _can_spare(self, sequences: int, pages: int) -> bool:
         """Whether so many pages could be taken, and leave each sequence one to grow into."""
         return pages + sequences * len(self._windows) <= self.pool.available
 
-    def _find(self, sequence: Sequence, table: int, indices: range) -> list[int]:
-        return self.pool.find(self._key(sequence, table, index) for index in indices)
+    def _take_tails(self, sequence: Sequence, cached: int) -> list[int]:
+        """The partly filled pages that were set aside for it, if they follow on from `cached`."""
+        resumes = sequence.high_water_mark and cached == (len(sequence.tokens) - 1) // PAGE_TOKENS
+        if not resumes or sequence.scoring_prompt or self._capacity.recurrent:
+            return []
+        found = map(self.pool.find, self._tail_keys(sequence))
+        tails = [page for page in found if page is not None]
+        if len(tails) < len(self._windows):
+            return []
+        for page in tails:
+            self.pool.hold(page)
+            self.pool.unpublish(page)  # It will write to them.
+        return tails
+
+    def _tail_keys(self, sequence: Sequence) -> list[bytes]:
+        key = sequence.tail_key(self._weights)
+        return [key + table.to_bytes() for table in range(len(self._windows))]
+
+    def _keys(self, sequence: Sequence, table: int, first: int, end: int) -> Iterator[bytes]:
+        return (self._key(sequence, table, index) for index in range(first, end))
 
     def _key(self, sequence: Sequence, table: int, index: int) -> bytes:
         return sequence.page_key(index, self._weights) + table.to_bytes()

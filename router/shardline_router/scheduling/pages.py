@@ -1,55 +1,57 @@
-"""One group's KV pages: who holds each, and which can be found again by their contents."""
+"""One tier of a group's KV cache: who holds each page, and which can be found by their contents."""
 
 from collections import OrderedDict
-from collections.abc import Iterable
 
 
 class PagePool:
-    """A page is empty, held by sequences, or idle: held by none, but kept for its contents."""
+    """A page is empty, held, or idle: held by none, but kept for its contents."""
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self._holders = [0] * size
-        self._empty = list(reversed(range(size)))  # a stack, so that few pages are ever touched
+        self._holders: dict[int, int] = {}
+        self._empty: list[int] = []  # a stack, so that few pages are ever touched
+        self._untouched = 0  # the first of the pages that have never been used
         self._idle: OrderedDict[int, None] = OrderedDict()  # the longest idle first
         self._page_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
 
     @property
     def available(self) -> int:
-        return len(self._empty) + len(self._idle)
+        return self.size - len(self._holders)
 
-    def find(self, keys: Iterable[bytes]) -> list[int]:
-        """The pages of the longest prefix of `keys` that is cached."""
-        pages = []
-        for key in keys:
-            if (page := self._page_of.get(key)) is None:
-                break
-            pages.append(page)
-        return pages
+    def find(self, key: bytes) -> int | None:
+        return self._page_of.get(key)
 
-    def cost(self, found: list[int]) -> int:
-        """By how much sharing these pages would lower `available`."""
-        return sum(page in self._idle for page in found)
+    def is_held(self, page: int | None) -> bool:
+        return page in self._holders
 
-    def share(self, found: list[int]) -> None:
-        for page in found:
-            self._idle.pop(page, None)
-            self._holders[page] += 1
+    def hold(self, page: int) -> None:
+        self._idle.pop(page, None)
+        self._holders[page] = self._holders.get(page, 0) + 1
 
-    def allocate(self) -> int:
+    def allocate(self) -> tuple[int, bytes | None]:
+        """A page, now held, and the key of what was evicted from it."""
         if self._empty:
             page = self._empty.pop()
+        elif self._untouched < self.size:
+            page, self._untouched = self._untouched, self._untouched + 1
         else:
-            page, _ = self._idle.popitem(last=False)
-            del self._page_of[self._key_of.pop(page)]
-        self._holders[page] = 1
-        return page
+            page = next(iter(self._idle))
+        self.hold(page)
+        return page, self.unpublish(page)
 
     def publish(self, page: int, key: bytes) -> None:
-        """Lets others find a page. Call it only once the page's contents have been computed."""
+        """Lets others find a held page."""
         if key not in self._page_of:
             self._page_of[key], self._key_of[page] = page, key
+
+    def unpublish(self, page: int) -> bytes | None:
+        if (key := self._key_of.pop(page, None)) is not None:
+            del self._page_of[key]
+        if page in self._idle:
+            del self._idle[page]
+            self._empty.append(page)
+        return key
 
     def release(self, pages: list[int]) -> None:
         # Last page first: a prefix's tail is of no use once its head has been evicted.
@@ -57,6 +59,7 @@ class PagePool:
             self._holders[page] -= 1
             if self._holders[page]:
                 continue
+            del self._holders[page]
             if page in self._key_of:
                 self._idle[page] = None
             else:

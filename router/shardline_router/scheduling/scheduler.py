@@ -15,6 +15,7 @@ from shardline_protos.inference_pb2 import FinishReason, TokenLogprobs
 from shardline_router.scheduling.cache import KvCache
 from shardline_router.scheduling.sequence import Sequence
 from shardline_router.scheduling.step import Row, Step
+from shardline_router.scheduling.tiers import Tiers, open_tiers
 
 NO_TOKEN = -1  # what a shard samples when no logit is finite
 
@@ -28,15 +29,17 @@ class Output:
 
 
 class Scheduler:
-    def __init__(self, capacity: wire.Capacity, weights: tuple[str, ...]) -> None:
-        self.cache = KvCache(capacity, weights)
+    def __init__(
+        self, capacity: wire.Capacity, weights: tuple[str, ...], kept: Tiers | None = None
+    ) -> None:
+        self.cache = KvCache(capacity, weights, kept or open_tiers(capacity))
         self.limit = self.cache.limit
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.running: dict[Sequence, Row] = {}  # oldest first
         self.in_flight: deque[Step] = deque()
         self.outgrown: list[Sequence] = []  # that began on a larger group, and need one again
-        self.preemptions = 0  # for the caller to drain
-        self._budget, self._draws = capacity.step_tokens, capacity.draws
+        self.preemptions = self.recomputed = 0  # for the caller to drain
+        self.budget, self._draws = capacity.step_tokens, capacity.draws
         self._can_draft = not capacity.recurrent
         self._free_rows = list(reversed(range(capacity.rows)))
         self._steps = 0
@@ -52,6 +55,15 @@ class Scheduler:
             self.cache.release(row.allocation)
             self._free_rows.append(row.index)
 
+    def interrupt(self) -> list[Sequence]:
+        """Ends the epoch. The cache keeps just what steps that have returned put there."""
+        running = list(self.running.items())
+        for sequence, row in reversed(running):  # so that the oldest is the last to be evicted
+            self.cache.set_aside(row.allocation, sequence, row.computed)
+            self.remove(sequence)
+        self.cache.tiers.abandon_steps()
+        return [*dict(running), *self.waiting]
+
     def plan(self) -> Step | None:
         """The next step, or None if there is nothing to do until a result or a request arrives."""
         if len(self.in_flight) == STEPS_IN_FLIGHT:
@@ -62,13 +74,14 @@ class Scheduler:
         if quarantined and self.in_flight:
             return None
 
-        step = Step(self._steps + 1, self._budget, self._draws - len(self.running))
+        step = Step(self._steps + 1, self.budget, self._draws - len(self.running))
         rows = quarantined[:1] or list(self.running.values())
         prompts = [row for row in rows if row.length > row.scheduled + 1]
         self._add_decodes(step, rows)
         self._add_prompts(step, [row for row in prompts if not row.released])
-        if not step.rows:
+        if not step.rows and (self.in_flight or not self.cache.tiers.has_idle_work):
             return None
+        step.copies = self.cache.tiers.start_step(self.budget - step.budget)
         self._steps += 1
         self.in_flight.append(step)
         return step
@@ -80,6 +93,7 @@ class Scheduler:
     def apply(self, result: wire.StepResult) -> list[Output]:
         """Takes in the result of the oldest step in flight."""
         step, outputs, end = self.in_flight.popleft(), list[Output](), 0
+        self.cache.tiers.end_step()
         token_ids, scores = result.token_ids[:], dict(result.scores)
         chunks = zip(step.rows, step.counts, step.draws, result.counts[:], strict=True)
         for row, count, draws, sampled in chunks:
@@ -154,9 +168,9 @@ class Scheduler:
         if not self.waiting or not self._free_rows:
             return
         # The most that one prompt counts for, so as not to bar all others.
-        half = -(-self._budget // 2)
+        half = -(-self.budget // 2)
         backlog = sum(min(row.backlog, half) for row in self.running.values())
-        while self.waiting and self._free_rows and backlog < self._budget:
+        while self.waiting and self._free_rows and backlog < self.budget:
             sequence = next(iter(self.waiting))
             pages = self.cache.cached_pages(sequence)
             if self._about_to_be_cached(sequence, pages):
@@ -164,7 +178,7 @@ class Scheduler:
             if not (allocation := self.cache.allocate(sequence, pages, len(self.running))):
                 return
             del self.waiting[sequence]
-            cached, request = pages * PAGE_TOKENS, sequence.request
+            cached, request = allocation.cached, sequence.request
             self.running[sequence] = Row(
                 sequence,
                 index=self._free_rows.pop(),
@@ -180,7 +194,8 @@ class Scheduler:
                 sequence.max_length = min(sequence.max_length, self.limit)
                 sequence.cached_tokens = min(cached, len(request.prompt))
             if sequence.scoring_prompt:
-                sequence.prompt_scores.clear()
+                del sequence.prompt_scores[cached:]
+            self.recomputed += max(sequence.high_water_mark - cached, 0)
             backlog += min(len(sequence.tokens) - cached, half)
 
     def _about_to_be_cached(self, sequence: Sequence, page: int) -> bool:
@@ -193,7 +208,7 @@ class Scheduler:
 
     def _grow(self, row: Row) -> bool:
         """Finds pages for the row's next chunk, preempting the youngest sequences if need be."""
-        while not self.cache.grow(row.allocation, min(row.length, row.scheduled + self._budget)):
+        while not self.cache.grow(row.allocation, min(row.length, row.scheduled + self.budget)):
             youngest = next(reversed(self.running))
             self.remove(youngest)
             youngest.preemptions += 1

@@ -52,7 +52,8 @@ class Sequence:
     @property
     def reusable_pages(self) -> int:
         """How many pages may come from the cache. A cached token gives no logits."""
-        return 0 if self.scoring_prompt else (len(self.tokens) - 1) // PAGE_TOKENS
+        tokens = len(self.prompt_scores) if self.scoring_prompt else len(self.tokens) - 1
+        return tokens // PAGE_TOKENS
 
     def count_crash(self, scheduled: int) -> None:
         """Its group failed while computing it up to this length."""
@@ -73,6 +74,12 @@ class Sequence:
             page = array("i", self.tokens[start : start + PAGE_TOKENS])
             keys.append(_digest(keys[-1] + page.tobytes(), b"page"))
         return keys[index + 1]
+
+    def tail_key(self, weights: tuple[str, ...]) -> bytes:
+        """Names the partly filled page that ends just before its last token."""
+        full = (len(self.tokens) - 1) // PAGE_TOKENS
+        tail = array("i", self.tokens[full * PAGE_TOKENS : -1])
+        return _digest(self.page_key(full - 1, weights) + tail.tobytes(), b"tail")
 
     def finish_reason(self) -> FinishReason.ValueType:
         """Whether its last output token ends it."""

@@ -1,11 +1,13 @@
 """A sequence's slot in a group, and a step over such rows as the wire carries it."""
 
 from dataclasses import dataclass, field
+from itertools import chain
 
 from shardline_protos import wire_pb2 as wire
 from shardline_router.request import Drafter, Grammar
 from shardline_router.scheduling.cache import Allocation
 from shardline_router.scheduling.sequence import Sequence
+from shardline_router.scheduling.tiers import Copies
 
 
 @dataclass(slots=True, eq=False)
@@ -44,6 +46,7 @@ class Step:
     admissions: list[wire.Admission] = field(default_factory=list)
     new_pages: list[int] = field(default_factory=list)
     masks: dict[int, bytes] = field(default_factory=dict)
+    copies: Copies = field(default_factory=Copies)
 
     def add(self, row: Row, count: int, drafts: list[int] | tuple[()] = ()) -> None:
         """Schedules the row's next `count` tokens, and then any drafts."""
@@ -76,6 +79,8 @@ class Step:
             draft_token_ids=self.drafts,
             new_pages=self.new_pages,
             masks=self.masks,
+            swap_out=chain(*self.copies.swap_out.items()),
+            swap_in=chain(*self.copies.swap_in.items()),
         )
 
 

@@ -23,6 +23,11 @@ class Collective(ABC):
         """Nanoseconds spent waiting for peers, as far as the host knows. NCCL does not tell."""
         return 0
 
+    @property
+    def blocked(self) -> bool:
+        """Whether it has been waiting for a peer for a while, other than through the epoch."""
+        return False
+
     def read_waited(self) -> Callable[[], int]:
         """The same, as of this point in the device's queue. Ask once the device is past it."""
         waited = self.waited

@@ -2,7 +2,8 @@
 
 import gc
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from itertools import accumulate
 from weakref import WeakSet
 
@@ -17,7 +18,7 @@ from shardline_shard.collectives.gpu.forming import CudaCollectives
 from shardline_shard.collectives.interface import Alone, Collective
 from shardline_shard.collectives.rendezvous.epoch import Epoch
 from shardline_shard.devices.interface import Array, Bucket, Column, Device, Mark, Replay, pieces_of
-from shardline_shard.errors import StartError, gibibytes
+from shardline_shard.errors import StartError, format_bytes
 from shardline_shard.settings import ShardSettings
 
 log = logging.getLogger(__name__)
@@ -28,12 +29,14 @@ _OVERHEAD_ALONE, _OVERHEAD_IN_GROUP = 1 << 30, 2 << 30
 # Past the last of these, an 8B should keep a GPU busy for longer than its launches take.
 _MIXED_BUCKETS = 16, 32, 64, *range(128, 512, 64), *range(512, 2048 + 1, 128)
 _ALIGNMENT = 16  # of each uploaded array, in bytes
+_PIN_AT_ONCE = 1 << 28  # bytes, so that the watchdog sees progress
+_PORTABLE_AND_MAPPED = 1 | 2
 _DTYPES = {np.dtype(n): getattr(torch, n) for n in ("uint8", "int32", "int64", "float32")}
 
 
 class CudaDevice(Device):
     kernels = gpu
-    pads = True
+    pads = volatile = True
     step_tokens, rows, cache_tokens = 8192, 256, None
 
     def __init__(self, settings: ShardSettings) -> None:
@@ -48,7 +51,7 @@ class CudaDevice(Device):
                 f"{torch.cuda.get_device_name()} has compute capability {capability}; "
                 "the kernels need 8.0 or later, or --device cpu"
             )
-        self._settings = settings
+        self._settings, self.swap_bytes = settings, settings.tp * (8 << 30)
         sharers = len(range(self.place.index, settings.local_shards, gpus))
         # A group that has more ranks than there are GPUs says so itself, as it forms.
         first_to_share = index == gpus < settings.local_shards
@@ -60,10 +63,10 @@ class CudaDevice(Device):
                 gpus,
             )
         self._share = settings.gpu_memory_utilization / max(1, sharers)
-        self._overhead = _OVERHEAD_ALONE
+        self._ranks = 1
         self._collectives: CudaCollectives | None = None
         self._graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
-        self._capture_stream = torch.cuda.Stream()
+        self._capture_stream, self._side_stream = torch.cuda.Stream(), torch.cuda.Stream()
 
     def dtypes(self, stored: torch.dtype) -> tuple[torch.dtype, torch.dtype]:
         dtype = torch.float16 if stored == torch.float16 else torch.bfloat16
@@ -71,11 +74,13 @@ class CudaDevice(Device):
             dtype = getattr(torch, self._settings.dtype)
         return dtype, dtype
 
-    def prepare(self, weight_bytes: int, dtype: torch.dtype, width: int, ranks: int) -> None:
+    def weight_room(self, ranks: int, held: int) -> int:
+        """The cache gives way too, since its pages are also on the host."""
+        return self._room(ranks, reserved=0)
+
+    def prepare(self, dtype: torch.dtype, width: int, ranks: int) -> None:
         torch.cuda.empty_cache()  # It may have held another rank's weights.
-        self._overhead = _OVERHEAD_ALONE if ranks == 1 else _OVERHEAD_IN_GROUP
-        if weight_bytes > (room := self._room()):
-            raise self.lacks_room("the weights", weight_bytes, room)
+        self._ranks = ranks
         self._collectives = None
         if ranks > 1:
             self._collectives = CudaCollectives(
@@ -89,12 +94,13 @@ class CudaDevice(Device):
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
         passing = torch.cuda.max_memory_reserved() - torch.cuda.memory_reserved()
-        return self._room() - passing
+        return self._room(self._ranks, torch.cuda.memory_reserved()) - passing
 
     def lacks_room(self, what: str, needed: int, available: int) -> Exception:
         return StartError(
-            f"rank {self._settings.rank} needs {gibibytes(needed)} for {what}, and has "
-            f"{gibibytes(available)} on {self.place}; raise --tp, or --gpu-memory-utilization "
+            f"rank {self._settings.rank} needs {format_bytes(needed)} for {what}, and has "
+            f"{format_bytes(available)} on {self.place}, which is "
+            f"{format_bytes(needed - available)} short; raise --tp, or --gpu-memory-utilization "
             f"from {self._settings.gpu_memory_utilization:g}, or stop whatever else uses the GPU"
         )
 
@@ -164,6 +170,28 @@ class CudaDevice(Device):
     def download(self, x: Tensor) -> Tensor:
         return self._staging(x.shape, x.dtype).copy_(x, non_blocking=True)
 
+    @contextmanager
+    def pinned(self, memory: Tensor, on_progress: Callable[[float], None]) -> Iterator[None]:
+        runtime, pieces = torch.cuda.cudart(), memory.split(_PIN_AT_ONCE)
+        with ExitStack() as undo:
+            for done, piece in enumerate(pieces, 1):
+                error = runtime.cudaHostRegister(piece.data_ptr(), len(piece), _PORTABLE_AND_MAPPED)
+                if error != runtime.cudaError.success:
+                    raise StartError(
+                        f"cannot pin {format_bytes(len(memory))} of host memory for the KV cache; "
+                        f"lower --swap-space: {runtime.cudaGetErrorString(error)}"
+                    )
+                undo.callback(runtime.cudaHostUnregister, piece.data_ptr())
+                on_progress(done / len(pieces))
+            yield
+
+    def beside(self, work: Callable[[], None]) -> Callable[[], None]:
+        main = torch.cuda.current_stream()
+        self._side_stream.wait_stream(main)
+        with torch.cuda.stream(self._side_stream):
+            work()
+        return lambda: main.wait_stream(self._side_stream)
+
     def fence(self) -> Callable[[], bool]:
         event = torch.cuda.Event()
         event.record()
@@ -181,8 +209,10 @@ class CudaDevice(Device):
         # Torch reuses a pinned buffer only once its copy is done, so steps in flight never share.
         return torch.empty(shape, dtype=dtype, pin_memory=True)
 
-    def _room(self) -> int:
-        """What is left of this rank's share of the GPU, or of the GPU if others have taken more."""
+    def _room(self, ranks: int, reserved: int) -> int:
+        """What would be left of this rank's share of the GPU, or of the GPU if others have taken
+        more, if torch's allocator had just so many bytes."""
         free, total = torch.cuda.mem_get_info()
-        share = int(total * self._share) - torch.cuda.memory_reserved()
-        return max(0, min(share, free) - self._overhead)
+        within_reach = min(int(total * self._share), free + torch.cuda.memory_reserved())
+        overhead = _OVERHEAD_ALONE if ranks == 1 else _OVERHEAD_IN_GROUP
+        return max(0, within_reach - reserved - overhead)

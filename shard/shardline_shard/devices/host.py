@@ -6,20 +6,20 @@ import torch
 
 from shardline_shard import host
 from shardline_shard.devices.interface import Device
-from shardline_shard.errors import StartError, gibibytes
+from shardline_shard.errors import StartError, format_bytes
 from shardline_shard.settings import ShardSettings
 
 
 class HostDevice(Device):
     place = torch.device("cpu")
     step_tokens, rows, cache_tokens = 256, 128, 65_536
+    swap_bytes = 4 << 30
 
     def __init__(self, settings: ShardSettings) -> None:
         self._settings = settings
 
-    def prepare(self, weight_bytes: int, dtype: torch.dtype, width: int, ranks: int) -> None:
-        if weight_bytes > (free := host.free_memory()):
-            raise self.lacks_room("the weights", weight_bytes, free)
+    def weight_room(self, ranks: int, held: int) -> int:
+        return host.free_memory() + held
 
     def cache_room(self, warm_up: Callable[[], None]) -> int:
         # Pages are committed only when first written, so free memory does not show other claims.
@@ -28,6 +28,7 @@ class HostDevice(Device):
 
     def lacks_room(self, what: str, needed: int, available: int) -> Exception:
         return StartError(
-            f"rank {self._settings.rank} needs {gibibytes(needed)} for {what}, and has "
-            f"{gibibytes(available)}; give it more memory, or spread more ranks (--tp) over hosts"
+            f"rank {self._settings.rank} needs {format_bytes(needed)} for {what}, and has "
+            f"{format_bytes(available)}, which is {format_bytes(needed - available)} short; "
+            "give it more memory, or spread more ranks (--tp) over hosts"
         )

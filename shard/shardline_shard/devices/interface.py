@@ -3,6 +3,7 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,18 +50,23 @@ class Device(ABC):
     place: torch.device
     kernels: Kernels
     pads = False  # whether a replay computes its whole bucket, and so sums that with its peers
+    volatile = False  # whether its pages must be its own, and so die with the process
     # Defaults, for settings that are not given.
     step_tokens: int
     rows: int
     cache_tokens: int | None  # None takes all the room there is
+    swap_bytes: int  # of a group
 
     @abstractmethod
     def dtypes(self, stored: torch.dtype) -> tuple[torch.dtype | None, torch.dtype]:
         """The types of weights and of activations. None keeps each tensor as it is stored."""
 
     @abstractmethod
-    def prepare(self, weight_bytes: int, dtype: torch.dtype, width: int, ranks: int) -> None:
-        """Checks, before any weights are fetched, all that can be checked."""
+    def weight_room(self, ranks: int, held: int) -> int:
+        """Bytes that weights may take, once it has let go of the `held` bytes of its last ones."""
+
+    def prepare(self, dtype: torch.dtype, width: int, ranks: int) -> None:  # noqa: B027
+        """Checks, before any weights are fetched, all else that can be checked."""
 
     @abstractmethod
     def cache_room(self, warm_up: Callable[[], None]) -> int:
@@ -94,6 +100,17 @@ class Device(ABC):
     def download(self, x: Tensor) -> Tensor:
         """A copy on the host, which may be read once a later `fence` has been passed."""
         return x
+
+    def pinned(
+        self, memory: Tensor, on_progress: Callable[[float], None]
+    ) -> AbstractContextManager[None]:
+        """Lets kernels reach these bytes of host memory."""
+        return nullcontext()
+
+    def beside(self, work: Callable[[], None]) -> Callable[[], None]:
+        """Queues work that need not hold up what follows, until the returned function is called."""
+        work()
+        return lambda: None
 
     def fence(self) -> Callable[[], bool]:
         """Returns a function that says whether all the work queued so far is done."""

@@ -12,6 +12,8 @@ from shardline_shard.settings import ShardSettings
 
 
 class InterpreterDevice(HostDevice):
+    volatile = True
+
     def __init__(self, settings: ShardSettings) -> None:
         super().__init__(settings)
         os.environ["TRITON_INTERPRET"] = "1"  # read as the kernels are defined

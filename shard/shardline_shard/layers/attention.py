@@ -32,7 +32,7 @@ class Attention:
     @property
     def cache_spec(self) -> PagedCache:
         size = self.heads.size
-        return PagedCache(KeysAndValues(len(self.heads.kv) // size, size), self.window)
+        return PagedCache(KeysAndValues(self.heads.kv // size, size), self.window)
 
     def __call__(self, x: Tensor, cache: Cache) -> Tensor:
         kernels, attended = self.context.rank.kernels, self._attended[: len(x)]

@@ -8,40 +8,46 @@ from torch import Tensor
 
 from shardline_kernels import Batch, Kernels
 from shardline_protos import PAGE_TOKENS
+from shardline_shard.weights.partitions import Partition, whole
 
 
 @dataclass(frozen=True)
 class KeysAndValues:
-    heads: int
+    heads: Partition  # the rank's, of the model's KV heads
     head_size: int
 
     @property
     def width(self) -> int:
-        return 2 * self.heads * self.head_size
+        """Of one head."""
+        return 2 * self.head_size
 
     def allocate(
         self, pages: int, kernels: Kernels, dtype: torch.dtype, place: torch.device
     ) -> Tensor:
-        return kernels.new_cache(pages, PAGE_TOKENS, self.heads, self.head_size, dtype, place)
+        return kernels.new_cache(pages, PAGE_TOKENS, len(self.heads), self.head_size, dtype, place)
 
 
 @dataclass(frozen=True)
 class Latent:
-    """One vector for each token, which all heads share."""
+    """One vector for each token. It is cached as a single head, which every rank has."""
 
     width: int
+    heads = whole(1)
 
     def allocate(
         self, pages: int, kernels: Kernels, dtype: torch.dtype, place: torch.device
     ) -> Tensor:
-        return torch.empty(pages, PAGE_TOKENS, self.width, dtype=dtype, device=place)
+        return torch.empty(pages, 1, PAGE_TOKENS, self.width, dtype=dtype, device=place)
+
+
+Entry = KeysAndValues | Latent
 
 
 @dataclass(frozen=True)
 class PagedCache:
     """An entry for each token, in pages. With a `window`, pages behind it are given up."""
 
-    entry: KeysAndValues | Latent
+    entry: Entry
     window: int | None = None
 
 

@@ -12,13 +12,14 @@ import torch
 from torch import Tensor
 
 from shardline_protos import PAGE_TOKENS
-from shardline_shard.layers.caches import CacheSpec, KeysAndValues, Latent, PagedCache
+from shardline_shard.layers.caches import CacheSpec, Entry, PagedCache
 from shardline_shard.layers.context import Rank
 
 _MOST_TABLES = 8  # The router's work for each page of a sequence grows with them.
 _MOST_PADDING = 1.05  # of memory, where the tables cannot divide the layers evenly
 
-_Slot = tuple[KeysAndValues | Latent, int]  # the nth layer of a table that has such entries
+Pool = dict[Entry, Tensor]
+"""Pages, as `[layers, pages, heads, ...]` for each kind of entry."""
 
 
 class CacheLayout:
@@ -32,13 +33,15 @@ class CacheLayout:
         tables = _tables(reaches)
         self.windows = [reaches[layers[-1]] % longest for layers in tables]  # 0 where it sees all
         self.tables = [0] * len(specs)  # of each layer
-        self._slots: dict[int, _Slot] = {}
+        self.depths = Counter[Entry]()  # the most layers with each kind of entry in a table
+        self._places: dict[int, tuple[Entry, int]] = {}  # of each layer, in a pool
         for table, layers in enumerate(tables):
-            seen = Counter[KeysAndValues | Latent]()
+            seen = Counter[Entry]()
             for layer in layers:
                 entry = paged[layer].entry
-                self.tables[layer], self._slots[layer] = table, (entry, seen[entry])
+                self.tables[layer], self._places[layer] = table, (entry, seen[entry])
                 seen[entry] += 1
+            self.depths |= seen
         self._states = {
             layer: torch.zeros(rows, *spec.shape, dtype=torch.float32, device=rank.place)
             for layer, spec in enumerate(specs)
@@ -51,17 +54,29 @@ class CacheLayout:
 
     @property
     def page_bytes(self) -> int:
-        width = sum(entry.width for entry, _ in set(self._slots.values()))
-        return PAGE_TOKENS * width * self.dtype.itemsize
+        """Of this rank's heads."""
+        return sum(self.head_bytes(entry) * len(entry.heads) for entry in self.depths)
 
-    def allocate(self, pages: int) -> list[Tensor]:
-        """Each layer's tensor."""
-        tensors = {
-            slot: slot[0].allocate(pages, self._rank.kernels, self.dtype, self._rank.place)
-            for slot in dict.fromkeys(self._slots.values())
-        }
-        by_layer = self._states | {layer: tensors[slot] for layer, slot in self._slots.items()}
-        return [by_layer[layer] for layer in range(len(self.tables))]
+    @property
+    def whole_page_bytes(self) -> int:
+        return sum(self.head_bytes(entry) * entry.heads.total for entry in self.depths)
+
+    def head_bytes(self, entry: Entry) -> int:
+        """What one head of this kind adds to a page."""
+        return self.depths[entry] * PAGE_TOKENS * entry.width * self.dtype.itemsize
+
+    def allocate(self, pages: int) -> Pool:
+        kernels, place = self._rank.kernels, self._rank.place
+        pool = {}
+        for entry, depth in self.depths.items():
+            end_to_end = entry.allocate(depth * pages, kernels, self.dtype, place)
+            pool[entry] = end_to_end.view(depth, pages, *end_to_end.shape[1:])
+        return pool
+
+    def by_layer(self, pool: Pool) -> list[Tensor]:
+        layers = {entry: tensor.unbind() for entry, tensor in pool.items()}
+        paged = {layer: layers[entry][nth] for layer, (entry, nth) in self._places.items()}
+        return [tensor for _, tensor in sorted((self._states | paged).items())]
 
 
 def _tables(reaches: dict[int, int]) -> list[list[int]]:

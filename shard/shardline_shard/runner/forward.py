@@ -16,7 +16,7 @@ from shardline_protos import wire_pb2 as wire
 from shardline_shard.devices.interface import Bucket, Device, Replay
 from shardline_shard.layers.caches import Cache
 from shardline_shard.models.interface import Model
-from shardline_shard.runner.caches import CacheLayout
+from shardline_shard.runner.caches import CacheLayout, Pool
 from shardline_shard.runner.columns import Columns
 from shardline_shard.runner.rows import HostChunks, RowTable
 
@@ -26,12 +26,13 @@ class Forward:
         self,
         model: Model,
         layout: CacheLayout,
+        pages: Pool,
         device: Device,
         rows: RowTable,
         capacity: wire.Capacity,
     ) -> None:
         self._model, self._device, self._rows = model, device, rows
-        self._caches = list(zip(layout.allocate(capacity.pages + 1), layout.tables, strict=True))
+        self._caches = list(zip(layout.by_layer(pages), layout.tables, strict=True))
         padding = {"starts": np.int32(0), "rows": np.int32(rows.spare), "adapters": np.int32(-1)}
         self._chunks = Columns(device, capacity.rows + 1, **padding)
         self._inputs = rows.tokens.new_empty(len(fields(Inputs)), capacity.step_tokens)

@@ -64,11 +64,14 @@ class RowTable:
         self._all = torch.empty(sum(sizes), dtype=torch.int32, device=device.place)
         self.tokens, self.lengths, self.pages = map(Tensor.view, self._all.split(sizes), shapes)
         self._all[sizes[0] - length :].zero_()
-        self.pages[:, self.spare].fill_(capacity.pages)
+        self.pad_with(capacity.pages)
         self.options = np.zeros(capacity.rows, _OPTIONS)
         self.biases: dict[int, Bias] = {}  # of the rows that have any
         self.admissions = 0  # so far
         self._device = device
+
+    def pad_with(self, spare_page: int) -> None:
+        self.pages[:, self.spare].fill_(spare_page)
 
     def update(self, step: wire.Step) -> HostChunks:
         """Takes in a step's sequences, pages and drafts, in a few launches however many come."""

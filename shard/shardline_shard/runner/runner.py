@@ -8,12 +8,13 @@ from shardline_protos import wire_pb2 as wire
 from shardline_shard.collectives.interface import Collective
 from shardline_shard.devices.interface import Device
 from shardline_shard.models.interface import Model
-from shardline_shard.runner.caches import CacheLayout
+from shardline_shard.runner.caches import CacheLayout, Pool
 from shardline_shard.runner.forward import Forward
 from shardline_shard.runner.rows import RowTable
 from shardline_shard.runner.sampler import Sampled, Sampler
 from shardline_shard.runner.scoring import PromptScorer, Scores
 from shardline_shard.runner.stopwatch import Stopwatch
+from shardline_shard.runner.swap import Swap
 
 
 @dataclass
@@ -45,11 +46,13 @@ class Runner:
         capacity: wire.Capacity,
         eager: bool,
     ) -> None:
-        self.model, self.capacity = model, capacity
+        self.model, self.layout, self.capacity = model, layout, capacity
         self._rank, self._device = model.rank, device
         self._eager, self._recorded = eager, False
         self._rows = RowTable(capacity, device)
-        self._forward = Forward(model, layout, device, self._rows, capacity)
+        self._pages = layout.allocate(capacity.pages + 1)
+        self._forward = Forward(model, layout, self._pages, device, self._rows, capacity)
+        self._swap: Swap | None = None
         self._sampler = Sampler(model, device, self._rows, capacity.draws)
         self._score_prompts = PromptScorer(model, device, self._rows.tokens)
         self._types = f"{model.context.weights.matrix_dtype} {model.rank.dtype} {layout.dtype}"
@@ -73,7 +76,7 @@ class Runner:
         return self._rank.collective
 
     def join(self, collective: Collective) -> None:
-        """Swaps the collective. Rows and pages need no clearing: the router starts them afresh."""
+        """Swaps the collective. Rows and pages need no clearing: the router says what they hold."""
         if self._rank.size > 1:  # First, since NCCL's abort waits for the graphs to go.
             self._forward.forget_recordings()
             self._sampler.forget_recordings()
@@ -81,6 +84,17 @@ class Runner:
             gc.collect()  # A capture that failed may be held by the cycle in its traceback.
         self._rank.collective.close()
         self._rank.collective = collective
+
+    def use_memory(self, pages: Pool | None, slots: Pool, capacity: wire.Capacity) -> None:
+        """Takes a swap space, and perhaps other pages for its own. They include the spare one."""
+        self.capacity = capacity
+        if pages is not None:
+            self._rows.pad_with(capacity.pages)
+            self._pages, self._recorded = self._pages | pages, False
+            self._forward = Forward(
+                self.model, self.layout, self._pages, self._device, self._rows, capacity
+            )
+        self._swap = Swap(self.model, self._device, self._pages, slots)
 
     def record_ahead(self, on_progress: Callable[[float], None]) -> None:
         if not (self._eager or self._recorded) and self.collective.recordable:
@@ -91,12 +105,19 @@ class Runner:
     def launch(self, step: wire.Step) -> Launched:
         traced = bool(step.traceparent or step.recorded)
         stopwatch = Stopwatch(self._device, self.collective, traced)
+        finish_copies = self._swap.start(step) if self._swap else None
+        prompt_scores, sampled = self._compute(step, stopwatch) if step.rows else (None, None)
+        if finish_copies:
+            finish_copies()
+        stopwatch.stop()
+        return Launched(step, stopwatch, self._device.fence(), prompt_scores, sampled)
+
+    def _compute(
+        self, step: wire.Step, stopwatch: Stopwatch
+    ) -> tuple[Scores | None, Sampled | None]:
         chunks = self._rows.update(step)
         forward = self._forward.prepare(chunks)
         stopwatch.lap()
         hidden = forward()
         stopwatch.lap()
-        prompt_scores = self._score_prompts(hidden, chunks)
-        sampled = self._sampler(hidden, chunks, step.masks)
-        stopwatch.lap()
-        return Launched(step, stopwatch, self._device.fence(), prompt_scores, sampled)
+        return self._score_prompts(hidden, chunks), self._sampler(hidden, chunks, step.masks)

@@ -29,15 +29,19 @@ class Stopwatch:
     def __init__(self, device: Device, collective: Collective, traced: bool) -> None:
         self.launched = time.time_ns()
         self._device, self._collective, self._traced = device, collective, traced
-        self._laps = 0
         self._marks: list[Mark] = []
         self._waited: list[Callable[[], int]] = []
         self._mark()
 
     def lap(self) -> None:
-        """After preparing, after the forward pass and after sampling."""
-        self._laps += 1
-        if self._traced or self._laps == _LAPS:
+        """After preparing, and after the forward pass."""
+        if self._traced:
+            self._mark()
+
+    def stop(self) -> None:
+        """Laps that the step has skipped take no time."""
+        self._mark()
+        while self._traced and len(self._marks) <= _LAPS:
             self._mark()
 
     def read(self) -> Durations:

@@ -2,7 +2,6 @@
 
 import logging
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -12,16 +11,6 @@ from shardline_shard.errors import StartError
 log = logging.getLogger(__name__)
 
 _Answer = health_pb2.HealthCheckResponse
-
-
-@dataclass(frozen=True)
-class Heartbeat:
-    """What a shard tells its supervisor, at least twice a second."""
-
-    serving: bool
-    loaded: bool
-    steps: int  # that it has been sent
-    timeout: float  # the router's --shard-timeout
 
 
 class HealthServer:

@@ -6,15 +6,15 @@ import secrets
 import signal
 import socket
 import time
-from collections.abc import Callable
 
-from shardline_protos import HEARTBEAT_SECONDS, PROTOCOL_VERSION, phase_name
+from shardline_protos import HEARTBEAT_SECONDS, LOADING_PHASES, PROTOCOL_VERSION, phase_name
 from shardline_protos import wire_pb2 as wire
 from shardline_shard import host
 from shardline_shard.collectives.rendezvous.epoch import Epoch
 from shardline_shard.errors import Crash, StartError
-from shardline_shard.service.health import HealthServer, Heartbeat
+from shardline_shard.service.health import HealthServer
 from shardline_shard.service.link import Link
+from shardline_shard.service.supervision import Heartbeat, Supervision
 from shardline_shard.service.watchdog import Watchdog
 from shardline_shard.service.worker import Worker
 from shardline_shard.settings import ShardSettings
@@ -26,18 +26,18 @@ _PEER_PATIENCE = 5
 _PROGRESS_LOG_SECONDS = 2
 
 
-def run_shard(settings: ShardSettings, observe: Callable[[Heartbeat], None]) -> None:
+def run_shard(settings: ShardSettings, supervision: Supervision) -> None:
     """Serves until it is asked to stop. The compute thread may outlive it, so exit the hard way."""
     if settings.rank >= settings.tp:
         raise StartError(
             f"--rank is {settings.rank}; it must be below --tp, which is {settings.tp}"
         )
-    Shard(settings, observe).run()
+    Shard(settings, supervision).run()
 
 
 class Shard:
-    def __init__(self, settings: ShardSettings, observe: Callable[[Heartbeat], None]) -> None:
-        self._settings, self._observe = settings, observe
+    def __init__(self, settings: ShardSettings, supervision: Supervision) -> None:
+        self._settings, self._supervision = settings, supervision
         self._steps = 0
         self._cpus = host.cpu_pool()
         self._report = wire.Report(
@@ -53,12 +53,13 @@ class Shard:
         port = settings.health_port
         self._health = None if port is None else HealthServer(settings.host, port)
         self._link = Link(settings, on_connect=self._note_change)
-        self._worker = Worker(settings, on_change=self._note_change)
+        self._worker = Worker(settings, supervision.holdings, on_change=self._note_change)
         self._watchdog = Watchdog()
         self._epoch: Epoch | None = None
         self._timeout = 5.0  # until a router gives its own
         self._silence = 0.0  # seconds since the router last spoke
         self._welcomed = self._said_waiting = self._changed = self._done = False
+        self._may_shrink = False
         self._next_progress_log = 0.0
 
     def run(self) -> None:
@@ -99,7 +100,7 @@ class Shard:
                 self._worker.run(self._epoch, message.step)
             case "entry" if self._epoch:
                 self._epoch.receive(message.entry)
-            case "form" if self._worker.capacity:
+            case "form" if self._worker.loaded:
                 timeout = self._timeout * _PEER_PATIENCE
                 self._epoch = Epoch(
                     message.epoch,
@@ -121,16 +122,18 @@ class Shard:
 
     def _accept(self, welcome: wire.Welcome) -> None:
         self._timeout, self._welcomed = welcome.shard_timeout, True
+        self._may_shrink = welcome.may_shrink
         if self._report.HasField("model"):
             log.info("joined the router again, with its weights")
             return
         held = self._report.model
         held.CopyFrom(welcome.model)
+        held.ClearField("files")
         for repository in (held, *held.adapters):
             repository.ClearField("config_json")
         log.info("loading its partition of %s", welcome.model.source)
         self._next_progress_log = time.monotonic() + _PROGRESS_LOG_SECONDS
-        self._worker.load(welcome.model, welcome.rank)
+        self._worker.load(welcome)
 
     def _heartbeat(self) -> None:
         self._changed = True
@@ -175,18 +178,31 @@ class Shard:
         self._link.wake()
 
     def _send_report(self) -> None:
-        report, epoch, progress = self._report, self._epoch, self._worker.progress
+        report, epoch, worker = self._report, self._epoch, self._worker
         report.number += 1
-        report.phase, report.progress = progress.phase, progress.fraction
+        report.phase, report.progress = worker.progress.phase, worker.progress.fraction
+        # First, since the rest is final for the epoch by the time that this is set.
         report.all_reduce, report.broken = (epoch.all_reduce, epoch.broken) if epoch else ("", "")
-        report.work.CopyFrom(self._worker.stats.work)
-        if self._worker.device:
-            report.device = str(self._worker.device.place)
-        if self._worker.capacity:
-            report.capacity.CopyFrom(self._worker.capacity)
-            report.weights[:], report.padding = self._worker.weights, self._worker.padding
+        report.has_served |= bool(report.all_reduce)
+        report.cannot_resize = epoch.cannot_resize if epoch else ""
+        report.blocked = bool(epoch and epoch.blocked) or worker.collective.blocked
+        report.kept.CopyFrom(epoch.kept if epoch else wire.Kept())
+        report.work.CopyFrom(worker.stats.work)
+        if worker.device:
+            report.device = str(worker.device.place)
+        if loaded := worker.loaded:
+            report.capacity.CopyFrom(loaded.capacity)
+            report.partition.CopyFrom(loaded.partition)
+            report.weights[:], report.padding = loaded.weights, loaded.padding
+        if (holdings := self._supervision.holdings.describe()) != report.holdings:
+            report.holdings.CopyFrom(holdings)
+            self._supervision.lend(holdings)
         self._link.send(wire.ToRouter(epoch=epoch.key if epoch else None, report=report))
         serving = bool(report.all_reduce) and not (report.broken or report.leaving)
-        self._observe(Heartbeat(serving, report.HasField("capacity"), self._steps, self._timeout))
+        busy = serving and worker.ticks() is not None
+        loading = not loaded or report.phase in LOADING_PHASES
+        self._supervision.observe(
+            Heartbeat(serving, not loading, busy, self._steps, self._timeout, self._may_shrink)
+        )
         if self._health:
             self._health.set_serving(serving)

@@ -1,6 +1,7 @@
 """The compute thread. It does one job at a time, in order: load, form a group, launch a step."""
 
 import gc
+import logging
 import sys
 import threading
 import time
@@ -11,32 +12,40 @@ from functools import partial
 from queue import SimpleQueue
 
 from shardline_protos import wire_pb2 as wire
-from shardline_shard.collectives.interface import Alone
-from shardline_shard.collectives.rendezvous.epoch import Epoch
+from shardline_shard.collectives.interface import Alone, Collective
+from shardline_shard.collectives.rendezvous.epoch import LOADING_SECONDS, Epoch
+from shardline_shard.collectives.rendezvous.store import exchange
 from shardline_shard.devices import open_device
 from shardline_shard.devices.interface import Device
+from shardline_shard.errors import StartError
+from shardline_shard.holdings import Holdings
 from shardline_shard.progress import Progress
-from shardline_shard.runner.loading import load
+from shardline_shard.runner.loading import Loading
 from shardline_shard.runner.runner import Launched, Runner
+from shardline_shard.service.kept_cache import KeptCache
 from shardline_shard.service.step_stats import StepStats
 from shardline_shard.settings import ShardSettings
+
+log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 1e-4
 
 
 class Worker:
-    def __init__(self, settings: ShardSettings, on_change: Callable[[], None]) -> None:
+    def __init__(
+        self, settings: ShardSettings, holdings: Holdings, on_change: Callable[[], None]
+    ) -> None:
         self.progress, self.stats = Progress(), StepStats(settings)
         self.device: Device | None = None  # set once opened
-        self.capacity: wire.Capacity | None = None  # set once loaded
-        self.weights: list[str] = []
-        self.padding = ""
+        self.loaded: wire.Report | None = None  # the fields that describe its partition
+        self.collective: Collective = Alone()
         self.error: Exception | None = None  # set if the thread has died of it
         self.threads = 1
-        self._settings = settings
+        self._settings, self._holdings = settings, holdings
         self._on_change = on_change
         self._device: Device
         self._runner: Runner
+        self._cache: KeptCache
         self._in_flight: deque[Launched] = deque()
         self._jobs: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._posted = self._done = 0
@@ -44,8 +53,8 @@ class Worker:
         self._thread.start()
         self._post(self._open)  # here, because a driver can hang and this thread is watched
 
-    def load(self, spec: wire.Model, rank: wire.Rank) -> None:
-        self._post(partial(self._load, spec, rank))
+    def load(self, welcome: wire.Welcome) -> None:
+        self._post(partial(self._load_first, welcome))
 
     def form(self, epoch: Epoch, traceparent: str) -> None:
         self._post(partial(self._within, epoch, partial(self._form, epoch, traceparent)))
@@ -93,35 +102,82 @@ class Worker:
     def _open(self) -> None:
         self.device = self._device = open_device(self._settings)
 
-    def _load(self, spec: wire.Model, rank: wire.Rank) -> None:
-        self._spec, self._loaded_as = spec, rank
-        self._runner = load(spec, rank, self._settings, self._device, self.progress)
+    def _load_first(self, welcome: wire.Welcome) -> None:
+        self._holdings.borrow(welcome.neighbours)
+        self._loading = partial(
+            Loading,
+            welcome.model,
+            settings=self._settings,
+            device=self._device,
+            progress=self.progress,
+            holdings=self._holdings,
+        )
+        self._load(self._loading(welcome.rank))
+
+    def _load(self, loading: Loading) -> None:
+        self._runner = runner = loading.finish()
+        self._cache = KeptCache(runner, self._device, self._holdings, self._settings)
         gc.freeze()  # so that no collection walks all of torch in the middle of a step
-        self.weights, self.padding = self._runner.weights, self._runner.padding
-        self.capacity = self._runner.capacity
+        self._describe()
         self._enter(wire.PHASE_WAITING)
+
+    def _describe(self) -> None:
+        runner, rank = self._runner, self._runner.model.rank
+        self.loaded = wire.Report(
+            capacity=runner.capacity,
+            weights=runner.weights,
+            padding=runner.padding,
+            partition=wire.Rank(index=rank.index, size=rank.size),
+        )
+
+    def _resize(self, epoch: Epoch) -> bool:
+        """Loads this epoch's partition, if it holds another and all ranks can load theirs."""
+        rank, loading, obstacle = wire.Rank(index=epoch.rank, size=epoch.size), None, ""
+        if self.loaded and rank != self.loaded.partition:
+            try:
+                loading = self._loading(rank, held_bytes=self._runner.model.context.weights.bytes)
+                loading.open_files()
+            except StartError as error:
+                obstacle = str(error)
+        self._enter(wire.PHASE_FORMING)
+        verdicts = exchange(epoch, "obstacle", obstacle.encode(errors="replace"), LOADING_SECONDS)
+        if any(verdicts):
+            epoch.cannot_resize = max(verdicts).decode()
+            self._on_change()
+            return False
+        if loading:
+            log.info("loading the partition of rank %d of %d", rank.index, rank.size)
+            self._cache.close()
+            del self._runner, self._cache  # first, so that two partitions are never held
+            gc.unfreeze()
+            gc.collect()
+            self._load(loading)
+            self._enter(wire.PHASE_FORMING)
+        exchange(epoch, "loaded", b"", LOADING_SECONDS)
+        return True
 
     def _form(self, epoch: Epoch, traceparent: str) -> None:
         def advance(progress: float) -> None:
             epoch.check()  # NCCL's abort waits for the graphs to go, so record no more.
             self.progress.advance(progress)
 
-        if (rank := wire.Rank(index=epoch.rank, size=epoch.size)) != self._loaded_as:
-            del self._runner  # first, so that two partitions are never held
-            gc.unfreeze()
-            gc.collect()
-            self._load(self._spec, rank)
-        self.progress.enter(wire.PHASE_FORMING)
-        self._runner.join(self._device.form(epoch))
+        if not self._resize(epoch):
+            return
+        epoch.kept = self._cache.join(epoch)
+        self._describe()
+        self.collective = self._device.form(epoch)
+        self._runner.join(self.collective)
         self._runner.record_ahead(advance)
-        waited = self._runner.collective.read_waited()
+        waited = self.collective.read_waited()
         self._wait(epoch, self._device.fence())
         self.stats.start(self.progress, traceparent, waited(), epoch.send)
-        epoch.all_reduce = self._runner.collective.name
+        epoch.all_reduce = self.collective.name
         self._enter(wire.PHASE_SERVING)
 
     def _run(self, epoch: Epoch, step: wire.Step) -> None:
         """Launches a step, then sees steps out for as long as there is no other to launch."""
+        if step.number == 1:
+            self._cache.start_writing(epoch)
         self._device.use_threads(self.threads)
         self._in_flight.append(self._runner.launch(step))
         while self._in_flight:
@@ -129,11 +185,11 @@ class Worker:
             self._wait(epoch, lambda: launched.done() or not self._jobs.empty())  # noqa: B023
             if not launched.done():
                 return
-            self._runner.collective.check()  # Its tokens are garbage if a peer failed it.
+            self.collective.check()  # Its tokens are garbage if a peer failed it.
             self._in_flight.popleft()
             if epoch.rank == 0 and not epoch.ended:
                 epoch.send(wire.ToRouter(result=launched.result()))
-            waited = self._runner.collective.waited
+            waited = self.collective.waited
             self.stats.step(launched.step, launched.stopwatch, waited, epoch.send)
 
     def _wait(self, epoch: Epoch, ready: Callable[[], bool]) -> None:
@@ -142,18 +198,20 @@ class Worker:
                 if ready():
                     return True
                 time.sleep(_POLL_SECONDS)
-            self._runner.collective.check()
+            self.collective.check()
             return False
 
         epoch.wait(ready_within, "the device")
 
     def _leave(self) -> None:
         self._in_flight.clear()
-        self._runner.join(Alone())
+        self.collective = Alone()
+        self._runner.join(self.collective)
         # With no peer to wait for, a device that does not drain is wedged. The watchdog sees that.
         drained = self._device.fence()
         while not drained():
             time.sleep(_POLL_SECONDS)
+        self._cache.leave()
         self._enter(wire.PHASE_WAITING)
 
     def _enter(self, phase: wire.Phase.ValueType) -> None:

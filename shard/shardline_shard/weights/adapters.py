@@ -4,7 +4,6 @@ import json
 import logging
 import re
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -13,6 +12,7 @@ from torch import Tensor
 from shardline_protos import wire_pb2 as wire
 from shardline_shard.errors import StartError
 from shardline_shard.weights.checkpoint import Checkpoint, Stored
+from shardline_shard.weights.identity import WeightFile
 from shardline_shard.weights.partitions import Partition, Slice, whole
 
 log = logging.getLogger(__name__)
@@ -47,10 +47,10 @@ def adapter_config(spec: wire.Adapter) -> dict[str, Any]:
 
 
 class Adapter:
-    def __init__(self, spec: wire.Adapter, paths: list[Path], prefix: str) -> None:
+    def __init__(self, spec: wire.Adapter, files: list[WeightFile], prefix: str) -> None:
         self._config, self._title = adapter_config(spec), f"the adapter {spec.name!r}"
         prefix = rf"base_model\.model\.(?:{prefix})?"
-        self.checkpoint = Stored(paths, prefix, title=self._title)
+        self.checkpoint = Stored(files, prefix, title=self._title)
         if not self.checkpoint.names:
             raise StartError(f"{self._title} has no tensors")
 

@@ -1,9 +1,9 @@
 """Where a model's tensors come from: files, or thin air."""
 
+import hashlib
 import re
 import zlib
 from abc import ABC, abstractmethod
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -11,8 +11,8 @@ from torch import Tensor
 
 from shardline_kernels import Format
 from shardline_shard.errors import StartError
-from shardline_shard.weights.files import fingerprint
 from shardline_shard.weights.fp8 import FP8, Fp8
+from shardline_shard.weights.identity import WeightFile
 from shardline_shard.weights.mapping import MappedFiles
 from shardline_shard.weights.partitions import Partition, Slice, whole
 
@@ -55,17 +55,19 @@ class Stored(Checkpoint):
 
     def __init__(
         self,
-        paths: list[Path],
+        files: list[WeightFile],
         prefix: str,
         fp8: Fp8 | None = None,
         title: str = "the checkpoint",
     ) -> None:
         """`prefix`, a pattern, is dropped from names: files come with and without it."""
         self._fp8, self._title = fp8, title
-        self._files = MappedFiles(paths)
+        self._files = MappedFiles(files)
         self.names = {re.sub(f"^(?:{prefix})", "", name): name for name in self._files.shapes}
         self._unread = set(self.names)
-        self.fingerprint = fingerprint(paths)
+        self.fingerprint = hashlib.sha256(
+            " ".join(file.digest for file in files).encode()
+        ).hexdigest()
 
     def shape(self, name: str) -> list[int]:
         if name not in self.names:
@@ -129,7 +131,7 @@ class Stored(Checkpoint):
         return tensor
 
     def _where(self, name: str) -> str:
-        return f"{self.names[name]} in {self._files.paths[self.names[name]]}"
+        return f"{self.names[name]} in {self._files.sources[self.names[name]].name}"
 
 
 class RandomWeights(Checkpoint):

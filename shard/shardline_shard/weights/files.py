@@ -1,14 +1,12 @@
 """Finds a model's weight files, downloading them if need be."""
 
-import hashlib
 import json
-import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import errors as hub_errors
-from huggingface_hub import hf_hub_download
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from tqdm import tqdm
 
 from shardline_protos import wire_pb2 as wire
@@ -17,59 +15,66 @@ from shardline_shard.errors import StartError
 # In order of preference. Each is one file, or several that `{name}.index.json` lists.
 _MODEL_FILES = "model.safetensors", "pytorch_model.bin"
 _ADAPTER_FILES = "adapter_model.safetensors", "adapter_model.bin"
-_SAMPLES = 64
 
 Repository = wire.Model | wire.Adapter
 
 
-def weight_files(model: Repository, on_progress: Callable[[float], None]) -> list[Path]:
+def weight_files(
+    model: Repository, on_progress: Callable[[float], None], known: Sequence[str] = ()
+) -> dict[str, Path]:
+    """By name. Files whose names are `known`, and that are in the cache, need no network."""
+    if known:
+        return _named_files(model, known, on_progress, "the router has been serving")
     wanted = _MODEL_FILES if isinstance(model, wire.Model) else _ADAPTER_FILES
     for name in wanted:
-        if single := _fetch(model, name, on_progress):
-            return [single]
-        if index := _fetch(model, f"{name}.index.json", lambda _: None):
-            return _listed_files(model, index, on_progress)
+        index_name = f"{name}.index.json"
+        if not _only_cached(model, index_name, name) and (one := _fetch(model, name, on_progress)):
+            return {name: one}
+        if index := _fetch(model, index_name, lambda _: None):
+            return _named_files(model, _listed_in(index), on_progress, "its index lists")
     raise StartError(
         f"{model.source} has no weights{_hint(model)}: it needs {' or '.join(wanted)}, "
         "whole or with an index"
     )
 
 
-def _listed_files(
-    model: Repository, index: Path, on_progress: Callable[[float], None]
-) -> list[Path]:
+def _only_cached(model: Repository, name: str, other: str) -> bool:
+    """Then the hub need not be asked again whether it has the other."""
+    if Path(model.source).is_absolute():
+        return False
+    found = [
+        try_to_load_from_cache(model.source, n, revision=model.revision) for n in (name, other)
+    ]
+    return isinstance(found[0], str) and not isinstance(found[1], str)
+
+
+def _listed_in(index: Path) -> list[str]:
     try:
         names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise StartError(f"{index} is not a valid index of weight files: {error!r}") from None
     if not names:
         raise StartError(f"{index} lists no weight files")
+    return names
 
-    paths: list[Path] = []
+
+def _named_files(
+    model: Repository, names: Sequence[str], on_progress: Callable[[float], None], why: str
+) -> dict[str, Path]:
+    paths: dict[str, Path] = {}
     for name in names:
         path = _fetch(model, name, lambda done: on_progress((len(paths) + done) / len(names)))
         if path is None:
             raise StartError(
-                f"{model.source} lacks the weight file {name}{_hint(model)}, which its index lists"
+                f"{model.source} lacks the weight file {name}{_hint(model)}, which {why}"
             )
-        paths.append(path)
+        paths[name] = path
     return paths
 
 
 def _hint(model: Repository) -> str:
     """A file that is not in the cache looks the same as a missing one while the hub is away."""
     return "" if Path(model.source).is_absolute() else " in the cache or within reach"
-
-
-def fingerprint(paths: list[Path]) -> str:
-    """Tells one fine-tune from another by a few bytes from all over each file."""
-    digest = hashlib.sha256()
-    for path in paths:
-        with path.open("rb", buffering=0) as file:
-            size = path.stat().st_size
-            for sample in range(_SAMPLES):
-                digest.update(os.pread(file.fileno(), 256, size * sample // _SAMPLES))
-    return digest.hexdigest()[:16]
 
 
 def _fetch(model: Repository, name: str, on_progress: Callable[[float], None]) -> Path | None:

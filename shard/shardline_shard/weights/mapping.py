@@ -3,7 +3,6 @@
 import math
 import zipfile
 from collections.abc import Callable
-from pathlib import Path
 from pickle import UnpicklingError
 
 import torch
@@ -11,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from shardline_shard.errors import StartError
+from shardline_shard.weights.identity import WeightFile
 
 # A page stays resident for as long as its mapping lives, so a file is mapped afresh before more
 # than this many elements have been read through it. Doing so for each small tensor would be slow.
@@ -18,22 +18,22 @@ _ELEMENTS_PER_MAPPING = 2 << 20
 
 
 class MappedFiles:
-    def __init__(self, paths: list[Path]) -> None:
-        self.paths: dict[str, Path] = {}
+    def __init__(self, files: list[WeightFile]) -> None:
+        self.sources: dict[str, WeightFile] = {}
         self.shapes: dict[str, list[int]] = {}
-        for path in paths:
-            self._file = _File(path)
+        for file in files:
+            self._file = _File(file)
             shapes = self._file.shapes()
             self.shapes |= shapes
-            self.paths |= dict.fromkeys(shapes, path)
+            self.sources |= dict.fromkeys(shapes, file)
 
     def view(self, name: str, slices: list[slice]) -> Tensor:
         shape = self.shapes[name]
         touched = (slices[0].stop - slices[0].start) * math.prod(shape[1:]) if shape else 1
         full = self._file.mapped and self._file.touched + touched > _ELEMENTS_PER_MAPPING
-        if self._file.path != self.paths[name] or (full and self._file.touched):
+        if self._file.source != self.sources[name] or (full and self._file.touched):
             del self._file  # first, so that two are never held
-            self._file = _File(self.paths[name])
+            self._file = _File(self.sources[name])
         self._file.touched += touched
         return self._file.tensor(name)[tuple(slices)]
 
@@ -42,8 +42,9 @@ class _File:
     tensor: Callable[[str], Tensor]
     shapes: Callable[[], dict[str, list[int]]]
 
-    def __init__(self, path: Path) -> None:
-        self.path, self.touched, self.mapped = path, 0, True
+    def __init__(self, source: WeightFile) -> None:
+        self.source, self.touched, self.mapped = source, 0, True
+        path = source.name
         try:
             self._open_pickle() if path.suffix == ".bin" else self._open_safetensors()
         except UnpicklingError:
@@ -59,14 +60,16 @@ class _File:
             raise StartError(f"the weight file {path} is unreadable or damaged: {error}") from None
 
     def _open_safetensors(self) -> None:
-        file = safe_open(self.path, framework="pt")
+        file = safe_open(self.source.path, framework="pt")
         self.tensor = file.get_tensor
         self.shapes = lambda: {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
 
     def _open_pickle(self) -> None:
-        self.mapped = zipfile.is_zipfile(self.path)  # Before torch 1.6 files could not be mapped.
-        tensors = torch.load(self.path, "cpu", weights_only=True, mmap=self.mapped)
+        self.mapped = zipfile.is_zipfile(
+            self.source.path
+        )  # Before torch 1.6 files could not be mapped.
+        tensors = torch.load(self.source.path, "cpu", weights_only=True, mmap=self.mapped)
         if not isinstance(tensors, dict) or not all(map(torch.is_tensor, tensors.values())):
-            raise StartError(f"the weight file {self.path} is not a dictionary of tensors")
+            raise StartError(f"the weight file {self.source.name} is not a dictionary of tensors")
         self.tensor = lambda name: tensors[name].detach()
         self.shapes = lambda: {name: list(tensor.shape) for name, tensor in tensors.items()}

@@ -19,6 +19,9 @@ class Partition:
     def __mul__(self, unit: int) -> "Partition":
         return Partition(self.start * unit, self.stop * unit, self.total * unit)
 
+    def __floordiv__(self, unit: int) -> "Partition":
+        return Partition(self.start // unit, self.stop // unit, self.total // unit)
+
     def in_block(self, index: int, blocks: int) -> "Partition":
         """The same range within one of several such dimensions that are stored end to end."""
         offset = index * self.total

@@ -17,7 +17,7 @@ namespace {
 constexpr Index kStripWidth = 16;
 
 INLINE float* values_of(const Cache& cache, Index page, Index head) {
-  return cache.data + (page * cache.kv_heads + head) * 2 * kPageTokens * cache.head_size;
+  return cache.data + page * cache.page_stride + head * cache.head_stride;
 }
 
 INLINE float* keys_of(const Cache& cache, Index page, Index head) {

@@ -71,7 +71,7 @@ template <> struct type_caster<shardline::Inputs> : shardline::FromTuple<shardli
 template <> struct type_caster<shardline::Strided> : shardline::FromTuple<shardline::Strided, 3> {};
 template <> struct type_caster<shardline::Matrix> : shardline::FromTuple<shardline::Matrix, 6> {};
 template <> struct type_caster<shardline::Groups> : shardline::FromTuple<shardline::Groups, 4> {};
-template <> struct type_caster<shardline::Cache> : shardline::FromTuple<shardline::Cache, 4> {};
+template <> struct type_caster<shardline::Cache> : shardline::FromTuple<shardline::Cache, 6> {};
 template <> struct type_caster<shardline::Batch> : shardline::FromTuple<shardline::Batch, 6> {};
 template <> struct type_caster<shardline::Draws> : shardline::FromTuple<shardline::Draws, 6> {};
 // clang-format on

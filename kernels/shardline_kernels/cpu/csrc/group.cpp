@@ -19,6 +19,7 @@ using namespace std::chrono_literals;
 constexpr Index kPieceFloats = 32 << 10;
 constexpr auto kSpinning = 1us;
 constexpr timespec kSlice{0, 20'000'000};
+constexpr double kBlockedSeconds = 0.25;
 
 }  // namespace
 
@@ -100,7 +101,9 @@ void Group::wait_for(Index peer) {
       break;
     }
     if (mailboxes_[rank_].bell.sleep_unless(over, &kSlice)) slept += kSlice.tv_nsec * 1e-9;
+    blocked_ = slept >= kBlockedSeconds;
   }
+  blocked_.store(false, std::memory_order_relaxed);
   check_intact();
 }
 

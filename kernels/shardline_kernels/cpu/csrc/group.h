@@ -32,6 +32,9 @@ class Group {
   // Nanoseconds spent waiting for peers so far.
   Index waited() const { return waited_.count(); }
 
+  // From any thread. Whether it has been waiting for one peer for longer than a step's jitter.
+  bool blocked() const { return blocked_; }
+
   // From any thread. Fails this rank's current wait, and all its later collectives.
   void abort();
 
@@ -47,7 +50,7 @@ class Group {
   const double timeout_;
   Mailbox* mailboxes_;
   std::uint64_t round_ = 0;
-  std::atomic<bool> aborted_{false};
+  std::atomic<bool> aborted_{false}, blocked_{false};
   std::chrono::nanoseconds waited_{0};
   Index lost_peer_ = -1;
 };

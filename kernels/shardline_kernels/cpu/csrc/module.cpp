@@ -148,6 +148,7 @@ PYBIND11_MODULE(_native, module) {
              issue([=](Rows own, Rows all) { group->all_gather(own, all); }, x, out);
            })
       .def("waited", &Group::waited)
+      .def("blocked", &Group::blocked)
       .def("abort", &Group::abort);
 }
 

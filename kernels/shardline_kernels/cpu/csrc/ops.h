@@ -76,7 +76,7 @@ constexpr Index kPageTokens = 16;
 // One layer's keys and values: see cache.h.
 struct Cache {
   float* data;
-  Index pages, kv_heads, head_size;
+  Index pages, kv_heads, head_size, page_stride, head_stride;
 };
 
 struct Batch {

@@ -31,6 +31,10 @@ class SharedMemory(Collective):
     def waited(self) -> int:
         return self._group.waited
 
+    @property
+    def blocked(self) -> bool:
+        return self._group.blocked
+
     def all_reduce(self, x: Tensor) -> None:
         self._group.all_reduce(x)
 

@@ -1,11 +1,9 @@
 """Throwaway threads, for library calls that block for long when a peer is dead."""
 
-import math
 import threading
 from collections.abc import Callable
 from concurrent import futures
 from concurrent.futures import Future
-from contextlib import suppress
 
 from shardline_shard.collectives.rendezvous.epoch import Epoch
 
@@ -32,7 +30,4 @@ def finish(epoch: Epoch, job: Future[None], what: str, at_least: float = 0) -> N
     def done_within(seconds: float) -> bool:
         return bool(futures.wait([job], seconds).done)
 
-    for _ in range(math.ceil(at_least / epoch.timeout) - 1):
-        with suppress(ConnectionError):  # If the epoch has ended, the last wait says so again.
-            return epoch.wait(done_within, what)
-    return epoch.wait(done_within, what)
+    epoch.wait(done_within, what, max(epoch.timeout, at_least))

@@ -18,7 +18,9 @@ _PASSWORD_BYTES = 16
 
 
 @contextmanager
-def pass_around(epoch: Epoch, fd: int | None) -> Iterator[dict[int, int]]:
+def pass_around(
+    epoch: Epoch, fd: int | None, topic: str = "all-reduce"
+) -> Iterator[dict[int, int]]:
     """Sends `fd`, if any, to every rank. Lends the descriptors that arrived, by their sender."""
     with ExitStack() as stack:
         mailbox = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
@@ -26,12 +28,12 @@ def pass_around(epoch: Epoch, fd: int | None) -> Iterator[dict[int, int]]:
         mailbox.bind(address := f"\0shardline-{secrets.token_hex(16)}".encode())
         # Any local process can write to a mailbox, so a real letter carries a password.
         password = secrets.token_bytes(_PASSWORD_BYTES)
-        for destination in exchange(epoch, "mailbox", address):
+        for destination in exchange(epoch, f"{topic} mailbox", address):
             if fd is not None:
                 rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [fd]))]
                 with suppress(OSError):  # That peer is on another host.
                     mailbox.sendmsg([password], rights, 0, destination)
-        passwords = exchange(epoch, "password", password)  # so all letters are in
+        passwords = exchange(epoch, f"{topic} password", password)  # so all letters are in
 
         arrived = {}
         with suppress(BlockingIOError):

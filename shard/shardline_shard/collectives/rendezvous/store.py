@@ -8,10 +8,12 @@ from torch._C._distributed_c10d import Store
 from shardline_shard.collectives.rendezvous.epoch import Epoch
 
 
-def exchange(epoch: Epoch, topic: str, value: bytes) -> list[bytes]:
+def exchange(epoch: Epoch, topic: str, value: bytes, timeout: float = 0) -> list[bytes]:
     """Every rank's value, in rank order. A topic serves once in an epoch."""
+    if epoch.size == 1:
+        return [value]
     epoch.put(f"{topic}/{epoch.rank}", value)
-    return [epoch.get(f"{topic}/{peer}") for peer in range(epoch.size)]
+    return [epoch.get(f"{topic}/{peer}", timeout) for peer in range(epoch.size)]
 
 
 class RelayedStore(Store):

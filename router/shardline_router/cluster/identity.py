@@ -1,0 +1,43 @@
+"""Whether a shard holds the model that the router serves, down to its weight files."""
+
+from shardline_protos import wire_pb2 as wire
+
+
+def files_of(report: wire.Report) -> list[wire.WeightFile]:
+    return [held.file for held in report.holdings.weights]
+
+
+def other_model(ours: wire.Model, theirs: wire.Model) -> str:
+    """How a shard's model differs from the router's, if it has one and it does."""
+    if not theirs.source:
+        return ""
+    if theirs.source != ours.source:
+        return f"the shard holds {theirs.source!r:.300} and the router serves {ours.source!r}"
+    if theirs.revision != ours.revision:
+        return (
+            f"the shard holds revision {theirs.revision!r:.100} "
+            f"and the router serves {ours.revision!r}"
+        )
+    if _adapters(theirs) != _adapters(ours):
+        return (
+            f"the shard holds the adapters {_adapters(theirs)!r:.1000} "
+            f"and the router serves {_adapters(ours)!r:.1000} (--lora)"
+        )
+    return ""
+
+
+def other_weights(ours: wire.Model, report: wire.Report) -> str:
+    """Names a file in which a loaded shard differs from the weights that have been served."""
+    served, loaded = ours.files[:], files_of(report)
+    if not (served and report.HasField("capacity")) or served == loaded:
+        return ""
+    odd = next((file for file in served if file not in loaded), None) or loaded[-1]
+    return (
+        f"it has loaded other weights than this router has been serving: {odd.name!r:.200} of "
+        f"{odd.source!r:.300} differs. To change weights, restart the router and every shard"
+    )
+
+
+def _adapters(model: wire.Model) -> list[str]:
+    """In order, since admissions go by their numbers."""
+    return [f"{each.name}={each.source}@{each.revision}" for each in model.adapters]
