@@ -1,77 +1,205 @@
-"""How long a start takes, what an idle server costs, and how long streams stall after a fault.
+"""How long streams pause after each kind of fault, and what being ready for one costs.
 
-Run it on an idle machine: python -m benchmarks.recovery [MODEL]
+Run it on an idle machine: python -m benchmarks.recovery [--model MODEL] [PART...]
 """
 
+import argparse
 import itertools
 import os
+import random
 import signal
 import statistics
-import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
 
 import psutil
+from matplotlib.figure import Figure
 
+from benchmarks.contenders import in_rounds
+from benchmarks.features import speed
+from shardline.outputs import join
+from shardline_protos import PAGE_TOKENS
+from tests.rig import oracle
 from tests.rig.checkpoints import SMOLLM
+from tests.rig.faults import Unsupervised, outcome
+from tests.rig.local import LocalEngine
 from tests.rig.processes import Server
 
-RANKS, STREAMS, TOKENS, ROUNDS = 2, 4, 64, 4
+RANKS, TOKENS, ROUNDS, SHRINK_AFTER = 2, 32, 4, 2
+CONTEXTS = (8, 24), (8, 500), (8, 2000), (2, 8000)  # streams, and the tokens that each has
+CHART = Path("build/recovery.png")
 
 
-def longest_stall(server, pid, number):
-    """The longest gap between two tokens of any stream, with a fault a quarter of the way in."""
-    under_way = threading.Barrier(STREAMS, action=lambda: os.kill(pid, number))
+def prompts_of(streams, length):
+    return [random.choices(range(100, 30_000), k=length) for _ in range(streams)]
 
-    def stream(index):
-        prompt, times = f"Story number {index} begins on a cold morning", []
-        for response in server.client.generate(prompt, max_tokens=TOKENS, ignore_eos=True):
+
+def run(server, prompts, fault=lambda: None, tokens=TOKENS):
+    """The longest gap between two tokens of any stream after the fault, and every output."""
+    fault_at = []
+    under_way = threading.Barrier(
+        len(prompts), lambda: (fault_at.append(time.perf_counter()), fault())
+    )
+
+    def stream(prompt):
+        responses, times = [], []
+        options = {"temperature": 0, "max_tokens": tokens, "ignore_eos": True, "logprobs": 0}
+        for response in server.client.generate(prompt, **options):
+            responses.append(response)
             for _ in response.token_ids:
                 times.append(time.perf_counter())
                 if len(times) == TOKENS // 4:
                     under_way.wait()
-        assert len(times) == TOKENS
-        return max(later - earlier for earlier, later in itertools.pairwise(times))
+        assert len(times) == tokens
+        gaps = [b - a for a, b in itertools.pairwise(times) if b > fault_at[0]]
+        return max(gaps), outcome(responses)
 
-    with ThreadPoolExecutor(STREAMS) as pool:
-        return max(pool.map(stream, range(STREAMS)))
-
-
-def idle_share(server, seconds=20):
-    tree = [psutil.Process(pid) for pid in (server.pid, *server.descendants)]
-    for process in tree:
-        process.cpu_percent()
-    time.sleep(seconds)
-    return sum(process.cpu_percent() for process in tree)
+    with ThreadPoolExecutor(len(prompts)) as pool:
+        gaps, wholes = zip(*pool.map(stream, prompts), strict=True)
+    return max(gaps), wholes
 
 
-def report(what, seconds):
-    print(f"{what:34} median {statistics.median(seconds):5.2f} s, worst {max(seconds):5.2f} s")
+def pauses(server, prompts, victim, number):
+    """Every output must equal an undisturbed run's, bit for bit."""
+    seconds, (_, expected) = [], run(server, prompts)
+    for nth in range(ROUNDS):
+        pause, wholes = run(server, prompts, partial(os.kill, victim(server, nth), number))
+        assert wholes == expected
+        seconds.append(pause)
+    return seconds
 
 
-def main(name=SMOLLM):
+def a_shard(server, nth):
+    return server.wait_until_ready().shards[nth % RANKS].pid
+
+
+def the_router(server, _):
+    return server.client.status().router_pid
+
+
+def report(what, seconds, more=""):
+    median, worst = statistics.median(seconds), max(seconds)
+    print(f"{what:44} median {median:5.2f} s, worst {worst:5.2f} s{more}", flush=True)
+
+
+def faults(model):
     starts = []
     for _ in range(ROUNDS):
         start = time.perf_counter()
-        with Server(name, "--tp", RANKS):
+        with Server(model, "--tp", RANKS):
             starts.append(time.perf_counter() - start)
     report("From the command to ready", starts)
 
-    with Server(name, "--tp", RANKS) as server:
-        print(f"{'Idle, all processes together':34} {idle_share(server):.1f}% of a core")
-
-        def shard(nth):
-            return server.wait_until_ready().shards[nth % RANKS].pid
-
+    with Server(model, "--tp", RANKS) as server:
+        tree = [psutil.Process(pid) for pid in (server.pid, *server.descendants)]
+        for process in tree:
+            process.cpu_percent()
+        time.sleep(20)
+        share = sum(process.cpu_percent() for process in tree)
+        print(f"{'Idle, all processes together':44} {share:.1f}% of a core")
         for what, victim, number in [
-            ("Stall after kill -9 of a shard", shard, signal.SIGKILL),
-            ("Stall after SIGTERM to a shard", shard, signal.SIGTERM),
-            ("Stall after a shard freezes", shard, signal.SIGSTOP),
-            ("Stall after kill -9 of the router", lambda _: server.client.status().router_pid, 9),
+            ("Pause after SIGTERM to a shard", a_shard, signal.SIGTERM),
+            ("Pause after a shard freezes", a_shard, signal.SIGSTOP),
+            ("Pause after kill -9 of the router", the_router, signal.SIGKILL),
         ]:
-            report(what, [longest_stall(server, victim(nth), number) for nth in range(ROUNDS)])
+            report(what, pauses(server, prompts_of(*CONTEXTS[0]), victim, number))
 
+
+def contexts(model):
+    kept, computed = [], []
+    with Server(model, "--tp", RANKS) as server:
+        [idle] = prompts_of(1, 10 * PAGE_TOKENS + 1)
+        join(server.client.generate(idle, max_tokens=1))
+        for streams, length in CONTEXTS:
+            prompts, start = prompts_of(streams, length), time.perf_counter()
+            with ThreadPoolExecutor(streams) as pool:
+                list(pool.map(lambda p: join(server.client.generate(p, max_tokens=1)), prompts))
+            computed.append(time.perf_counter() - start)
+            kept.append(pauses(server, prompts, a_shard, signal.SIGKILL))
+            what = f"Pause after kill -9, {streams} streams at {length:,} tokens"
+            report(what, kept[-1], f"; computing them took {computed[-1]:.1f} s")
+        cached = join(server.client.generate(idle, max_tokens=1)).usage.cached_tokens
+        print(f"An idle prefix of {len(idle) - 1} tokens still has {cached} cached")
+    draw(model, [*map(statistics.median, kept)], computed)
+
+
+def draw(model, kept, computed):
+    figure = Figure(figsize=(7, 3.6), dpi=110, layout="constrained")
+    axes, lengths = figure.subplots(), [length for _, length in CONTEXTS]
+    for label, seconds, colour in [
+        ("Computing the contexts", computed, "#bab0ac"),
+        ("Pause after kill -9", kept, "#4c78a8"),
+    ]:
+        axes.loglog(lengths, seconds, "o-", color=colour, label=label)
+        for point in zip(lengths, seconds, strict=True):
+            axes.annotate(
+                f"{point[1]:.2g} s", point, xytext=(0, 6), textcoords="offset points", ha="center"
+            )
+    axes.set_xticks(lengths, [f"{streams} at {length:,}" for streams, length in CONTEXTS])
+    axes.set(
+        title=f"{Path(model).name}, {RANKS} ranks",
+        xlabel="Streams, and tokens of context",
+        ylabel="Seconds",
+    )
+    axes.margins(y=0.15)
+    axes.minorticks_off()
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+    CHART.parent.mkdir(exist_ok=True)
+    figure.savefig(CHART)
+
+
+def resizes(model):
+    prompts, shrinks, grows, outputs = prompts_of(2, 2000), [], [], []
+    with Unsupervised(model, 3, "--shrink-after", SHRINK_AFTER) as server:
+        run(server, prompts)
+        for nth in range(ROUNDS):
+            lost = nth % 3
+            pause, wholes = run(server, prompts, partial(server.kill, lost))
+            shrinks.append(pause - SHRINK_AFTER)
+            server.wait_for_ranks(*{0, 1, 2} - {lost})  # in the processes that they had
+            pause, later = run(server, prompts, partial(server.start, lost), tokens=6 * TOKENS)
+            assert not server.groups()["g0"].degraded, "the streams ended before it grew"
+            grows.append(pause)
+            outputs += wholes[0], later[0]
+    report("Pause to shrink 3 ranks to 2, less the wait", shrinks)
+    report("Pause to grow back", grows)
+    for whole in outputs[:2]:
+        oracle.assert_greedy_matches(model, prompts[0], whole, tolerance=1e-3)
+    assert all(each.token_ids[:TOKENS] == outputs[0].token_ids for each in outputs)
+
+
+def cost(model, rounds=15):
+    """In one process. The cache is so small that every new page evicts another."""
+    engines = {
+        name: LocalEngine(model, kept=name == "kept", kv_cache_tokens=1024)
+        for name in ("private", "kept")
+    }
+
+    def seconds(engine, streams, length, tokens):
+        requests = [engine.request(p, max_tokens=tokens) for p in prompts_of(streams, length)]
+        start = time.perf_counter()
+        engine.run(requests)
+        return time.perf_counter() - start
+
+    for engine in engines.values():
+        engine.device.use_threads(len(os.sched_getaffinity(0)))
+        seconds(engine, 2, 512, 1)
+    loads = {"1 stream": (1, 16, 32), "16 at once": (16, 16, 12), "Prefill": (1, 512, 1)}
+    for what, load in loads.items():
+        times = in_rounds({n: partial(seconds, e, *load) for n, e in engines.items()}, rounds)
+        print(f"Speed with a kept cache, {what}: {speed(times['private'], times['kept'])}")
+
+
+PARTS = {part.__name__: part for part in (faults, contexts, resizes, cost)}
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.recovery", description=__doc__)
+    parser.add_argument("--model", default=SMOLLM)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}")
+    options = parser.parse_args()
+    for name in options.parts or PARTS:
+        PARTS[name](options.model)

@@ -99,7 +99,9 @@ class Traffic:
     """Requests through the real scheduler, a step at a time."""
 
     def __init__(self, folder: Path, eager: bool) -> None:
-        self._engine = LocalEngine(folder, device="cuda", load_format="dummy", enforce_eager=eager)
+        self._engine = LocalEngine(
+            folder, kept=True, device="cuda", load_format="dummy", enforce_eager=eager
+        )
         self._scheduler = self._engine.scheduler
         self._fresh = itertools.count(2)  # Each prompt differs from all others, after its prefix.
 

@@ -10,7 +10,8 @@ import pytest
 from shardline.outputs import join
 from standin.counts import MOST_LAUNCHES
 from standin.watched import steps_in
-from tests.rig.processes import NEVER_FROZEN, Server
+from tests.rig.faults import Unsupervised
+from tests.rig.processes import NEVER_FROZEN, Server, wait_for
 
 WATCHED = [sys.executable, "-m", "standin.watched"]
 SMALL = "--device", "cuda", "--max-num-seqs", 4, "--max-num-batched-tokens", 32, *NEVER_FROZEN
@@ -39,9 +40,9 @@ def server(request, llama):
 def assert_every_step_replayed(server):
     for shard in server.wait_until_ready().shards:
         steps = steps_in(server.output, shard.pid)
-        assert steps
+        assert any(step.graphs for step in steps)
         for step in steps:
-            assert step.graphs, step
+            assert step.graphs or step.launches <= 4, step  # One with no tokens only copies pages.
             assert step.launches < MOST_LAUNCHES, step
             assert (step.modules, step.captures, step.waits) == (0, 0, 0), step
 
@@ -87,3 +88,22 @@ def test_a_wrong_trial_sum_leaves_the_group_with_nccl(llama):
         server.expect("its trial run gave a wrong sum")
         assert len(join(server.client.generate([1], max_tokens=3, ignore_eos=True)).token_ids) == 3
         assert server.stop() == 0
+
+
+def test_a_group_shrinks_and_grows_and_its_pages_come_back_from_the_host(llama):
+    options = {"command": WATCHED, "env": {"CUDA_VISIBLE_DEVICES": "0,1"}}
+    flags = "--shrink-after", 1, *NEVER_FROZEN
+    with Unsupervised(llama, 2, *flags, shard_flags=SMALL[:-2], **options) as server:
+        stream = server.client.generate([1] * 200, max_tokens=1800, ignore_eos=True)
+        begun = [next(stream)]
+        wait_for(lambda: server.metrics()["swapped_pages_total", "out"] > 12, "pages to be saved")
+        server.kill(0)
+        assert server.wait_for_ranks(1).degraded
+        assert len(join([*begun, *stream]).token_ids) == 1800
+        server.start(0)
+        server.wait_for_ranks(0, 1)
+        assert join(server.client.generate([1] * 200, max_tokens=1)).usage.cached_tokens == 192
+        assert server.metrics()["swapped_pages_total", "in"] >= 2 * 12
+        for shard in server.shards.values():
+            assert shard.stop() == 0
+            assert "stand-in driver: error" not in shard.output

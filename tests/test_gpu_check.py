@@ -145,6 +145,7 @@ def test_a_sample_of_every_stage_passes_from_a_bare_export(check):
         "speeds": 11,
         "timings": 4,
         "ranks": 3,
+        "recovery": 6,
         "collectives": 1,
         "flashinfer": 1,
     }

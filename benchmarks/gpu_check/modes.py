@@ -26,6 +26,7 @@ class Mode:
     family_prompts: tuple[int, ...]
     output: int
     long_output: int  # enough to be killed in the middle of
+    kept_prompt: int  # whose pages are to come back from the host; just over some whole pages
     families: str = ""  # a pattern for their names
     graphs: tuple[str, ...] = ("on", "off")
     all_reduces: tuple[str, ...]
@@ -76,6 +77,7 @@ GPU = Mode(
     family_prompts=(1, 2, 7, 16, 17, 30, 70, 150),
     output=16,
     long_output=200,
+    kept_prompt=1601,
     all_reduces=("custom", "nccl"),
     model=_llama(4096, 14_336, 32, 32, 8, 128, vocab_size=128_256),  # Llama-3.1-8B
     ceiling_side=8192,
@@ -117,6 +119,7 @@ REHEARSAL = Mode(
     family_prompts=(1, 18),
     output=3,
     long_output=6,
+    kept_prompt=17,
     all_reduces=("gloo",),
     model=_llama(32, 64, 1, 2, 1, 16, vocab_size=512),
     ceiling_side=64,
@@ -134,7 +137,7 @@ REHEARSAL = Mode(
 SAMPLE = replace(
     REHEARSAL,
     workers=1,
-    kernel_tests=("-m", "not full", "-k", "test_mix_matches and bfloat16"),
+    kernel_tests=("-m", "not full", "-k", "test_combine_matches and bfloat16"),
     collective_tests=("-m", "not full and not gpu", "-k", "test_agreement"),
     prompts=(3,),
     family_prompts=(3,),
@@ -153,7 +156,7 @@ STAND_IN = replace(
     workers=2,
     launcher="standin.watched",  # which forgives the custom all-reduce's trial run its sum
     settings={"kv_cache_tokens": 8192, "max_num_seqs": 8, "max_num_batched_tokens": 256},
-    kernel_tests=("-m", "not full", "-k", "captured or (test_mix_matches and bfloat16)"),
+    kernel_tests=("-m", "not full", "-k", "captured or (test_combine_matches and bfloat16)"),
     collective_tests=SAMPLE.collective_tests,
     prompts=(1, 17, 300),
     family_prompts=(1, 70),

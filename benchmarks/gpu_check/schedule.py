@@ -19,7 +19,7 @@ WAVES = [
     (("speeds",), 135),
     (("timings",), 35),
     # These kill ranks whose peers spin on the GPU. If that wedges it, the rest is already known.
-    (("ranks", "collectives"), 85),
+    (("ranks", "recovery", "collectives"), 85),
     (("flashinfer",), 15),
 ]
 STAGES = [name for names, _ in WAVES for name in names]

@@ -73,15 +73,20 @@ class Stage:
     def settings(self, **settings):
         return {"device": self.mode.device} | settings | self.mode.settings
 
+    def flags(self, **settings):
+        flags = []
+        for name, value in self.settings(**settings).items():
+            flag = f"--{name.replace('_', '-')}"
+            flags += [flag] * value if isinstance(value, bool) else [flag, value]
+        return flags
+
     @contextmanager
     def serve(self, what, model, watched=False, **settings):
         """A server whose log is kept under the name `what`."""
         from tests.rig.processes import NEVER_FROZEN, Server
 
-        flags = [*NEVER_FROZEN]  # Other stages may be taking every core, or turns on the GPU.
-        for name, value in self.settings(**settings).items():
-            flag = f"--{name.replace('_', '-')}"
-            flags += [flag] * value if isinstance(value, bool) else [flag, value]
+        # Other stages may be taking every core, or turns on the GPU.
+        flags = *NEVER_FROZEN, *self.flags(**settings)
         module = "benchmarks.gpu_check.watched" if watched else self.mode.launcher
         log = self.folder / f"server, {what}.log"
         with Server(model, *flags, command=[sys.executable, "-m", module], log=log) as server:

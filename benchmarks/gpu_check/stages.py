@@ -17,6 +17,7 @@ ENTRY_POINTS = {
     "speeds": "speeds:speeds",
     "timings": "timings:timings",
     "ranks": "serving:ranks",
+    "recovery": "recovery:recovery",
     "collectives": "suites:collectives",
     "flashinfer": "flashinfer_timings:flashinfer_timings",
 }

@@ -81,7 +81,7 @@ def test_shards_outlive_their_router_and_are_refused_by_one_with_another_model(
         assert f"refused this shard: the shard holds '{folder}'" in rank.output
 
 
-def test_a_live_rank_keeps_its_seat_and_a_frozen_one_loses_it(start, llama):
+def test_a_live_rank_keeps_its_place_and_a_frozen_one_loses_it(start, llama):
     router = start(Router(llama, "--shard-timeout", 2))
     holder = start(shard(router.endpoint, "g0", 0, 1, "--health-port", 0))
     router.wait_until_ready()

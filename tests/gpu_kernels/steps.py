@@ -97,7 +97,7 @@ def token_by_token(model, step):
     gpu.linear(x, matrix(model.vocabulary), None, buffer(model.vocabulary).float())
 
 
-def products(model, step):
+def matmuls(model, step):
     """Whatever the model has of experts, FP8 weights and adapters."""
 
     def buffer(width, k=1, dtype=model.dtype):
@@ -140,6 +140,15 @@ def sampling(model, step):
         gpu.sample(logits.view(step.sequences, -1), first_id, Draws(*draws), scores, ids)
 
 
+def swapping(model, step):
+    dtype = torch.float8_e4m3fn if model.fp8_cache else model.dtype
+    block, indices = (2, 16, model.head_size), step.column(step.sequences)
+    pages = empty(32, 1000, model.kv_heads, *block, dtype=dtype)
+    slots = empty(model.kv_heads, 32, 500, *block, dtype=dtype).movedim(0, 2)
+    gpu.copy_pages(pages, indices, slots, indices)
+    gpu.copy_pages(slots, indices, pages, indices)
+
+
 def whole(model, step):
-    for part in (token_by_token, attention, products, sampling):
+    for part in (token_by_token, attention, matmuls, sampling, swapping):
         part(model, step)

@@ -84,7 +84,7 @@ def test_models_of_other_shapes_compile_without_spills(capability):
 
 
 @pytest.mark.full
-def test_float32_compiles_to_exact_products():
+def test_float32_compiles_to_exact_matmuls():
     models = [Model(torch.float32, head_size=head_size) for head_size in (8, 256)]
     for kernel in without_interpreter(compile_for, 90, steps.whole, models):
         assert kernel.shared_bytes <= SHARED_BYTES[80]
@@ -93,7 +93,7 @@ def test_float32_compiles_to_exact_products():
 
 @pytest.mark.full
 def test_fp8_experts_compile_for_hopper_to_fp8_wgmma():
-    kernels = assert_all_fit(90, steps.products, [MIXTRAL])
+    kernels = assert_all_fit(90, steps.matmuls, [MIXTRAL])
     products = [kernel for kernel in kernels if kernel.name == "_matmul"]
     assert products
     for kernel in products:
@@ -110,8 +110,8 @@ def test_fp8_experts_compile_for_hopper_to_fp8_wgmma():
         (90, [replace(QWEN, block=128), Model(block=24)]),
     ],
 )
-def test_products_of_every_kind_compile_without_spills(capability, models):
-    assert_all_fit(capability, steps.products, models)
+def test_matmuls_of_every_kind_compile_without_spills(capability, models):
+    assert_all_fit(capability, steps.matmuls, models)
 
 
 @pytest.mark.full

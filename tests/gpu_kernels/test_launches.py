@@ -52,7 +52,7 @@ def test_no_step_needs_a_kernel_that_one_mixed_step_has_not_compiled(model):
 def test_no_product_needs_a_kernel_beyond_the_smallest_and_largest_steps(model, fp8_units):
     def variants(step):
         with captured_launches() as launches:
-            steps.products(model, step)
+            steps.matmuls(model, step)
         return {variant(launch) for launch in launches}
 
     compiled, rng = variants(Step(1)) | variants(Step(0, (40_000,))), random.Random(0)

@@ -58,7 +58,7 @@ def test_slots_are_grouped_stably(slots, count, device):
 @pytest.mark.parametrize(
     ("tokens", "k", "width"), [(3, 2, 77), (2, 8, 1040), (0, 2, 8), (2, 2, 0), (2, 0, 8)]
 )
-def test_mix_matches_the_reference(tokens, k, width, dtype, device):
+def test_combine_matches_the_reference(tokens, k, width, dtype, device):
     x, topk_weights = fenced(random(tokens * k, width, dtype=dtype), device), torch.rand(tokens, k)
     out = blank(tokens, width, dtype, device)
     expected = exact(out)

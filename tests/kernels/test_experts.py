@@ -72,7 +72,7 @@ def test_grouped_linear_matches_the_reference(dtype, block):
             assert_matches(out, expected)
 
 
-def test_mix_matches_the_reference():
+def test_combine_matches_the_reference():
     for tokens, k, width in [(1, 2, 64), (40, 8, 301), (0, 2, 5), (3, 0, 5), (3, 2, 0)]:
         x, topk_weights = fenced(torch.randn(tokens * k, width)), torch.rand(tokens, k)
         out, expected = blank(tokens, width), torch.empty(tokens, width, dtype=torch.float64)

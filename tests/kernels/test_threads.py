@@ -66,7 +66,7 @@ def test_two_callers_do_not_disturb_each_other():
         assert_same_bits(result, products(weight, x, 500))
 
 
-def test_the_pulse_grows_with_work_and_only_then():
+def test_the_tick_count_grows_with_work_and_only_then():
     weight = pack(cpu, torch.randn(640, 8))
     for threads in [1, 2]:
         cpu.set_threads(threads)

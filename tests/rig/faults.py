@@ -8,7 +8,7 @@ import subprocess
 import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -56,16 +56,19 @@ class FaultyServer(Tripwires, Server):
 class Unsupervised(Tripwires, Router):
     """A router and one group, whose shards stay dead until the test starts them again."""
 
-    def __init__(self, model, tp, *flags, shard_flags=(), env=None):
-        super().__init__(model, *flags)
-        self.tp, self.shards = tp, {}
-        self._shard_flags, self._env, self._processes = shard_flags, env, ExitStack()
+    def __init__(self, model, tp, *flags, shard_flags=(), env=None, **options):
+        """`options` are for each process. Without any, its shards have tripwires."""
+        super().__init__(model, *flags, **options)
+        self.tp, self.shards, self._processes = tp, {}, []
+        self._shard_flags, self._options = shard_flags, self._faulty(env)
+        if options:
+            self._options = options | {"env": env}
 
     def start(self, rank):
         flags = ("--router", self.endpoint, "--group", "g0", "--tp", self.tp, "--rank", rank)
-        shard = Process("shard", *flags, *self._shard_flags, **self._faulty(self._env))
-        self.shards[rank] = self._processes.enter_context(shard)
-        return shard
+        self._processes = [each for each in self._processes if each.popen.poll() is None]
+        self._processes.append(Process("shard", *flags, *self._shard_flags, **self._options))
+        self.shards[rank] = self._processes[-1]
 
     def kill(self, rank):
         self.shards[rank].popen.kill()
@@ -85,7 +88,8 @@ class Unsupervised(Tripwires, Router):
         self.wait_until_ready()
 
     def __exit__(self, *failure):
-        self._processes.__exit__(*(*failure, None, None)[:3])
+        for process in self._processes:
+            process.__exit__(*failure)
         super().__exit__(*failure)
 
 
@@ -121,8 +125,9 @@ def outcome(responses):
 class Load:
     """Streams that repeat until the block ends. Every one must equal its undisturbed run."""
 
-    def __init__(self, client, streams, exact=True):
-        self._client, self._streams, self._exact = client, streams, exact
+    def __init__(self, client, streams, exact=True, shared=0):
+        """With `shared`, each four streams begin with that many tokens in common."""
+        self._client, self._streams, self._exact, self._shared = client, streams, exact, shared
         self._stop = threading.Event()
         self.tokens = [0] * streams
 
@@ -158,8 +163,9 @@ class Load:
 
     def _run(self, index):
         styles = [{"temperature": 0}, {"top_p": 0.9}, {"frequency_penalty": 0.5}, {}]
+        shared = random_prompt(self._shared, seed=index // 4)
         responses = self._client.generate(
-            random_prompt(40)[: index * 3] + random_prompt(1 + index * 5),
+            shared + random_prompt(40)[: index * 3] + random_prompt(1 + index * 5),
             seed=index,
             max_tokens=60 + index * 7,
             ignore_eos=True,

@@ -13,13 +13,15 @@ from shardline_router.model import resolve_model
 from shardline_router.scheduling.scheduler import Scheduler
 from shardline_router.scheduling.sequence import Sequence
 from shardline_router.settings import RouterSettings
+from shardline_shard.collectives.rendezvous.epoch import Epoch
 from shardline_shard.devices import open_device
 from shardline_shard.holdings import Holdings
 from shardline_shard.progress import Progress
 from shardline_shard.runner.loading import Loading
+from shardline_shard.service.kept_cache import KeptCache
 from shardline_shard.settings import ShardSettings
 from tests.rig.lockstep import Lockstep
-from tests.rig.processes import wait_for
+from tests.rig.processes import PATIENCE, wait_for
 
 
 @functools.cache
@@ -30,16 +32,17 @@ def served_model(folder, lora=()):
 def load(spec, settings, device):
     rank, holdings = wire.Rank(index=settings.rank, size=settings.tp), Holdings()
     try:
-        runner = Loading(spec, rank, settings, device, Progress(), holdings).finish()
+        return Loading(spec, rank, settings, device, Progress(), holdings).finish()
     finally:
         holdings.close()
-    runner.capacity.slots = 0  # It gets a swap space only as it joins an epoch.
-    return runner
 
 
 class LocalEngine:
-    def __init__(self, folder, make_device=open_device, ranks=1, lora=(), **settings):
-        """`lora` has `NAME=PATH`s. Of a larger `tp` than `ranks`, only rank 0 is there."""
+    def __init__(self, folder, make_device=open_device, ranks=1, lora=(), kept=False, **settings):
+        """`lora` has `NAME=PATH`s. Of a larger `tp` than `ranks`, only rank 0 is there.
+
+        A lone rank's cache can be `kept` as a server's is, with a swap space.
+        """
         self.model = served_model(folder, tuple(lora))
         runners = []
         for rank in reversed(range(ranks)):
@@ -48,6 +51,11 @@ class LocalEngine:
             runners.insert(0, load(self.model.spec, own, self.device))
         self.device.use_threads(1)  # Tiny models gain nothing from more, and tests run two at once.
         self.runner = runners[0]
+        if kept:
+            self._cache = KeptCache(self.runner, self.device, Holdings(), own)
+            self._cache.join(Epoch(wire.Epoch(), wire.Rank(size=1), print, PATIENCE, Progress()))
+        else:
+            self.runner.capacity.slots = 0
         native = self.device.kernels.__name__.endswith(".cpu")
         self._launch = Lockstep(runners, native).launch if ranks > 1 else self.runner.launch
         for runner in runners:

@@ -74,7 +74,7 @@ def test_once_an_outage_has_outlasted_the_timeout_new_requests_do_not_wait_it_ou
     assert failed == [(early, grpc.StatusCode.UNAVAILABLE), (late, grpc.StatusCode.UNAVAILABLE)]
 
 
-def test_deaths_while_redoing_proven_work_are_weak_evidence_but_not_endless():
+def test_deaths_while_recomputing_are_weak_evidence_but_not_endless():
     dispatcher, replayed, deaths = dispatcher_of(a=64), sequence([1] * 200, max_tokens=9), 0
     dispatcher.add(replayed)
     run(dispatcher, "a", steps=1)

@@ -64,7 +64,7 @@ def test_a_shard_that_does_not_belong_is_told_why_and_disturbs_nothing(world, fi
     assert len(world.events) == 1
 
 
-def test_a_replacement_that_comes_before_the_death_is_noticed_waits_for_the_seat(world):
+def test_a_replacement_that_comes_before_the_death_is_noticed_waits_for_the_rank(world):
     world.start(1)
     world.heartbeat(int(TIMEOUT / HEARTBEAT_SECONDS) + 4, silent=[b"2"])
     assert not world.refusals
@@ -97,7 +97,7 @@ def test_messages_of_an_old_epoch_have_no_sender(world):
     assert not world.membership.member(b"1", old)
 
 
-def test_reports_still_queued_on_an_old_connection_do_not_unseat_the_new_one(world):
+def test_reports_still_queued_on_an_old_connection_do_not_displace_the_new_one(world):
     world.shards[b"new"] = wire.Report(number=100)
     world.shards[b"new"].MergeFrom(world.shards[b"2"])
     world.heartbeat(10)

@@ -193,7 +193,7 @@ print(resident("VmHWM") - before, "torch._dynamo" in sys.modules)
 
 @pytest.mark.full
 @pytest.mark.parametrize("form", ["mixtral fp8, static", "pickle"])
-def test_loading_holds_a_share_and_one_tensor(tmp_path, form):
+def test_loading_holds_a_partition_and_one_tensor(tmp_path, form):
     save = FAMILIES.get(form, partial(save_llama, num_hidden_layers=4))
     shape = {"hidden_size": 1152, "intermediate_size": 4096, "num_hidden_layers": 2}
     shape |= {"num_attention_heads": 8, "num_key_value_heads": 2}

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 from shardline.outputs import join
 from shardline_kernels import gpu, reference
 from shardline_protos import wire_pb2 as wire
+from shardline_router.scheduling.sequence import Sequence
 from shardline_shard.devices.cpu import CpuDevice
 from shardline_shard.devices.cuda import CudaDevice
 from shardline_shard.devices.interface import Bucket, Device
@@ -233,3 +234,18 @@ def test_replicas_that_share_gpus_get_one_warning(monkeypatch, caplog, tp, shard
 def test_without_a_gpu_the_device_flag_says_so():
     done = run("shard", "--device", "cuda", "--router", "ipc://@nowhere")
     assert (done.returncode, "--device is cuda, but torch" in done.stderr) == (2, True)
+
+
+@pytest.mark.triton
+def test_the_triton_kernels_bring_an_evicted_prefix_back_from_host_memory(tmp_path):
+    folder = save_llama(tmp_path, hidden_size=16, num_attention_heads=2, num_key_value_heads=2)
+    engine = LocalEngine(folder, kept=True, kernels="triton", kv_cache_tokens=32)
+    prompt, other = oracle.random_prompt(17), oracle.random_prompt(18)
+    first = engine.generate(prompt, max_tokens=1, **GREEDY)
+    while step := engine.scheduler.plan():  # which writes the page through
+        engine.scheduler.apply(engine.runner.launch(step.encode()).result())
+    engine.generate(other, max_tokens=1, **GREEDY)
+    cache, again = engine.scheduler.cache, Sequence(engine.request(prompt))
+    assert (cache.cached_pages(again), cache.pool.find(cache._key(again, 0, 0))) == (1, None)
+    for whole in (first, engine.generate(prompt, max_tokens=1, **GREEDY)):
+        oracle.assert_greedy_matches(folder, prompt, whole, 1e-3)
