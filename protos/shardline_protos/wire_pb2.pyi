@@ -262,7 +262,7 @@ class Report(google.protobuf.message.Message):
     padding: builtins.str
     """Set once it has loaded, if it pads its steps: the flags that decide how. Ranks must agree."""
     has_served: builtins.bool
-    """Whether it has ever been part of a formed group, under any router."""
+    """Whether it, or one that it replaces, has been part of a formed group, under any router."""
     cannot_resize: builtins.str
     """Why it cannot load the partition that its epoch calls for. It keeps the one that it has."""
     blocked: builtins.bool
@@ -667,11 +667,11 @@ class Welcome(google.protobuf.message.Message):
     SHARD_TIMEOUT_FIELD_NUMBER: builtins.int
     RANK_FIELD_NUMBER: builtins.int
     NEIGHBOURS_FIELD_NUMBER: builtins.int
-    MAY_SHRINK_FIELD_NUMBER: builtins.int
+    SHRINK_PATIENCE_FIELD_NUMBER: builtins.int
     shard_timeout: builtins.float
     """Seconds without a sign of life after which a router, a peer or a step is given up on."""
-    may_shrink: builtins.bool
-    """Whether its group would go on without a rank that stays away."""
+    shrink_patience: builtins.float
+    """Seconds after a group last served for which it may yet shrink in time. 0 if groups never do."""
     @property
     def model(self) -> global___Model:
         """What to load, unless it is loaded."""
@@ -691,10 +691,10 @@ class Welcome(google.protobuf.message.Message):
         shard_timeout: builtins.float = ...,
         rank: global___Rank | None = ...,
         neighbours: collections.abc.Iterable[global___Holdings] | None = ...,
-        may_shrink: builtins.bool = ...,
+        shrink_patience: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["model", b"model", "rank", b"rank"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["may_shrink", b"may_shrink", "model", b"model", "neighbours", b"neighbours", "rank", b"rank", "shard_timeout", b"shard_timeout"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["model", b"model", "neighbours", b"neighbours", "rank", b"rank", "shard_timeout", b"shard_timeout", "shrink_patience", b"shrink_patience"]) -> None: ...
 
 global___Welcome = Welcome
 

@@ -28,7 +28,11 @@ from shardline_router.stream import Stream
 class Engine:
     def __init__(self, model: ServedModel, endpoint: ShardEndpoint, settings: RouterSettings):
         self.model = model
-        welcome = wire.Welcome(model=model.spec, shard_timeout=settings.shard_timeout)
+        welcome = wire.Welcome(
+            model=model.spec,
+            shard_timeout=settings.shard_timeout,
+            shrink_patience=settings.shrink_patience,
+        )
         self.membership = Membership(welcome, settings.recovery_timeout, settings.shrink_after)
         self.dispatcher = Dispatcher(settings.recovery_timeout)
         metrics = Metrics(model.name, self.membership, self.dispatcher)

@@ -111,3 +111,8 @@ class RouterSettings(
         "step waits for it, a third of that is enough, but no less than 1.5.",
     )
     trace_steps: float = Field(0.01, ge=0, le=1, description="The share of steps to trace.")
+
+    @property
+    def shrink_patience(self) -> float:
+        """For how long a supervisor should put up with a rank that cannot start."""
+        return self.shrink_after and self.shrink_after + self.recovery_timeout

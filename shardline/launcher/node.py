@@ -23,10 +23,14 @@ _TIMEOUT = 30  # seconds of silence from a child to which no router has given a 
 class NodeSupervisor(Supervisor):
     def __init__(self, settings: ShardSettings, telemetry: TelemetrySettings, ranks: range) -> None:
         self._settings, self._telemetry = settings, telemetry
-        self._serving: dict[Child, Heartbeat] = {}  # and the last that each has said
+        self._heard: dict[Child, Heartbeat] = {}  # the last from each live rank
         self._health_inbox, self._to_health_server = notices.channel()
         front = [] if settings.health_port is None else [Child("health server")]
         super().__init__(front, [Child("shard", settings.group, rank) for rank in ranks])
+
+    @property
+    def _serving(self) -> list[Child]:
+        return [child for child, last in self._heard.items() if last.serving]
 
     def _start(self, child: Child) -> None:
         become = self._become_shard if child.group else self._become_health_server
@@ -40,16 +44,16 @@ class NodeSupervisor(Supervisor):
         child.seen(heartbeat.timeout * (1 if heartbeat.loaded else LOADING_PATIENCE) + SHARD_EXIT)
         if heartbeat.steps > STEPS_IN_FLIGHT:  # so it has finished one
             child.policy.progressed()
-        was_serving = bool(self._serving.pop(child, None))
+        was_serving, self._heard[child] = child in self._serving, heartbeat
         if heartbeat.serving:
             child.policy.ready()
-            self._serving[child], self._may_shrink = heartbeat, heartbeat.may_shrink
+            self._note_serving(child.group, heartbeat.shrink_patience)
         if heartbeat.serving != was_serving:
             self._publish()
             self._kill_if_left_behind()
 
     def _lose(self, child: Child) -> None:
-        self._serving.pop(child, None)
+        self._heard.pop(child, None)
         self._publish()
 
     def _heartbeat(self) -> None:
@@ -61,8 +65,8 @@ class NodeSupervisor(Supervisor):
     def _kill_if_left_behind(self) -> None:
         """The router soon drops a silent rank that holds up a step. Its peers then stop serving."""
         if len(self._serving) == 1:
-            [(child, last)] = self._serving.items()
-            held_up = last.busy or len(self._shards) > 1
+            last = self._heard[child := self._serving[0]]
+            held_up = last.busy or sum(each.loaded for each in self._heard.values()) > 1
             if held_up and child.unseen_for >= silence_limit(last.timeout):
                 child.kill_frozen()
 
@@ -79,6 +83,7 @@ class NodeSupervisor(Supervisor):
             notices.post(self._to_health_server, Notice(serving=serving))
 
     def _become_health_server(self, _: Child) -> NoReturn:
+        self._let_go()
         become_health_server(self._settings, self._health_inbox, self._to_supervisor)
 
     def _become_shard(self, child: Child) -> NoReturn:

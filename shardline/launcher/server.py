@@ -35,7 +35,6 @@ class ServerSupervisor(Supervisor):
         groups = [f"g{number}" for number in range(settings.replicas)]
         shards = [Child("shard", group, rank) for group in groups for rank in range(settings.tp)]
         super().__init__([self._router], shards)
-        self._may_shrink = settings.shrink_after > 0
 
     def _start(self, child: Child) -> None:
         if child is self._router:
@@ -52,6 +51,8 @@ class ServerSupervisor(Supervisor):
         self._router.policy.ready()
 
         steps = view.steps_of_ready_groups
+        for group in steps.keys() & self._holdings.keys():
+            self._note_serving(group, self._settings.shrink_patience)
         for shard in self._shards:
             if shard.pid in view.shard_pids:
                 shard.seen(SHARD_EXIT)

@@ -36,7 +36,8 @@ class Supervisor(ABC):
         """`front` holds the children that need no torch, and so do not wait for it."""
         self._front, self._shards, self._children = front, shards, [*front, *shards]
         self._holdings = {shard.group: Holdings() for shard in shards}
-        self._was_ready = self._may_shrink = False
+        self._was_ready = False
+        self._may_shrink_until: dict[str, float] = {}  # of each group that has served
         self._stopping = self._impatient = False
         self._inbox, self._to_supervisor = notices.channel()
         self._wakeups, self._waker = socket.socketpair()
@@ -89,11 +90,11 @@ class Supervisor(ABC):
     def _serves_without(self, child: Child) -> bool:
         """Whether the rest may go on serving, if the child can never start again."""
         peers = [shard for shard in self._shards if shard.group == child.group]
-        return (
-            self._may_shrink
-            and self._was_ready
-            and not all(shard.policy.crash_looping for shard in peers)
-        )
+        in_time = time.monotonic() < self._may_shrink_until.get(child.group, 0)
+        return in_time and not all(shard.policy.crash_looping for shard in peers)
+
+    def _note_serving(self, group: str, shrink_patience: float) -> None:
+        self._may_shrink_until[group] = time.monotonic() + shrink_patience
 
     def _request_stop(self, number: int, _: object) -> None:
         self._impatient |= self._stopping and number == signal.SIGINT
@@ -156,9 +157,13 @@ class Supervisor(ABC):
             notices.post(self._to_supervisor, Notice(holdings=holdings.SerializeToString().hex()))
 
         own = self._holdings.pop(child.group)
-        for other in self._holdings.values():
-            other.close()
-        return Supervision(own, lend, observe)
+        self._let_go()
+        return Supervision(own, lend, observe, has_served=child.group in self._may_shrink_until)
+
+    def _let_go(self) -> None:
+        """For a child to call, so that it keeps nobody else's memory alive."""
+        for holdings in self._holdings.values():
+            holdings.close()
 
     def _plan_restart(self, child: Child, code: int) -> None:
         if code == 0:

@@ -88,6 +88,41 @@ def test_survivors_with_no_room_say_how_much_they_lack_and_keep_their_weights(ll
         assert not server.wait_for_ranks(0).resize_error
 
 
+def test_a_load_that_fails_late_leaves_the_survivor_its_old_partition(llama):
+    with Unsupervised(llama, 2, *SOON) as server:
+        server.arm("load", 0, "refuse")
+        server.kill(1)
+        server.expect("cannot go on with 1 of its 2 ranks: 'no room'")
+        server.start(1)
+        server.wait_for_ranks(0, 1)
+        oracle.assert_greedy_matches(
+            llama, PROMPT, join(server.client.generate(PROMPT, **GREEDY)), 1e-3
+        )
+
+
+@FULL
+def test_a_rank_that_cannot_take_the_shrunken_size_loads_for_the_whole_group(llama):
+    with Unsupervised(llama, 3, *SOON) as server:
+        server.kill(1)
+        server.kill(2)
+        server.wait_for_ranks(0)
+        server.arm("load", 1, "refuse")
+        server.start(1)
+        server.wait_for_ranks(0, 1)
+
+
+@FULL
+def test_serve_shrinks_again_after_losing_every_process_and_gives_up_once_it_cannot(llama):
+    with FaultyServer(llama, "--tp", 2, *SOON, "--recovery-timeout", 5) as server:
+        server.arm("load", 1, "always raise")
+        for pid in server.descendants:
+            os.kill(pid, signal.SIGKILL)
+        server.expect("g0 is degraded")
+        server.set_free_memory(1000)
+        os.kill(server.wait_until_ready().shards[0].pid, signal.SIGKILL)
+        assert server.wait() == 1
+
+
 @FULL
 def test_a_survivor_leaks_nothing_over_many_resizes(llama):
     with Unsupervised(llama, 2, *SOON) as server, Load(server.client, 2, exact=False):

@@ -228,6 +228,7 @@ def connect_alone(rank):
 
     fake_cuda.install(0, 1)
     nccl.prepare_environment(spare_dev_shm=False)
+    rank.size = 2  # The other never comes.
     epoch = rank.next_epoch()
     threading.Timer(0.3, epoch.end).start()
     with pytest.raises(ConnectionError, match=r"epoch has ended|aborted"):

@@ -15,8 +15,15 @@ from pathlib import Path
 
 from shardline.cli import main
 from shardline.processes import prepare_environment
+from shardline_shard.errors import StartError
+
+
+def refuse():
+    raise StartError("no room")
+
 
 ACTIONS = {
+    "refuse": refuse,
     "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
     "freeze": lambda: os.kill(os.getpid(), signal.SIGSTOP),
     "wedge": lambda: time.sleep(3600),  # the compute thread alone

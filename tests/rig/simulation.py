@@ -64,7 +64,10 @@ class SimulatedGroup:
         if not self.volatile:
             _copy(step.swap_out, self.slots, self.swap)
         _copy(step.swap_in[::-1], self.swap, self.slots)
+        before = dict(self.slots) if step.swap_in else self.slots
         result = self._compute(step)
+        written = {page for (page, _), _ in self.slots.items() - before.items()}
+        assert written.isdisjoint(step.swap_in[::2]), "a peer may still be filling it"
         if self.volatile:
             _copy(step.swap_out, self.slots, self.swap)
         return result

@@ -118,6 +118,9 @@ def test_survivors_that_lack_room_say_so_and_the_group_waits_for_its_rank(caplog
     assert caplog.text.count("cannot go on with 2 of its 3 ranks: '3 GiB short'") == 1
 
     world.shards[b"1"].cannot_resize = ""
+    world.report(unlucky := world.start(1, tp=3))
+    del world.shards[unlucky]
+    world.heartbeat()
     world.start(1, tp=3)
     world.heartbeat(2)
     assert (serving(world), group.resize_error) == ((0, 1, 2), "")

@@ -5,8 +5,9 @@ import random
 import pytest
 
 from shardline_protos import PAGE_TOKENS
+from shardline_router.scheduling.tiers import open_tiers
 from tests.rig.bench import Bench, assert_all_right, drafted
-from tests.rig.simulation import sequence
+from tests.rig.simulation import capacity, sequence
 
 either_device = pytest.mark.parametrize("volatile", [False, True], ids=["cpu", "gpu"])
 
@@ -113,3 +114,13 @@ def test_the_scores_of_a_prompt_go_on_from_where_they_stood():
     bench.run()
     assert_all_right(bench, [scored])
     assert bench.scheduler.recomputed == 0
+
+
+def test_a_page_that_changes_hands_before_its_step_is_not_swapped_in():
+    tiers = open_tiers(capacity(pages=1, slots=2))
+    tiers.publish(page := tiers.allocate(), b"key")
+    tiers.release([page])
+    tiers.release([tiers.allocate()])
+    tiers.release([*tiers.share([b"key"]).values()])
+    tiers.allocate()
+    assert tiers.start_step(1).swap_in == {}

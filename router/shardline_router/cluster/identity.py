@@ -34,7 +34,8 @@ def other_weights(ours: wire.Model, report: wire.Report) -> str:
     odd = next((file for file in served if file not in loaded), None) or loaded[-1]
     return (
         f"it has loaded other weights than this router has been serving: {odd.name!r:.200} of "
-        f"{odd.source!r:.300} differs. To change weights, restart the router and every shard"
+        f"{odd.source!r:.300} differs. To change weights, restart the router and every shard "
+        "together"
     )
 
 

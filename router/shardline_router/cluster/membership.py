@@ -214,7 +214,6 @@ class Membership:
         welcome = wire.Welcome(
             rank=wire.Rank(index=lineup.index(member.rank), size=len(lineup)),
             neighbours=self._neighbours(group, report.holdings.machine),
-            may_shrink=self._shrink_after > 0,
         )
         welcome.MergeFrom(self._welcome)
         self._send(member, welcome=welcome)
@@ -286,7 +285,7 @@ class Membership:
         if group.ready:
             group.state = api.GROUP_STATE_RECOVERING
             self.decisions.append(Closed(group.name, crashed, member.rank, cause))
-        elif crashed and any(map(group.roster.gave_up_on, group.lineup)):
+        elif crashed and not group.resize_error and any(map(group.roster.gave_up_on, group.lineup)):
             group.roster.bar(group.lineup)  # A rank that cannot rejoin must not keep stopping it.
         group.epoch = wire.Epoch(router=self._router, number=group.epoch.number + 1)
         group.active, group.unanswered_for = [], 0

@@ -42,8 +42,8 @@ class Dispatcher:
 
     @property
     def waiting(self) -> int:
-        queues = [s.waiting for s in self.schedulers.values()]
-        return sum(map(len, [self._held, *queues, *(m.lingering for m in self._missing.values())]))
+        lingering = sum(len(missing.lingering) for missing in self._missing.values())
+        return len(self._held) + lingering + sum(len(s.waiting) for s in self.schedulers.values())
 
     @property
     def running(self) -> int:

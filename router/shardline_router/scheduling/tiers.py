@@ -54,6 +54,7 @@ class Tiers:
 
     def allocate(self) -> int:
         page, evicted = self.pages.allocate()
+        self._planned.swap_in.pop(page, None)  # A slow peer's copy would land on what is to come.
         self._vacate(page, evicted)
         return page
 

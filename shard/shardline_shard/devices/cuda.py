@@ -3,7 +3,7 @@
 import gc
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, suppress
 from itertools import accumulate
 from weakref import WeakSet
 
@@ -29,7 +29,6 @@ _OVERHEAD_ALONE, _OVERHEAD_IN_GROUP = 1 << 30, 2 << 30
 # Past the last of these, an 8B should keep a GPU busy for longer than its launches take.
 _MIXED_BUCKETS = 16, 32, 64, *range(128, 512, 64), *range(512, 2048 + 1, 128)
 _ALIGNMENT = 16  # of each uploaded array, in bytes
-_PIN_AT_ONCE = 1 << 28  # bytes, so that the watchdog sees progress
 _PORTABLE_AND_MAPPED = 1 | 2
 _DTYPES = {np.dtype(n): getattr(torch, n) for n in ("uint8", "int32", "int64", "float32")}
 
@@ -171,19 +170,20 @@ class CudaDevice(Device):
         return self._staging(x.shape, x.dtype).copy_(x, non_blocking=True)
 
     @contextmanager
-    def pinned(self, memory: Tensor, on_progress: Callable[[float], None]) -> Iterator[None]:
-        runtime, pieces = torch.cuda.cudart(), memory.split(_PIN_AT_ONCE)
-        with ExitStack() as undo:
-            for done, piece in enumerate(pieces, 1):
-                error = runtime.cudaHostRegister(piece.data_ptr(), len(piece), _PORTABLE_AND_MAPPED)
-                if error != runtime.cudaError.success:
-                    raise StartError(
-                        f"cannot pin {format_bytes(len(memory))} of host memory for the KV cache; "
-                        f"lower --swap-space: {runtime.cudaGetErrorString(error)}"
-                    )
-                undo.callback(runtime.cudaHostUnregister, piece.data_ptr())
-                on_progress(done / len(pieces))
+    def pinned(self, memory: Tensor) -> Iterator[None]:
+        runtime = torch.cuda.cudart()
+        error = runtime.cudaHostRegister(memory.data_ptr(), len(memory), _PORTABLE_AND_MAPPED)
+        if error != runtime.cudaError.success:
+            with suppress(RuntimeError):
+                torch.ones(1, device=self.place)  # Torch blames the error on its next launch.
+            raise StartError(
+                f"cannot pin {format_bytes(len(memory))} of host memory for the swap space "
+                f"(--swap-space): {runtime.cudaGetErrorString(error)}"
+            )
+        try:
             yield
+        finally:
+            runtime.cudaHostUnregister(memory.data_ptr())
 
     def beside(self, work: Callable[[], None]) -> Callable[[], None]:
         main = torch.cuda.current_stream()

@@ -101,9 +101,7 @@ class Device(ABC):
         """A copy on the host, which may be read once a later `fence` has been passed."""
         return x
 
-    def pinned(
-        self, memory: Tensor, on_progress: Callable[[float], None]
-    ) -> AbstractContextManager[None]:
+    def pinned(self, memory: Tensor) -> AbstractContextManager[None]:
         """Lets kernels reach these bytes of host memory."""
         return nullcontext()
 

@@ -140,5 +140,8 @@ class Loading:
         kept, shrunk = self._holdings.memory_bytes, self.rank.size < settings.tp
         room = max(0, device.cache_room(warm_up)) + (0 if device.volatile else kept)
         capacity.pages = count_pages(layout, settings, device, capacity, room, shrunk)
-        capacity.slots = count_slots(layout, settings, device, capacity.pages, kept)
+        # A container's free memory does not show what its other shards hold, or are yet to load.
+        others = (settings.local_shards - 1) * model.context.weights.bytes
+        free = max(0, host.free_memory() + kept - (0 if device.volatile else others))
+        capacity.slots = count_slots(layout, settings, device, capacity.pages, free, shrunk)
         return Runner(model, layout, device, capacity, settings.enforce_eager)

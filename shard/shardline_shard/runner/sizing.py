@@ -2,7 +2,6 @@
 
 from shardline_protos import PAGE_TOKENS
 from shardline_protos import wire_pb2 as wire
-from shardline_shard import host
 from shardline_shard.devices.interface import Device
 from shardline_shard.errors import StartError, format_bytes
 from shardline_shard.runner.caches import CacheLayout
@@ -38,20 +37,26 @@ def count_pages(
 
 
 def count_slots(
-    layout: CacheLayout, settings: ShardSettings, device: Device, pages: int, kept: int
+    layout: CacheLayout,
+    settings: ShardSettings,
+    device: Device,
+    pages: int,
+    free: int,
+    shrunk: bool,
 ) -> int:
-    """`kept` is the host memory that the group's cache already has."""
+    """`free` is the host memory that the caches of all its groups may take."""
     if layout.recurrent or not (page_bytes := layout.whole_page_bytes):
         return 0
-    free = host.free_memory() + kept
     if settings.swap_space is None:
         groups = max(1, settings.local_shards // settings.tp)
         spare = free // groups - (0 if device.volatile else pages * page_bytes)
         return min(max(0, min(device.swap_bytes, spare // 4)) // page_bytes, _MOST_SLOTS_BY_DEFAULT)
     slots = min(int(settings.swap_space * 2**30) // page_bytes, 2**30)
-    if (needed := slots * layout.page_bytes) > free:
-        raise StartError(
-            f"rank {settings.rank} needs {format_bytes(needed)} of host memory for its part of "
-            f"--swap-space {settings.swap_space:g}, and has {format_bytes(free)}"
-        )
-    return slots
+    if (needed := slots * layout.page_bytes) <= free:
+        return slots
+    if shrunk:
+        return free // layout.page_bytes
+    raise StartError(
+        f"rank {settings.rank} needs {format_bytes(needed)} of host memory for its part of "
+        f"--swap-space {settings.swap_space:g}, and has {format_bytes(free)}"
+    )

@@ -10,6 +10,7 @@ from shardline_shard.collectives.rendezvous.epoch import LOADING_SECONDS, Epoch
 from shardline_shard.collectives.rendezvous.mailbox import pass_around
 from shardline_shard.collectives.rendezvous.store import exchange
 from shardline_shard.devices.interface import Device
+from shardline_shard.errors import StartError
 from shardline_shard.holdings import Holdings, describe, same_file
 from shardline_shard.runner import host_memory
 from shardline_shard.runner.host_memory import Mapping, Stamp
@@ -27,6 +28,7 @@ class KeptCache:
     ) -> None:
         self._runner, self._layout, self._device = runner, runner.layout, device
         self._holdings, self._wanted = holdings, runner.capacity
+        self._swap_space = settings.swap_space
         shapes = [(entry.heads.total, entry.width, n) for entry, n in self._layout.depths.items()]
         facts = runner.weights, shapes, self._layout.tables, self._layout.windows, device.volatile
         flags = settings.kv_cache_tokens, settings.swap_space, self._wanted.sequence_tokens
@@ -39,14 +41,14 @@ class KeptCache:
         """Every rank calls it, once all of them have left their last epoch."""
         memory = self._choose_memory(epoch)
         stamps = host_memory.read_stamps(memory.fd, self._layout)
-        pages, slots = self._agree_on_sizes(epoch, stamps)
+        own = [stamps[head] for head in host_memory.own_heads(self._layout)]
+        pages, slots = self._agree_on_sizes(epoch, own or stamps)
         self._claimed.callback(os.close, host_memory.claim(memory))
         if self._mapped != (memory.inode, pages, slots):
             self._map(epoch, memory, pages, slots)
         exchange(epoch, "mapped", b"", LOADING_SECONDS)
 
         self._stamp = Stamp(self._format, epoch.key.router, epoch.key.number, pages, slots)
-        own = [stamps[head] for head in host_memory.own_heads(self._layout)]
         ours = [s.epoch if s == self._stamp._replace(epoch=s.epoch) else 0 for s in own]
         on_host = min(ours, default=epoch.key.number)
         if not self._device.volatile:
@@ -93,18 +95,27 @@ class KeptCache:
         """Sizes follow free memory, which changes, so a cache that exists keeps its own."""
         wanted = self._wanted
         sizes = 0 if self._device.volatile else wanted.pages + 1, wanted.slots
-        if alike := [stamp for stamp in stamps if stamp.format == self._format]:
-            sizes = max(alike, key=lambda s: (s.router == epoch.key.router, s.epoch))[-2:]
+        if stamps and all(stamp.format == self._format for stamp in stamps):
+            sizes = min((stamp.pages, stamp.slots) for stamp in stamps)
         offers = [each.split() for each in exchange(epoch, "sizes", b"%d %d" % sizes)]
         return min(int(pages) for pages, _ in offers), min(int(slots) for _, slots in offers)
 
     def _map(self, epoch: Epoch, memory: wire.OpenFile, pages: int, slots: int) -> None:
         self._pinned.close()
         mapping = Mapping(memory.fd, self._layout, pages, slots)
-        for run in mapping.runs:
-            self._pinned.enter_context(self._device.pinned(run, epoch.progress.advance))
         capacity = wire.Capacity()
         capacity.CopyFrom(self._wanted)
         capacity.pages, capacity.slots = pages - 1 if pages else capacity.pages, slots
+        epoch.progress.enter(wire.PHASE_WARMING_UP)  # Pinning and compiling take long.
+        try:
+            for run in mapping.runs:
+                self._pinned.enter_context(self._device.pinned(run))
+        except StartError as error:
+            if self._swap_space is not None:
+                raise
+            log.warning("%s; without it, the KV cache will not outlive a shard", error)
+            self._pinned.close()
+            mapping.slots, capacity.slots = {}, 0
         self._runner.use_memory(mapping.pages if pages else None, mapping.slots, capacity)
         self._mapped = memory.inode, pages, slots
+        epoch.progress.enter(wire.PHASE_FORMING)

@@ -49,6 +49,7 @@ class Shard:
             pid=os.getpid(),
             host=socket.gethostname(),
             cpu_pool=self._cpus.name,
+            has_served=supervision.has_served,
         )
         port = settings.health_port
         self._health = None if port is None else HealthServer(settings.host, port)
@@ -59,7 +60,7 @@ class Shard:
         self._timeout = 5.0  # until a router gives its own
         self._silence = 0.0  # seconds since the router last spoke
         self._welcomed = self._said_waiting = self._changed = self._done = False
-        self._may_shrink = False
+        self._shrink_patience = 0.0
         self._next_progress_log = 0.0
 
     def run(self) -> None:
@@ -122,7 +123,7 @@ class Shard:
 
     def _accept(self, welcome: wire.Welcome) -> None:
         self._timeout, self._welcomed = welcome.shard_timeout, True
-        self._may_shrink = welcome.may_shrink
+        self._shrink_patience = welcome.shrink_patience
         if self._report.HasField("model"):
             log.info("joined the router again, with its weights")
             return
@@ -202,7 +203,7 @@ class Shard:
         busy = serving and worker.ticks() is not None
         loading = not loaded or report.phase in LOADING_PHASES
         self._supervision.observe(
-            Heartbeat(serving, not loading, busy, self._steps, self._timeout, self._may_shrink)
+            Heartbeat(serving, not loading, busy, self._steps, self._timeout, self._shrink_patience)
         )
         if self._health:
             self._health.set_serving(serving)

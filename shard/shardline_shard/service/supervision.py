@@ -16,7 +16,7 @@ class Heartbeat:
     busy: bool  # with a step
     steps: int  # that it has been sent
     timeout: float  # the router's --shard-timeout
-    may_shrink: bool  # whether the router lets a group go on without a rank
+    shrink_patience: float  # as the router gave it
 
 
 @dataclass(frozen=True)
@@ -24,3 +24,4 @@ class Supervision:
     holdings: Holdings = field(default_factory=Holdings)  # at first, what its predecessor held
     lend: Callable[[wire.Holdings], None] = lambda _: None  # called whenever those change
     observe: Callable[[Heartbeat], None] = lambda _: None
+    has_served: bool = False  # whether its group has

@@ -112,7 +112,22 @@ class Worker:
             progress=self.progress,
             holdings=self._holdings,
         )
-        self._load(self._loading(welcome.rank))
+        whole = wire.Rank(index=self._settings.rank, size=self._settings.tp)
+        if welcome.rank == whole:
+            self._load(self._loading(whole))
+        else:  # Its group has shrunk, or wants to. If that cannot be, it may yet be whole again.
+            self._load_or(lambda: self._loading(welcome.rank), fallback=whole)
+
+    def _load_or(self, start: Callable[[], Loading], fallback: wire.Rank) -> str:
+        """Returns why it had to fall back on another partition, if it did."""
+        try:
+            self._load(start())
+            return ""
+        except StartError as error:
+            obstacle = str(error)
+        gc.collect()
+        self._load(self._loading(fallback))
+        return obstacle
 
     def _load(self, loading: Loading) -> None:
         self._runner = runner = loading.finish()
@@ -132,18 +147,16 @@ class Worker:
 
     def _resize(self, epoch: Epoch) -> bool:
         """Loads this epoch's partition, if it holds another and all ranks can load theirs."""
-        rank, loading, obstacle = wire.Rank(index=epoch.rank, size=epoch.size), None, ""
-        if self.loaded and rank != self.loaded.partition:
+        assert self.loaded
+        held, rank = self.loaded.partition, wire.Rank(index=epoch.rank, size=epoch.size)
+        loading, obstacle = None, ""
+        if rank != held:
             try:
                 loading = self._loading(rank, held_bytes=self._runner.model.context.weights.bytes)
                 loading.open_files()
             except StartError as error:
                 obstacle = str(error)
-        self._enter(wire.PHASE_FORMING)
-        verdicts = exchange(epoch, "obstacle", obstacle.encode(errors="replace"), LOADING_SECONDS)
-        if any(verdicts):
-            epoch.cannot_resize = max(verdicts).decode()
-            self._on_change()
+        if not self._agree(epoch, "can load", obstacle):
             return False
         if loading:
             log.info("loading the partition of rank %d of %d", rank.index, rank.size)
@@ -151,10 +164,17 @@ class Worker:
             del self._runner, self._cache  # first, so that two partitions are never held
             gc.unfreeze()
             gc.collect()
-            self._load(loading)
-            self._enter(wire.PHASE_FORMING)
-        exchange(epoch, "loaded", b"", LOADING_SECONDS)
-        return True
+            obstacle = self._load_or(lambda: loading, fallback=held)
+        return self._agree(epoch, "has loaded", obstacle)
+
+    def _agree(self, epoch: Epoch, topic: str, obstacle: str) -> bool:
+        """Whether no rank has an obstacle."""
+        self._enter(wire.PHASE_FORMING)
+        obstacles = exchange(epoch, topic, obstacle.encode(errors="replace"), LOADING_SECONDS)
+        if any(obstacles):
+            epoch.cannot_resize = max(obstacles).decode()
+            self._on_change()
+        return not any(obstacles)
 
     def _form(self, epoch: Epoch, traceparent: str) -> None:
         def advance(progress: float) -> None:

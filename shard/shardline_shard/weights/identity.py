@@ -129,5 +129,5 @@ def _refusal(file: wire.WeightFile) -> StartError:
     return StartError(
         f"the weight file {Path(file.source, file.name)} has changed since it was first served, "
         "and its old contents are gone. Put them back, or to change weights, restart the router "
-        "and every shard"
+        "and every shard together"
     )

@@ -65,7 +65,7 @@ class Nccl(Collective):
     recordable = True
 
     def __init__(self, epoch: Epoch, device: torch.device) -> None:
-        self._size, self._device, self._vitals = epoch.size, device, epoch.progress
+        self._size, self._device, self._progress = epoch.size, device, epoch.progress
         self._store = RelayedStore(epoch)
         self._ended = threading.Event()
         self._calling = threading.Lock()
@@ -108,7 +108,7 @@ class Nccl(Collective):
 
     def close(self) -> None:
         self._ended.set()
-        with self._vitals.aborting("NCCL"):
+        with self._progress.aborting("NCCL"):
             if error := self._aborted.exception():  # Kernels may still spin: only a restart helps.
                 raise Crash(f"could not abort NCCL: {_one_line(error)}")
             torch.cuda.synchronize(self._device)  # for whatever was queued behind its kernels
@@ -136,7 +136,7 @@ class Nccl(Collective):
     def _abort(self, connected: Future[None]) -> None:
         """Ends the kernels at once, but returns only when no graph holds them any more."""
         self._ended.wait()
-        with self._vitals.aborting("NCCL"):
+        with self._progress.aborting("NCCL"):
             # NCCL allows no call during an abort, so one that is under way gets a moment to return.
             # If it does not, it is waiting for a peer, and only the abort can free the device.
             if self._calling.acquire(timeout=1):
