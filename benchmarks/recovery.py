@@ -18,10 +18,12 @@ from pathlib import Path
 import psutil
 from matplotlib.figure import Figure
 
-from benchmarks.contenders import in_rounds
 from benchmarks.features import speed
 from shardline.outputs import join
 from shardline_protos import PAGE_TOKENS
+from shardline_router.scheduling.sequence import Sequence
+from shardline_shard.runner.runner import Runner
+from shardline_shard.runner.swap import Swap
 from tests.rig import oracle
 from tests.rig.checkpoints import SMOLLM
 from tests.rig.faults import Unsupervised, outcome
@@ -47,7 +49,7 @@ def run(server, prompts, fault=lambda: None, tokens=TOKENS):
     def stream(prompt):
         responses, times = [], []
         options = {"temperature": 0, "max_tokens": tokens, "ignore_eos": True, "logprobs": 0}
-        for response in server.client.generate(prompt, **options):
+        for response in server.client.generate(prompt, seed=1, **options):
             responses.append(response)
             for _ in response.token_ids:
                 times.append(time.perf_counter())
@@ -172,26 +174,43 @@ def resizes(model):
     assert all(each.token_ids[:TOKENS] == outputs[0].token_ids for each in outputs)
 
 
-def cost(model, rounds=15):
-    """In one process. The cache is so small that every new page evicts another."""
-    engines = {
-        name: LocalEngine(model, kept=name == "kept", kv_cache_tokens=1024)
-        for name in ("private", "kept")
-    }
+def cost(model):
+    """Two runners with the same weights take turns at each step. One has the kept cache and its
+    swap space, and the other private memory, on huge pages where Linux has them."""
+    engine = LocalEngine(model, kept=True, kv_cache_tokens=4 * 2048, swap_space=0.18)
+    kept, scheduler = engine.runner, engine.scheduler
+    private = Runner(kept.model, kept.layout, engine.device, kept.capacity, eager=False)
+    private.record_ahead(lambda _: None)
+    engine.device.use_threads(len(os.sched_getaffinity(0)))
 
-    def seconds(engine, streams, length, tokens):
-        requests = [engine.request(p, max_tokens=tokens) for p in prompts_of(streams, length)]
-        start = time.perf_counter()
-        engine.run(requests)
-        return time.perf_counter() - start
+    copying, copy = [], Swap.start
+    Swap.start = lambda *arguments: copying.append(timed(copy, *arguments)[0])
 
-    for engine in engines.values():
-        engine.device.use_threads(len(os.sched_getaffinity(0)))
-        seconds(engine, 2, 512, 1)
-    loads = {"1 stream": (1, 16, 32), "16 at once": (16, 16, 12), "Prefill": (1, 512, 1)}
-    for what, load in loads.items():
-        times = in_rounds({n: partial(seconds, e, *load) for n, e in engines.items()}, rounds)
-        print(f"Speed with a kept cache, {what}: {speed(times['private'], times['kept'])}")
+    def compare(what, prompts, tokens):
+        for prompt in prompts:
+            scheduler.add(Sequence(engine.request(prompt, max_tokens=tokens)))
+        times = {kept: [], private: []}
+        while step := scheduler.plan():
+            for runner in list(times)[:: -1 if step.number % 2 else 1]:
+                seconds, launched = timed(runner.launch, step.encode())
+                times[runner].append(seconds)
+            scheduler.apply(launched.result())
+        ratio, copies = speed(times[private], times[kept]), sum(copying) / sum(times[kept])
+        print(f"{what:44} speed {ratio}; copies take {copies:.2%}", flush=True)
+        copying.clear()
+
+    long = prompts_of(4, 1800)
+    compare("Prefill into untouched pages", long, 1)
+    compare("4 streams at 1,800 tokens", long, 240)
+    compare("Prefill that evicts to untouched slots", prompts_of(8, 512), 1)
+    compare("Prefill that evicts to used slots", prompts_of(48, 512), 1)
+    compare("16 streams that evict", prompts_of(16, 16), 400)
+    compare("1 stream that evicts", prompts_of(1, 16), 800)
+
+
+def timed(function, *arguments):
+    start, returned = time.perf_counter(), function(*arguments)
+    return time.perf_counter() - start, returned
 
 
 PARTS = {part.__name__: part for part in (faults, contexts, resizes, cost)}

@@ -15,7 +15,14 @@ INTRODUCTION = """\
 # Settings
 
 Each flag is also an environment variable: `--max-model-len` is `SHARDLINE_MAX_MODEL_LEN`. A flag
-wins over its variable. `LLM(...)` takes the flags of `serve` as keyword arguments.
+wins over its variable. `LLM(...)` takes the flags of `serve` as keyword arguments. So these
+three are alike:
+
+```console
+$ shardline serve MODEL --max-model-len 4096
+$ SHARDLINE_MAX_MODEL_LEN=4096 shardline serve MODEL
+>>> LLM(MODEL, max_model_len=4096)
+```
 """
 
 

@@ -39,9 +39,7 @@ class Engine:
         self.monitor = Monitor(model, metrics, settings.trace_steps)
         self.draining = False
         self.open_streams = 0  # from their arrival until their clients have read the end
-        self.changed = (
-            asyncio.Event()
-        )  # set each heartbeat, and whenever `serving` may have flipped
+        self.changed = asyncio.Event()  # at each heartbeat, and when `serving` may have flipped
         self._endpoint, self._pacer = endpoint, Pacer()
         self._max_waiting = settings.max_waiting
         self._max_unread_bytes = settings.max_unread_bytes

@@ -98,8 +98,8 @@ class RouterSettings(
     shrink_after: float = Field(
         30,
         ge=0,
-        description="Seconds that a group waits for a lost rank before the others divide its share "
-        "and go on without it. 0 is never.",
+        description="Seconds that a group waits for a lost rank before the others divide its "
+        "partition and go on without it. 0 is never.",
     )
     drain_timeout: float = Field(
         60, ge=0, description="Seconds that streams get to finish after SIGTERM."

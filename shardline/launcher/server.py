@@ -109,9 +109,7 @@ class ServerSupervisor(Supervisor):
         """A fresh interpreter, since this one holds torch."""
         self._to_supervisor.set_inheritable(True)
         command = children.command("router", self._to_supervisor, os.getppid())
-        offline = (
-            {"HF_HUB_OFFLINE": "1"} if self._first_view else {}
-        )  # All that it needs is cached.
+        offline = {"HF_HUB_OFFLINE": "1"} if self._first_view else {}  # Its files are cached.
         os.execve(command[0], command, children.environment(self._settings) | offline)
 
     def _become_shard(self, child: Child) -> NoReturn:

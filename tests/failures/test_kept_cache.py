@@ -205,4 +205,4 @@ def test_a_hosts_supervisor_holds_one_copy_of_the_cache_and_kills_a_frozen_rank(
 def test_a_swap_space_beyond_the_hosts_memory_is_refused_by_name(llama):
     with Process("serve", llama, "--port", 0, "--http-port", 0, "--swap-space", 9999) as server:
         assert server.wait() == 1
-        assert "host memory for its part of --swap-space 9999" in server.output
+        assert "for its part of --swap-space 9999" in server.output

@@ -39,7 +39,7 @@ def assert_all_fit(capability, part, models):
 
 
 def assert_prefills_use_wgmma(kernels):
-    prefills = [k for k in kernels if k.name == "_attend" and k.constants["QUERIES"] > 16]
+    prefills = [k for k in kernels if k.name == "_paged_attention" and k.constants["QUERIES"] > 16]
     assert prefills
     assert all("wgmma.mma_async" in kernel.ptx for kernel in prefills)
     assert not any("mma.sync" in kernel.ptx for kernel in prefills)
@@ -50,7 +50,7 @@ def test_a_llama_step_compiles_for_hopper_to_wgmma_and_16_byte_accesses():
     assert_prefills_use_wgmma(kernels)
     for kernel in kernels:
         assert "ld.global.b16" not in kernel.ptx, kernel
-        if kernel.name == "_attend":
+        if kernel.name == "_paged_attention":
             assert "cp.async.cg" in kernel.ptx, kernel
 
 

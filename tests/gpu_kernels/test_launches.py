@@ -91,7 +91,7 @@ def test_attention_launches_the_same_whatever_a_step_holds():
 @pytest.mark.parametrize(("step", "plans"), [(Step(8), 1), (Step(8, (100,)), 2)])
 def test_attention_plans_once_for_all_layers(step, plans):
     names = [launch.name for launch in attention_launches(step.batch_of(), layers=3)]
-    assert names == ["_plan"] * plans + ["_attend", "_merge"] * plans * 3
+    assert names == ["_plan"] * plans + ["_paged_attention", "_merge"] * plans * 3
 
 
 def test_attentions_scratch_memory_is_bounded_on_an_h100(monkeypatch):

@@ -1,6 +1,6 @@
 """A real shard, worker and `Nccl`, over a process group whose abort takes as long as a test likes.
 
-The watchdog counts beats and not the clock, so a test beats through a minute at once.
+The watchdog counts heartbeats and not the clock, so a test runs through a minute at once.
 """
 
 import threading

@@ -39,9 +39,7 @@ def trip(points, rank):
             *always, action = path.read_text().split()
             if not always:
                 path.unlink()
-            time.sleep(
-                0.02
-            )  # so that earlier results leave, and the fault falls where it was aimed
+            time.sleep(0.02)  # so that earlier results leave first
             ACTIONS[action]()
 
 

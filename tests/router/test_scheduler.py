@@ -241,3 +241,11 @@ def test_eviction_shortens_a_prefix_in_all_of_its_tables_together():
     bench.run(sequence(prompt, max_tokens=1))
     bench.run(sequence([2] * 20, max_tokens=1))
     assert bench.scheduler.cache.cached_pages(sequence(prompt)) == 3
+
+
+def test_drafts_take_none_of_the_budget_that_a_prompt_could_use():
+    bench = Bench(step_tokens=12)
+    bench.scheduler.add(drafted([1], (20, 1000), max_tokens=99))
+    bench.scheduler.add(sequence([2] * 60))
+    bench.turn(3)
+    assert [step.counts for step in bench.steps] == [[1, 11]] * 4

@@ -38,7 +38,7 @@ def paged_attention(
     for tile, items, most_splits in batch.plans[like_layers]:
         log_totals = q.new_empty(most_splits, kv_heads, tile.queries, dtype=torch.float32)
         means = log_totals.new_empty(*log_totals.shape, head_size)
-        _attend[(len(items) * kv_heads,)](
+        _paged_attention[(len(items) * kv_heads,)](
             items,
             q,
             q.stride(0),
@@ -82,7 +82,7 @@ def paged_attention(
 
 
 @triton.jit(do_not_specialize=["positions", "page_table", "table_stride", "window"])
-def _attend(
+def _paged_attention(
     items: tl.tensor,
     q: tl.tensor,
     q_stride: tl.tensor,

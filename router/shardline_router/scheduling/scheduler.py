@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from shardline_protos import PAGE_TOKENS, STEPS_IN_FLIGHT
 from shardline_protos import wire_pb2 as wire
 from shardline_protos.inference_pb2 import FinishReason, TokenLogprobs
+from shardline_router.request import Drafter
 from shardline_router.scheduling.cache import KvCache
 from shardline_router.scheduling.sequence import Sequence
 from shardline_router.scheduling.step import Row, Step
@@ -69,14 +70,16 @@ class Scheduler:
         if len(self.in_flight) == STEPS_IN_FLIGHT:
             return None
         self._admit()
-        crashed = [row for row in self.running.values() if row.sequence.crashes]
-        quarantined = [row for row in crashed if row.sequence.quarantined]
+        quarantined = [
+            row for each, row in self.running.items() if each.crashes and each.quarantined
+        ]
         if quarantined and self.in_flight:
             return None
 
-        step = Step(self._steps + 1, self.budget, self._draws - len(self.running))
         rows = quarantined[:1] or list(self.running.values())
         prompts = [row for row in rows if row.length > row.scheduled + 1]
+        draws = min(self._draws, self.budget - sum(row.backlog for row in prompts))
+        step = Step(self._steps + 1, self.budget, draws - len(self.running))
         self._add_decodes(step, rows)
         self._add_prompts(step, [row for row in prompts if not row.released])
         if not step.rows and (self.in_flight or not self.cache.tiers.has_idle_work):
@@ -139,14 +142,14 @@ class Scheduler:
             if row.length > row.allocation.room and not self._grow(row):
                 return
             if row.length == row.scheduled + 1 and step.budget:
-                step.add(row, 1, self._drafts(step, row) if row.drafter else ())
+                step.add(row, 1, self._drafts(step, row, row.drafter) if row.drafter else ())
 
-    def _drafts(self, step: Step, row: Row) -> list[int]:
+    def _drafts(self, step: Step, row: Row, drafter: Drafter) -> list[int]:
         """They take only what others do not need, and pages for the case that all are accepted."""
         most = min(step.spare_draws, row.limit - row.length - 1)
-        if most <= 0 or not row.drafter:
+        if most <= 0:
             return []
-        drafts = row.drafter.propose(row.sequence.tokens, row.length, most)[:most]
+        drafts = drafter.propose(row.sequence.tokens, row.length, most)[:most]
         self.cache.grow(row.allocation, row.length + len(drafts), len(self.running))
         return drafts[: row.allocation.room - row.length]
 

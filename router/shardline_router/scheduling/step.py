@@ -1,4 +1,4 @@
-"""A sequence's slot in a group, and a step over such rows as the wire carries it."""
+"""A sequence's row in a group, and a step over such rows as the wire carries it."""
 
 from dataclasses import dataclass, field
 from itertools import chain

@@ -46,9 +46,7 @@ class Loading:
         held_bytes: int = 0,
     ) -> None:
         """`held_bytes` of weights will be freed before `finish`."""
-        torch.set_num_threads(
-            1
-        )  # The kernels have their own threads, and torch's would fight them.
+        torch.set_num_threads(1)  # Its threads would fight the kernels' own.
         host.return_large_frees()
         self._spec, self.rank, self._settings = spec, rank, settings
         self._device, self._progress, self._holdings = device, progress, holdings
@@ -125,9 +123,7 @@ class Loading:
 
     def _size_cache(self, model: Model) -> Runner:
         def warm_up() -> None:
-            runner = Runner(
-                model, layout, device, capacity, eager=True
-            )  # It has just the spare page.
+            runner = Runner(model, layout, device, capacity, eager=True)  # with just a spare page
             for step in warm_up_steps(capacity):
                 runner.launch(step)
 

@@ -52,11 +52,12 @@ def count_slots(
         spare = free // groups - (0 if device.volatile else pages * page_bytes)
         return min(max(0, min(device.swap_bytes, spare // 4)) // page_bytes, _MOST_SLOTS_BY_DEFAULT)
     slots = min(int(settings.swap_space * 2**30) // page_bytes, 2**30)
-    if (needed := slots * layout.page_bytes) <= free:
+    slot_bytes = layout.page_bytes * settings.local_shards  # on this host, if they are alike
+    if slots * slot_bytes <= free:
         return slots
     if shrunk:
-        return free // layout.page_bytes
+        return free // slot_bytes
     raise StartError(
-        f"rank {settings.rank} needs {format_bytes(needed)} of host memory for its part of "
+        f"this host needs {format_bytes(slots * slot_bytes)} for its part of "
         f"--swap-space {settings.swap_space:g}, and has {format_bytes(free)}"
     )

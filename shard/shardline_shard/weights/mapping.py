@@ -65,9 +65,8 @@ class _File:
         self.shapes = lambda: {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
 
     def _open_pickle(self) -> None:
-        self.mapped = zipfile.is_zipfile(
-            self.source.path
-        )  # Before torch 1.6 files could not be mapped.
+        # Before torch 1.6 files could not be mapped.
+        self.mapped = zipfile.is_zipfile(self.source.path)
         tensors = torch.load(self.source.path, "cpu", weights_only=True, mmap=self.mapped)
         if not isinstance(tensors, dict) or not all(map(torch.is_tensor, tensors.values())):
             raise StartError(f"the weight file {self.source.name} is not a dictionary of tensors")
