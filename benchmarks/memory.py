@@ -15,6 +15,7 @@ from tests.rig.checkpoints import SMOLLM
 from tests.rig.processes import Process, Router
 
 CACHE_TOKENS = 1024
+CACHE = "--kv-cache-tokens", CACHE_TOKENS, "--swap-space", 0
 
 
 def peak_bytes(status):
@@ -24,7 +25,7 @@ def peak_bytes(status):
 def main(name=SMOLLM):
     with (
         Router(name) as router,
-        Process("shard", "--router", router.endpoint, "--kv-cache-tokens", CACHE_TOKENS) as shard,
+        Process("shard", "--router", router.endpoint, *CACHE) as shard,
         ThreadPoolExecutor(16) as pool,
     ):
         router.wait_until_ready("default")

@@ -131,14 +131,14 @@ def contexts(model):
 def draw(model, kept, computed):
     figure = Figure(figsize=(7, 3.6), dpi=110, layout="constrained")
     axes, lengths = figure.subplots(), [length for _, length in CONTEXTS]
-    for label, seconds, colour in [
-        ("Computing the contexts", computed, "#bab0ac"),
-        ("Pause after kill -9", kept, "#4c78a8"),
+    for label, seconds, colour, offset in [
+        ("Computing the contexts", computed, "#bab0ac", (0, 9)),
+        ("Pause after kill -9", kept, "#4c78a8", (0, -15)),
     ]:
         axes.loglog(lengths, seconds, "o-", color=colour, label=label)
         for point in zip(lengths, seconds, strict=True):
             axes.annotate(
-                f"{point[1]:.2g} s", point, xytext=(0, 6), textcoords="offset points", ha="center"
+                f"{point[1]:.2g} s", point, xytext=offset, textcoords="offset points", ha="center"
             )
     axes.set_xticks(lengths, [f"{streams} at {length:,}" for streams, length in CONTEXTS])
     axes.set(

@@ -24,11 +24,11 @@ def watch():
     from shardline_shard.layers.attention import Attention
     from shardline_shard.runner.runner import Runner
 
-    paged_attention, launch, layers = Attention.__call__, Runner.launch, []
+    attend, launch, layers = Attention.__call__, Runner.launch, []
 
     def counted(layer, *operands):
         layers.append(layer)
-        return paged_attention(layer, *operands)
+        return attend(layer, *operands)
 
     def logged(runner, step):
         layers.clear()

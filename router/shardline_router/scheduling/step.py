@@ -79,9 +79,13 @@ class Step:
             draft_token_ids=self.drafts,
             new_pages=self.new_pages,
             masks=self.masks,
-            swap_out=chain(*self.copies.swap_out.items()),
-            swap_in=chain(*self.copies.swap_in.items()),
+            swap_out=_flat(self.copies.swap_out),
+            swap_in=_flat(self.copies.swap_in),
         )
+
+
+def _flat(pairs: dict[int, int]) -> list[int] | None:
+    return [*chain(*pairs.items())] if pairs else None
 
 
 def _admission(row: Row) -> wire.Admission:

@@ -38,9 +38,15 @@ class Forward:
         self._inputs = rows.tokens.new_empty(len(fields(Inputs)), capacity.step_tokens)
         self._buckets = device.buckets(capacity)
         self._replays: dict[Bucket, Replay] = {}
+        self._prepared: tuple[HostChunks, Callable[[], Tensor]] | None = None
 
     def prepare(self, step: HostChunks) -> Callable[[], Tensor]:
         """Returns a function that gives each token's last hidden state, and perhaps padding."""
+        if not (self._prepared and self._prepared[0] is step):
+            self._prepared = step, self._prepare(step)
+        return self._prepared[1]
+
+    def _prepare(self, step: HostChunks) -> Callable[[], Tensor]:
         sequences, tokens = len(step.rows), int(step.ends[-1])
         starts = np.full(self._rows.spare + 1, tokens)
         starts[:sequences] = step.ends - step.counts
@@ -61,7 +67,7 @@ class Forward:
         self._replays = dict(reversed(replays.items()))
 
     def forget_recordings(self) -> None:
-        self._replays = {}
+        self._replays, self._prepared = {}, None
 
     def _run(self, bucket: Bucket) -> Tensor:
         chunks = Chunks(**self._chunks.first(bucket.sequences + 1))

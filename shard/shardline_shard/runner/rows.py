@@ -16,7 +16,7 @@ NO_LOGPROBS = -1
 # What an admission says, as a row of an array: a step takes whole columns, with no loop in Python.
 _OPTIONS = np.dtype(
     [
-        ("sent_tokens", np.int32),  # in steps so far; exact until the first draft
+        ("sent_tokens", np.int32),  # in steps so far; exact for as long as it is in its prompt
         ("prompt_tokens", np.int32),
         ("adapter", np.int32),  # its index, or -1
         ("logprobs", np.int32),
@@ -69,20 +69,29 @@ class RowTable:
         self.biases: dict[int, Bias] = {}  # of the rows that have any
         self.admissions = 0  # so far
         self._device = device
+        self._decodes: tuple[object, HostChunks] | None = None  # the last step, if it only decoded
 
     def pad_with(self, spare_page: int) -> None:
         self.pages[:, self.spare].fill_(spare_page)
 
     def update(self, step: wire.Step) -> HostChunks:
-        """Takes in a step's sequences, pages and drafts, in a few launches however many come."""
+        """Takes in a step's sequences, pages and drafts, in a few launches however many come.
+
+        Most steps decode the same rows as the last. They get the same object back, so that whatever
+        was worked out from it can be used again.
+        """
         if step.admissions or step.new_pages:
             places, values = self._device.upload(*self._writes(step))
             self._all.put_(places, values)
-        rows, counts, draws = (np.array(x, np.int32) for x in (step.rows, step.counts, step.draws))
+        shape = step.rows[:], step.counts[:], step.draws[:]
+        if self._decodes and self._decodes[0] == shape and not step.admissions:
+            return self._decodes[1]
+        rows, counts, draws = np.array(shape, np.int32)
         chunks = HostChunks(rows, counts, draws, counts.cumsum(), self.options.take(rows))
         self.options["sent_tokens"][rows] += counts
         if step.draft_token_ids:
             self._write_drafts(chunks, np.array(step.draft_token_ids, np.int32))
+        self._decodes = (shape, chunks) if shape[1] == shape[2] == [1] * len(rows) else None
         return chunks
 
     def _writes(self, step: wire.Step) -> tuple[list[Array], list[Array]]:

@@ -30,6 +30,19 @@ class _Shape(NamedTuple):
     all_logits: bool  # or just this rank's, of which only the winner is exchanged
 
 
+class _Plan(NamedTuple):
+    """All that follows from a step's chunks alone."""
+
+    step: HostChunks
+    chunks: Array  # that each draw is of
+    rows: Array
+    hidden: Tensor
+    adjusted: bool
+    all_logits: bool
+    scored: Array  # which of the draws ask for scores
+    alternatives: Array  # and with how many
+
+
 class Sampled(NamedTuple):
     """A step's draws, on their way to the host."""
 
@@ -40,12 +53,14 @@ class Sampled(NamedTuple):
 
     def add_to(self, result: wire.StepResult) -> None:
         """Only once the step is done. `result.counts` is all zeros."""
-        token_ids = self.token_ids.numpy()[: len(self.chunks)]
-        stands = token_ids != REJECTED
-        result.counts[:] = np.bincount(self.chunks[stands], minlength=len(result.counts)).tolist()
-        result.token_ids.extend(token_ids[stands].tolist())
+        token_ids, counts = self.token_ids.tolist(), result.counts[:]
+        for chunk, token_id in zip(self.chunks.tolist(), token_ids, strict=False):
+            counts[chunk] += token_id != REJECTED
+        del token_ids[len(self.chunks) :]
+        result.counts[:] = counts
+        result.token_ids.extend([each for each in token_ids if each != REJECTED])
         if self.scores:
-            self.scores.add_to(result, stands[self.scored])
+            self.scores.add_to(result, np.array(token_ids)[self.scored] != REJECTED)
 
 
 class Sampler:
@@ -71,6 +86,7 @@ class Sampler:
         self._hidden = torch.zeros(
             most, model.output.width, dtype=model.rank.dtype, device=device.place
         )
+        self._plan: _Plan | None = None
         self._buckets = device.draw_buckets(most)
         self._replays: dict[_Shape, tuple[Replay, Replay]] = {}
 
@@ -78,34 +94,51 @@ class Sampler:
         self, hidden: Tensor, step: HostChunks, masks: Mapping[int, bytes]
     ) -> Sampled | None:
         """Draws the step's tokens, and writes to their rows those that stand."""
+        if not (self._plan and self._plan.step is step):
+            self._plan = self._make_plan(step)
+        if not (plan := self._plan):
+            return None
+        count, scored = len(plan.chunks), plan.scored
+        columns = self._columns.first(count)
+        torch.index_select(hidden, 0, columns["place"], out=plan.hidden)
+
+        adjusted = plan.adjusted or bool(masks)
+        find_logits, pick = self._stages(_Shape(count, adjusted or plan.all_logits))
+        logits = find_logits(count)
+        if len(scored):
+            [indices] = self._device.upload(scored)
+            unadjusted = logits.index_select(0, indices)
+        if adjusted:
+            self._adjustments.apply(logits, plan.rows, columns["position"], masks)
+        ids = pick(count)
+        if not len(scored):
+            return Sampled(plan.chunks, self._device.download(ids), scored, None)
+
+        size = logits.shape[1]
+        scores = Scores("output", plan.rows[scored], plan.alternatives, size, self._device)
+        drawn = ids.index_select(0, indices).clamp_(0, size - 1)
+        self._rank.kernels.score(unadjusted, drawn, scores.logprobs, scores.ids)
+        scores.download(self._device)
+        return Sampled(plan.chunks, self._device.download(ids), scored, scores)
+
+    def _make_plan(self, step: HostChunks) -> _Plan | None:
         chunks, later = ends_of(step.draws)
-        if not (count := len(chunks)):
+        if not len(chunks):
             return None
         rows, options = step.rows[chunks], step.options.take(chunks)
         from_rows = {name: options[name] for name in _ROW_OPTIONS}
         self._columns.write(place=step.ends[chunks] - 1 - later, row=rows, later=later, **from_rows)
-        columns = self._columns.first(count)
-        torch.index_select(hidden, 0, columns["place"], out=self._hidden[:count])
-
-        adjusted = bool(masks or (options["penalized"] | options["biased"]).any())
-        all_logits = adjusted or self._rank.size == 1 or bool(options["needs_all_logits"].any())
-        find_logits, pick = self._stages(_Shape(count, all_logits))
-        logits = find_logits(count)
-        if len(scored := np.flatnonzero(options["logprobs"] != NO_LOGPROBS)):
-            [indices] = self._device.upload(scored)
-            unadjusted = logits.index_select(0, indices)
-        if adjusted:
-            self._adjustments.apply(logits, rows, columns["position"], masks)
-        ids = pick(count)
-        if not len(scored):
-            return Sampled(chunks, self._device.download(ids), scored, None)
-
-        size = logits.shape[1]
-        scores = Scores("output", rows[scored], options["logprobs"][scored], size, self._device)
-        drawn = ids.index_select(0, indices).clamp_(0, size - 1)
-        self._rank.kernels.score(unadjusted, drawn, scores.logprobs, scores.ids)
-        scores.download(self._device)
-        return Sampled(chunks, self._device.download(ids), scored, scores)
+        scored = np.flatnonzero(options["logprobs"] != NO_LOGPROBS)
+        return _Plan(
+            step,
+            chunks,
+            rows,
+            hidden=self._hidden[: len(chunks)],
+            adjusted=bool((options["penalized"] | options["biased"]).any()),
+            all_logits=self._rank.size == 1 or bool(options["needs_all_logits"].any()),
+            scored=scored,
+            alternatives=options["logprobs"][scored],
+        )
 
     def record_ahead(self, on_progress: Callable[[], None]) -> None:
         self._columns.write()

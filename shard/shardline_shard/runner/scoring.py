@@ -48,9 +48,12 @@ class PromptScorer:
 
     def __init__(self, model: Model, device: Device, tokens: Tensor) -> None:
         self._model, self._device, self._tokens = model, device, tokens
+        self._last: HostChunks | None = None
 
     def __call__(self, hidden: Tensor, step: HostChunks) -> Scores | None:
-        options = step.options
+        if step is self._last:
+            return None  # It only decodes.
+        self._last, options = step, step.options
         asked = options["prompt_logprobs"] != NO_LOGPROBS
         if not asked.any():
             return None

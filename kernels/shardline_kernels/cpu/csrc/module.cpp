@@ -83,7 +83,7 @@ void use_instruction_set(const std::string& name) {
     kernels = set;
     return;
   }
-  throw py::value_error("this processor cannot run '" + name + "'; topk_softmax from " +
+  throw py::value_error("this processor cannot run '" + name + "'; choose from " +
                         std::string(py::str(instruction_set_names())));
 }
 
