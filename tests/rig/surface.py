@@ -181,6 +181,7 @@ def _metric_facts():
     """Of a router with one shard, since a series shows its labels only once it has a sample."""
     members = {0: SimpleNamespace(report=wire_pb2.Report())}
     group = SimpleNamespace(name="g0", state=inference_pb2.GROUP_STATE_READY, members=members)
+    group.degraded, group.roster = False, SimpleNamespace(absent=())
     dispatcher = SimpleNamespace(waiting=0, running=0, kv_cache_usage=0)
     metrics = Metrics("m", SimpleNamespace(groups={"g0": group}), dispatcher)
     for family in metrics.registry.collect():

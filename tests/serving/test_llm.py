@@ -134,8 +134,8 @@ def test_stop_reason_names_the_string_or_token(llm):
 
 
 def test_bad_arguments_are_named(llama, tmp_path):
-    with pytest.raises(TypeError, match="'swap_space'"):
-        LLM(llama, swap_space=4)
+    with pytest.raises(TypeError, match="'cpu_offload_gb'"):
+        LLM(llama, cpu_offload_gb=4)
     with pytest.raises(ValueError, match="tensor_parallel_size is 0"):
         LLM(llama, tensor_parallel_size=0)
     with pytest.raises(LaunchError, match=r"has no config\.json"):

@@ -69,8 +69,8 @@ class Hollow(CpuDevice):
     def dtypes(self, stored):
         return None, stored
 
-    def prepare(self, weight_bytes, dtype, width, ranks):
-        self.estimate = weight_bytes
+    def weight_room(self, ranks, held):
+        return 1 << 40
 
     def cache_room(self, warm_up):
         return 1 << 30
@@ -120,7 +120,7 @@ def test_a_published_model_maps_completely_and_evenly(tmp_path, monkeypatch, nam
     for rank in range(ranks):  # Loading itself refuses a missing, extra or misshapen tensor.
         engine = LocalEngine(folder, Hollow, lora=lora, tp=ranks, rank=rank, enforce_eager=True)
         assert held[rank] == pytest.approx(total / ranks, rel=0.1)
-        assert engine.device.estimate == pytest.approx(total / ranks, rel=0.02)
+        assert engine.runner.model.context.weights.bytes == pytest.approx(total / ranks, rel=0.02)
     for tensor, (_, shape, _) in tensors.items():
         if not tensor.endswith(("input_scale", "inv_freq")):
             assert sum(seen[tensor].values()) == math.prod(shape), tensor

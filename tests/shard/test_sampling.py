@@ -56,6 +56,21 @@ def test_sampled_tokens_follow_the_distribution_that_transformers_gives(llama, e
     assert scipy.stats.chisquare(observed[expected > 0], expected[expected > 0]).pvalue > 1e-3
 
 
+def test_three_ranks_draw_the_tokens_that_one_does(llama, engine):
+    """Each request runs alone, so that only those which need all logits gather them."""
+    split = LocalEngine(llama, ranks=3)
+    for options in [
+        {"temperature": 0},
+        {"temperature": 1.5},
+        {"temperature": 1.5, "top_k": 4},
+        {"temperature": 1.5, "top_p": 0.5},
+        {"temperature": 1.5, "min_p": 0.3},
+        {"temperature": 1.5, "repetition_penalty": 2, "logit_bias": {330: 4}},
+    ]:
+        one, three = (e.generate(PROMPT, seed=1, max_tokens=24, **options) for e in (engine, split))
+        assert one.token_ids == three.token_ids, options
+
+
 def test_each_position_draws_fresh_noise(engine):
     whole = engine.generate(PROMPT, temperature=100, seed=3, max_tokens=1655)
     counts = np.bincount(whole.token_ids, minlength=VOCABULARY)
