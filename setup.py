@@ -2,6 +2,7 @@
 
 import os
 import platform
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -25,20 +26,33 @@ UNITS = {
     "portable.cpp": [],
 }
 if platform.machine() == "x86_64":
-    UNITS["avx2.cpp"] = ["-mavx2", "-mfma", "-mf16c"]
-    UNITS["avx512.cpp"] = ["-mavx512f", "-mavx512vl", "-mavx512bw", "-mavx512dq", "-mfma", "-mf16c"]
+    AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+    AVX512 = [*AVX2, "-mavx512f", "-mavx512vl", "-mavx512bw", "-mavx512dq"]
+    UNITS |= {
+        "avx2.cpp": AVX2,
+        "avx_vnni.cpp": [*AVX2, "-mavxvnni"],
+        "avx512.cpp": AVX512,
+        "avx512_vnni.cpp": [*AVX512, "-mavx512vnni"],
+        "avx512_bf16.cpp": [*AVX512, "-mavx512bf16"],
+    }
+# GCC knows these from versions 11 and 10. Without one, its unit is still right, only slower.
+RECENT = {"-mavxvnni", "-mavx512bf16"}
 
 
 class BuildKernels(build_ext):
     """Compiles each unit with its own flags, which setuptools cannot be told to do."""
 
     def build_extension(self, extension: Extension) -> None:
+        def is_known(flag: str) -> bool:
+            probe = [*self.compiler.compiler_so, flag, "-E", "-xc", os.devnull]
+            return flag not in RECENT or not subprocess.run(probe, capture_output=True).returncode
+
         def compile_unit(name: str) -> str:
             [built] = self.compiler.compile(
                 [str(SOURCES / name)],
                 output_dir=self.build_temp,
                 include_dirs=[pybind11.get_include()],
-                extra_postargs=FLAGS + UNITS[name],
+                extra_postargs=[*FLAGS, *filter(is_known, UNITS[name])],
             )
             return built
 

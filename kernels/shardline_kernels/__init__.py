@@ -1,5 +1,6 @@
 """The ops that models are made of: `interface` names them, and each backend has them all."""
 
+from shardline_kernels.integers import IntegerFormat, IntegerMatrix, IntegerRows
 from shardline_kernels.interface import (
     REJECTED,
     Activation,
@@ -13,6 +14,7 @@ from shardline_kernels.interface import (
     Kernels,
     Matrix,
     Penalties,
+    Weight,
 )
 
 __all__ = [
@@ -25,7 +27,11 @@ __all__ = [
     "Format",
     "Groups",
     "Inputs",
+    "IntegerFormat",
+    "IntegerMatrix",
+    "IntegerRows",
     "Kernels",
     "Matrix",
     "Penalties",
+    "Weight",
 ]

@@ -11,6 +11,8 @@ from typing import Any, Literal, Protocol
 import torch
 from torch import Tensor
 
+from shardline_kernels.integers import IntegerFormat, IntegerMatrix, IntegerRows
+
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
 
 REJECTED = -2
@@ -32,6 +34,9 @@ class Format:
         """How many scales an output has."""
         return -(-inputs // self.block) if self.block else 0
 
+    def row_bytes(self, inputs: int) -> int:
+        return inputs * self.dtype.itemsize + 4 * self.blocks(inputs)
+
 
 @dataclass(frozen=True)
 class Matrix:
@@ -43,6 +48,10 @@ class Matrix:
     inputs: int
     count: int = 1
     scales: Tensor | None = None
+    arithmetic: torch.dtype = torch.float32  # what a CPU rounds activations to
+
+
+Weight = Matrix | IntegerMatrix
 
 
 @dataclass(frozen=True)
@@ -158,9 +167,18 @@ class Kernels(Protocol):
         """
 
     def new_matrix(
-        self, count: int, outputs: int, inputs: int, format: Format, device: torch.device
+        self,
+        count: int,
+        outputs: int,
+        inputs: int,
+        format: Format,
+        device: torch.device,
+        arithmetic: torch.dtype = torch.float32,
     ) -> Matrix:
-        """Weights that are zero until filled. They may be filled again."""
+        """Weights that are zero until filled. They may be filled again.
+
+        Only the CPU heeds `arithmetic`: its matmuls round their activations to that.
+        """
 
     def fill(
         self, matrix: Matrix, index: int, first_output: int, rows: Tensor, scales: Tensor | None
@@ -168,7 +186,26 @@ class Kernels(Protocol):
         """Writes some outputs of one weight. `rows` has the matrix's dtype, and `scales` is
         `[len(rows), blocks]`. Both may have any strides, and be on the host."""
 
-    def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None, out: Tensor) -> None:
+    def new_integer_matrix(
+        self,
+        count: int,
+        outputs: int,
+        inputs: int,
+        format: IntegerFormat,
+        device: torch.device,
+        arithmetic: torch.dtype = torch.float32,
+    ) -> IntegerMatrix:
+        """Here `arithmetic` may be int8 too, with a scale for each token and 16 or 32 columns."""
+
+    def fill_integers(
+        self, matrix: IntegerMatrix, index: int, first_output: int, rows: IntegerRows
+    ) -> None:
+        """Like `fill`. All of a weight's outputs have the same sources."""
+
+    def quantize(self, rows: Tensor, bits: int) -> IntegerRows:
+        """See `integers.quantize`. Backends may differ where two scales are nearly as good."""
+
+    def linear(self, x: Tensor, weight: Weight, bias: Tensor | None, out: Tensor) -> None:
         """`out = x @ weight.T + bias`. For logits, `out` is float32 whatever `x` is."""
 
     def topk_softmax(
@@ -185,7 +222,7 @@ class Kernels(Protocol):
         """Sorts slots by their int32 `[slots]` choices, stably. A choice of -1 is in no group."""
 
     def grouped_linear(
-        self, x: Tensor, weights: Matrix, groups: Groups, out: Tensor, accumulate: bool = False
+        self, x: Tensor, weights: Weight, groups: Groups, out: Tensor, accumulate: bool = False
     ) -> None:
         """`out[slot] = x[slot // k] @ weights[its choice].T`, where `k = len(out) // len(x)`.
 
@@ -197,7 +234,7 @@ class Kernels(Protocol):
         """`out[token]` is the sum, in order, of `topk_weights[token, i] * x[token * k + i]`."""
 
     def embed(
-        self, ids: Tensor, table: Matrix, first_id: int, out: Tensor, scale: float = 1
+        self, ids: Tensor, table: Weight, first_id: int, out: Tensor, scale: float = 1
     ) -> None:
         """`out = scale * table[ids - first_id]`, and zero for the int32 ids that another rank
         holds. The table is never FP8."""
@@ -241,7 +278,7 @@ class Kernels(Protocol):
     ) -> Tensor:
         """Keys and values, as `[pages, kv_heads, ...]`. A slot never written may hold anything.
 
-        On a GPU `dtype` may be float8_e4m3fn, which holds values unscaled and clamped to its range.
+        `dtype` may be float8_e4m3fn on a GPU, or float16 on a CPU. Values are clamped to those.
         """
 
     def copy_pages(
@@ -253,12 +290,20 @@ class Kernels(Protocol):
         """
 
     def rotate_and_cache(
-        self, q: Tensor, k: Tensor, v: Tensor, rope: Tensor | None, batch: Batch, cache: Tensor
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        rope: Tensor | None,
+        batch: Batch,
+        cache: Tensor,
+        kv_scales: Tensor | None = None,
     ) -> None:
         """Rotates `q` in place, and writes the rotated `k` and `v` to their pages.
 
         `rope` is `[positions, head_size]`: cosines, then sines. Element i of a head pairs with
-        element i + head_size / 2. `k` may be overwritten.
+        element i + head_size / 2. `k` may be overwritten. An FP8 cache may have `kv_scales`, two
+        float32s by which it divides keys and values.
         """
 
     def paged_attention(
@@ -271,6 +316,7 @@ class Kernels(Protocol):
         *,
         window: int | None = None,
         softcap: float | None = None,
+        kv_scales: Tensor | None = None,
     ) -> None:
         """Causal attention over cached pages. Adjacent query heads share a KV head.
 

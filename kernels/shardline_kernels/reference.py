@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from shardline_kernels.integers import IntegerFormat, IntegerMatrix, IntegerRows, dequantize
+from shardline_kernels.integers import quantize as quantize
 from shardline_kernels.interface import (
     REJECTED,
     Activation,
@@ -18,6 +20,7 @@ from shardline_kernels.interface import (
     Groups,
     Inputs,
     Matrix,
+    Weight,
 )
 from shardline_kernels.logits import add_biases as add_biases
 from shardline_kernels.logits import apply_masks as apply_masks
@@ -60,7 +63,12 @@ def commit(
 
 
 def new_matrix(
-    count: int, outputs: int, inputs: int, format: Format, device: torch.device
+    count: int,
+    outputs: int,
+    inputs: int,
+    format: Format,
+    device: torch.device,
+    arithmetic: torch.dtype = torch.float32,
 ) -> Matrix:
     data = torch.zeros(count, outputs, inputs, dtype=format.dtype, device=device)
     scales = torch.zeros(count, outputs, format.blocks(inputs), device=device)
@@ -76,7 +84,36 @@ def fill(
         matrix.scales[index, outputs] = scales
 
 
-def _widen(matrix: Matrix, index: int, dtype: torch.dtype) -> Tensor:
+def new_integer_matrix(
+    count: int,
+    outputs: int,
+    inputs: int,
+    format: IntegerFormat,
+    device: torch.device,
+    arithmetic: torch.dtype = torch.float32,
+) -> IntegerMatrix:
+    zeros = partial(torch.zeros, count, device=device)
+    codes = zeros(outputs, format.columns(inputs), dtype=torch.uint8)
+    scales = zeros(outputs, format.blocks(inputs), format.planes, dtype=format.scale_dtype)
+    superscales = zeros(outputs, format.superblocks(inputs), format.planes)
+    sources = zeros(format.gathered, dtype=torch.int32)
+    return IntegerMatrix(format, outputs, inputs, count, codes, scales, superscales, sources)
+
+
+def fill_integers(matrix: IntegerMatrix, index: int, first_output: int, rows: IntegerRows) -> None:
+    outputs = slice(first_output, first_output + len(rows.codes))
+    matrix.codes[index, outputs], matrix.scales[index, outputs] = rows.codes, rows.scales
+    if rows.superscales is not None:
+        matrix.superscales[index, outputs] = rows.superscales
+    if rows.sources is not None:
+        matrix.sources[index] = rows.sources
+
+
+def _widen(matrix: Weight, index: int, dtype: torch.dtype) -> Tensor:
+    if isinstance(matrix, IntegerMatrix):
+        parts = matrix.codes, matrix.scales, matrix.superscales, matrix.sources
+        rows = IntegerRows(*(part[index] for part in parts))
+        return dequantize(matrix.format, rows, matrix.inputs).to(dtype)
     weight = matrix.data[index].to(dtype)
     if matrix.scales is None:
         return weight
@@ -84,7 +121,7 @@ def _widen(matrix: Matrix, index: int, dtype: torch.dtype) -> Tensor:
     return (weight * scales[:, : matrix.inputs]).to(dtype)
 
 
-def linear(x: Tensor, weight: Matrix, bias: Tensor | None, out: Tensor) -> None:
+def linear(x: Tensor, weight: Weight, bias: Tensor | None, out: Tensor) -> None:
     out.copy_(functional.linear(x, _widen(weight, 0, x.dtype), bias))
 
 
@@ -102,7 +139,7 @@ def group(choices: Tensor, groups: Groups) -> None:
 
 
 def grouped_linear(
-    x: Tensor, weights: Matrix, groups: Groups, out: Tensor, accumulate: bool = False
+    x: Tensor, weights: Weight, groups: Groups, out: Tensor, accumulate: bool = False
 ) -> None:
     for index, (start, stop) in enumerate(pairwise(groups.bounds.tolist())):
         if start < stop:
@@ -115,10 +152,10 @@ def combine(x: Tensor, topk_weights: Tensor, out: Tensor) -> None:
     out.copy_((x.unflatten(0, topk_weights.shape) * topk_weights[:, :, None]).sum(1))
 
 
-def embed(ids: Tensor, table: Matrix, first_id: int, out: Tensor, scale: float = 1) -> None:
+def embed(ids: Tensor, table: Weight, first_id: int, out: Tensor, scale: float = 1) -> None:
     held = (ids >= first_id) & (ids < first_id + table.outputs)
     out.zero_()
-    out[held] = table.data[0, ids[held] - first_id].to(out.dtype) * scale
+    out[held] = _widen(table, 0, out.dtype)[ids[held] - first_id] * scale
 
 
 def add(residual: Tensor, update: Tensor) -> None:
@@ -173,7 +210,13 @@ def by_token(cache: Tensor) -> Tensor:
 
 
 def rotate_and_cache(
-    q: Tensor, k: Tensor, v: Tensor, rope: Tensor | None, batch: Batch, cache: Tensor
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    rope: Tensor | None,
+    batch: Batch,
+    cache: Tensor,
+    kv_scales: Tensor | None = None,
 ) -> None:
     page_tokens, head_size = cache.shape[3:]
     q, k, v = (x.unflatten(1, (x.shape[1] // head_size, head_size)) for x in (q, k, v))
@@ -183,8 +226,10 @@ def rotate_and_cache(
             low, high = x.chunk(2, dim=-1)
             x.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1))
     pages = batch.page_table[batch.rows, batch.positions // page_tokens]
-    limit = torch.finfo(cache.dtype).max if cache.dtype.itemsize == 1 else torch.inf
-    entries = torch.stack([k, v]).clamp(-limit, limit)
+    limit = torch.finfo(cache.dtype).max if cache.dtype.itemsize < k.itemsize else torch.inf
+    entries = torch.stack([k, v])
+    entries = entries if kv_scales is None else entries / kv_scales.view(2, 1, 1, 1)
+    entries = entries.clamp(-limit, limit)
     by_token(cache)[:, pages, batch.positions % page_tokens] = entries.to(cache.dtype)
 
 
@@ -197,6 +242,7 @@ def paged_attention(
     *,
     window: int | None = None,
     softcap: float | None = None,
+    kv_scales: Tensor | None = None,
 ) -> None:
     _, kv_heads, _, page_tokens, head_size = cache.shape
     if kv_heads == 0:
@@ -208,6 +254,8 @@ def paged_attention(
         first = 0 if window is None else max(position + 1 - window, 0)
         cached = by_token(cache)[:, pages].flatten(1, 2)
         keys, values = cached[:, first : position + 1].to(q.dtype)
+        if kv_scales is not None:
+            keys, values = keys * kv_scales[0], values * kv_scales[1]
         queries = q[token].view(kv_heads, -1, head_size)
         scores = torch.einsum("hgd,thd->hgt", queries, keys) * scale
         if softcap is not None:

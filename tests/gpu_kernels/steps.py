@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from shardline_kernels import Batch, Draws, Format, Groups, gpu
+from shardline_kernels import Batch, Draws, Format, Groups, IntegerFormat, gpu
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class Model:
     experts: int = 0
     k: int = 0
     block: int = 0  # of FP8 weights
+    integers: IntegerFormat | None = None
     rank: int = 0  # of adapters
     fp8_cache: bool = False
 
@@ -103,7 +104,9 @@ def matmuls(model, step):
     def buffer(width, k=1, dtype=model.dtype):
         return empty(k * step.tokens, width, dtype=dtype)
 
-    def matrix(count, outputs, inputs, block=model.block):
+    def matrix(count, outputs, inputs, block=model.block, integers=model.integers):
+        if integers:
+            return gpu.new_integer_matrix(count, outputs, inputs, integers, x.device)
         dtype = torch.float8_e4m3fn if block else model.dtype
         return gpu.new_matrix(count, outputs, inputs, Format(dtype, block), x.device)
 
@@ -120,12 +123,12 @@ def matmuls(model, step):
         gpu.grouped_linear(x, matrix(model.experts, 2 * mlp, hidden), groups, buffer(2 * mlp, k))
         gpu.grouped_linear(buffer(mlp, k), matrix(model.experts, hidden, mlp), groups, results)
         gpu.combine(results, topk_weights, x)
-    elif model.block:
+    elif model.block or model.integers:
         gpu.linear(buffer(mlp), matrix(1, hidden, mlp), x[0], x)
     if model.rank:
         groups, low = grouped(step.column(step.tokens), 3), buffer(model.rank)
-        gpu.grouped_linear(x, matrix(3, model.rank, hidden, 0), groups, low)
-        gpu.grouped_linear(low, matrix(3, hidden, model.rank, 0), groups, x, accumulate=True)
+        gpu.grouped_linear(x, matrix(3, model.rank, hidden, 0, None), groups, low)
+        gpu.grouped_linear(low, matrix(3, hidden, model.rank, 0, None), groups, x, accumulate=True)
 
 
 def sampling(model, step):

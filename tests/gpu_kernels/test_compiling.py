@@ -15,6 +15,7 @@ from tests.rig.compiling import (
     variant,
     without_interpreter,
 )
+from tests.rig.integers import FORMATS
 
 pytestmark = pytest.mark.triton
 
@@ -121,3 +122,18 @@ def test_matmuls_of_every_kind_compile_without_spills(capability, models):
 )
 def test_attention_over_an_fp8_cache_compiles_without_spills(capability, model):
     assert_all_fit(capability, steps.attention, [replace(model, fp8_cache=True)])
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("capability", [80, 90])
+def test_integer_matmuls_compile_to_tensor_cores_without_spills(capability):
+    names = "4", "4, offsets", "4, superblocks", "6", "8", "nvfp4"
+    models = [Model(integers=FORMATS[name]) for name in names]
+    models += [replace(QWEN, rank=0, integers=FORMATS["4"])]
+    models += [Model(integers=replace(FORMATS["4, offsets"], gathered=14336))]
+    kernels = assert_all_fit(capability, steps.matmuls, models)
+    matmuls = [kernel for kernel in kernels if kernel.name == "_integer_matmul"]
+    assert len(matmuls) >= 2 * len(models)
+    for kernel in matmuls:
+        assert ("wgmma.mma_async" if capability == 90 else "mma.sync") in kernel.ptx, kernel
+        assert "cp.async" in kernel.ptx, kernel

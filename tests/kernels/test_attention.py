@@ -13,12 +13,24 @@ SEQUENCES, PAGES_EACH = 4, 40
 class Layer:
     """Attention over a cache of shuffled pages whose unwritten slots hold `stale`."""
 
-    def __init__(self, kernels, heads, kv_heads, head_size, rope, stale=torch.nan, **options):
+    def __init__(
+        self,
+        kernels,
+        heads,
+        kv_heads,
+        head_size,
+        rope,
+        stale=torch.nan,
+        dtype=torch.float32,
+        **options,
+    ):
         self.kernels, self.rope, self.scale = kernels, rope, head_size**-0.5
         self.options = options
         self.widths = [heads * head_size, kv_heads * head_size, kv_heads * head_size]
         self.table = torch.randperm(SEQUENCES * PAGES_EACH).int().view(SEQUENCES, -1)
-        self.cache = kernels.new_cache(self.table.numel(), 16, kv_heads, head_size).fill_(stale)
+        self.cache = kernels.new_cache(self.table.numel(), 16, kv_heads, head_size, dtype).fill_(
+            stale
+        )
 
     def step(self, qkv, rows, positions):
         batch = batch_of(positions, rows, self.table)
@@ -157,3 +169,16 @@ def test_a_later_token_that_overflows_does_not_touch_earlier_ones():
     clean = Layer(cpu, 1, 1, 16, None).step(qkv, [0] * 20, range(20))
     qkv[-1] = torch.inf
     assert_same_bits(Layer(cpu, 1, 1, 16, None).step(qkv, [0] * 20, range(20))[:-1], clean[:-1])
+
+
+@pytest.mark.parametrize("shape", [(9, 3, 64), (7, 1, 22), (1, 1, 1)])
+def test_a_float16_cache_gives_the_bits_of_a_float32_one_of_rounded_values(shape):
+    narrow, wide = (Layer(cpu, *shape, None, dtype=each) for each in (torch.float16, torch.float32))
+    for positions in range(270), [270]:
+        qkv = torch.randn(len(positions), sum(wide.widths))
+        keys_and_values = qkv[:, wide.widths[0] :]
+        keys_and_values *= 10.0 ** torch.randint(-8, 1, keys_and_values.shape)
+        qkv[-1, -1] = 1e6
+        out = narrow.step(qkv, [1] * len(positions), positions)
+        keys_and_values.copy_(keys_and_values.clamp(max=65504).half())
+        assert_same_bits(out, wide.step(qkv, [1] * len(positions), positions))

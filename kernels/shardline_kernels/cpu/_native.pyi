@@ -9,9 +9,9 @@ _Table: TypeAlias = tuple[int, int, int, int]
 _Chunks: TypeAlias = tuple[int, int, int, int]
 _Inputs: TypeAlias = tuple[int, int, int, int]
 _Strided: TypeAlias = tuple[int, int, int]
-_Matrix: TypeAlias = tuple[int, int, int, int, int, int]
+_Matrix: TypeAlias = tuple[int, ...]  # or an IntegerMatrix
 _Groups: TypeAlias = tuple[int, int, int, int]
-_Cache: TypeAlias = tuple[int, int, int, int, int, int]
+_Cache: TypeAlias = tuple[int, ...]
 _Batch: TypeAlias = tuple[int, int, int, int, int, int]
 _Draws: TypeAlias = tuple[int, int, int, int, int, int]
 
@@ -23,6 +23,9 @@ def use_instruction_set(name: str) -> None:
     """Call it before making any matrix: each instruction set has its own layout."""
 
 def panel_width() -> int: ...
+def multiplies_pairs() -> bool:
+    """Whether the instruction set has bfloat16 dot products."""
+
 def set_threads(n: int) -> None:
     """How many threads share each op, the caller included."""
 
@@ -38,6 +41,8 @@ def fill(
     scales: _Strided,
     /,
 ) -> None: ...
+def fill_integers(matrix: _Matrix, index: int, first_output: int, codes: _Table, /) -> None: ...
+def quantize(rows: _Rows, bits: int, codes: _Array, scales: _Array, /) -> None: ...
 def expand_chunks(
     chunks: _Chunks, tokens: _Table, lengths: _Array, inputs: _Inputs, count: _Count, /
 ) -> None: ...

@@ -14,11 +14,11 @@ _CHUNK = 64 << 20
 _CACHE_LINE = 64
 
 
-def lazy(shape: tuple[int, ...]) -> Tensor:
-    """A float32 tensor that costs nothing until it is used."""
+def lazy(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """A tensor that costs nothing until it is used."""
     if 0 in shape:
-        return torch.empty(shape, dtype=torch.float32)
-    return torch.frombuffer(_map(4 * math.prod(shape)), dtype=torch.float32).view(shape)
+        return torch.empty(shape, dtype=dtype)
+    return torch.frombuffer(_map(dtype.itemsize * math.prod(shape)), dtype=dtype).view(shape)
 
 
 class HugePages:

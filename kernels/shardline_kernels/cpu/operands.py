@@ -5,18 +5,18 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from shardline_kernels.cpu import _native
-from shardline_kernels.interface import Batch, Chunks, Draws, Format, Groups, Inputs, Matrix
+from shardline_kernels.interface import Batch, Chunks, Draws, Groups, Inputs
 
 PAGE_TOKENS = 16
-WEIGHT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float8_e4m3fn)
+DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.int8)
+CACHE_DTYPES = (torch.float32, torch.float16)
 
 
 def array(name: str, x: Tensor | None, *shape: int, dtype: torch.dtype = torch.float32) -> int:
     if x is None:
         return 0
     if not (x.dtype is dtype and x.is_cpu and x.shape == shape and x.is_contiguous()):
-        _refuse(name, x, f"dense {dtype} {list(shape)}")
+        refuse(name, x, f"dense {dtype} {list(shape)}")
     return x.data_ptr()
 
 
@@ -27,13 +27,13 @@ def rows(
         return 0, 0, 0, 0
     data, stride, step = strided(name, x, count, width, dtype)
     if step != 1 and width > 1 and count > 0:
-        _refuse(name, x, "dense along its width")
+        refuse(name, x, "dense along its width")
     return data, count, width, stride
 
 
 def shape(name: str, x: Tensor) -> tuple[int, int]:
     if x.ndim != 2:
-        _refuse(name, x, "two-dimensional")
+        refuse(name, x, "two-dimensional")
     count, width = x.shape
     return count, width
 
@@ -44,41 +44,9 @@ def strided(
     if x is None:
         return 0, 0, 0
     if not (x.dtype is dtype and x.is_cpu and x.shape == (count, width)):
-        _refuse(name, x, f"{dtype} [{count}, {width}]")
+        refuse(name, x, f"{dtype} [{count}, {width}]")
     stride, step = x.stride()
     return x.data_ptr(), stride, step
-
-
-def panels_shape(count: int, outputs: int, depth: int) -> tuple[int, int, int, int]:
-    """`depth` is the number of inputs or, for scales, of blocks."""
-    width = _native.panel_width()
-    return count, -(-outputs // width), depth, width
-
-
-def check_format(format: Format) -> None:
-    dtype, block = format.dtype, format.block
-    if dtype not in WEIGHT_DTYPES:
-        raise ValueError(f"a weight cannot be {dtype}; choose from {list(WEIGHT_DTYPES)}")
-    if block < 0 or (block > 0) != (dtype is torch.float8_e4m3fn):
-        raise ValueError(f"block must be positive for FP8 and else 0; it is {block} for {dtype}")
-
-
-def matrix(weight: Matrix) -> tuple[int, int, int, int, int, int]:
-    data, count, outputs, inputs = weight.data, weight.count, weight.outputs, weight.inputs
-    check_format(weight.format)
-    depth, block = weight.format.blocks(inputs), weight.format.block
-    fits = data.shape == panels_shape(count, outputs, inputs) and data.dtype is weight.format.dtype
-    complete = weight.scales is not None or not block
-    if not (fits and complete and data.is_cpu and data.is_contiguous()):
-        _refuse("weight", data, f"made by new_matrix for {_native.instruction_set()}")
-    scales = array("scales", weight.scales, *panels_shape(count, outputs, depth))
-    return data.data_ptr(), WEIGHT_DTYPES.index(data.dtype), outputs, inputs, scales, block
-
-
-def one_weight(weight: Matrix) -> tuple[int, int, int, int, int, int]:
-    if weight.count != 1:
-        raise ValueError(f"weight must be a matrix of one weight, not of {weight.count}")
-    return matrix(weight)
 
 
 def groups(sorted_slots: Groups, slots: int, count: int) -> tuple[int, int, int, int]:
@@ -90,13 +58,14 @@ def cache_shape(pages: int, kv_heads: int, head_size: int) -> tuple[int, ...]:
     return pages, kv_heads, 2, head_size, PAGE_TOKENS
 
 
-def cache(x: Tensor) -> tuple[int, int, int, int, int, int]:
+def cache(x: Tensor) -> tuple[int, int, int, int, int, int, int]:
     """Pages and heads may have any strides."""
-    if x.ndim != 5 or x.shape[3] == 0:
-        _refuse("cache", x, "made by new_cache")
+    if x.ndim != 5 or x.shape[3] == 0 or x.dtype not in CACHE_DTYPES:
+        refuse("cache", x, "made by new_cache")
     pages, kv_heads, _, head_size, _ = x.shape
     shape = cache_shape(min(pages, 1), min(kv_heads, 1), head_size)
-    return array("cache", x[:1, :1], *shape), pages, kv_heads, head_size, x.stride(0), x.stride(1)
+    data = array("cache", x[:1, :1], *shape, dtype=x.dtype)
+    return data, DTYPES.index(x.dtype), pages, kv_heads, head_size, x.stride(0), x.stride(1)
 
 
 def chunks(step: Chunks) -> tuple[int, int, int, int]:
@@ -143,7 +112,11 @@ def draws(how: Draws, count: int) -> tuple[int, int, int, int, int, int]:
     )
 
 
-def _refuse(name: str, x: Tensor, wanted: str) -> NoReturn:
+def divides(part: int, whole: int) -> bool:
+    return whole % part == 0 if part else whole == 0
+
+
+def refuse(name: str, x: Tensor, wanted: str) -> NoReturn:
     raise ValueError(
         f"{name} must be {wanted}, on the CPU; "
         f"it is {x.dtype} {list(x.shape)} with strides {list(x.stride())}, on {x.device}"

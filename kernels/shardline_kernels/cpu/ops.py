@@ -1,4 +1,4 @@
-"""The ops of `Kernels`, which documents them. All but weights and ids are float32."""
+"""The ops of `Kernels`, which documents them. Activations are float32. matrices.py has the rest."""
 
 import math
 from typing import TypeVar
@@ -7,23 +7,20 @@ import torch
 from torch import Tensor
 
 from shardline_kernels.cpu import _native, memory, operands
-from shardline_kernels.cpu.operands import PAGE_TOKENS, array, rows, shape, strided
+from shardline_kernels.cpu.operands import PAGE_TOKENS, array, divides, rows, shape
 from shardline_kernels.interface import (
     Activation,
     Batch,
     Chunks,
     Draws,
-    Format,
     Groups,
     Inputs,
-    Matrix,
 )
 
 _Number = TypeVar("_Number", int, float)
 
 _ACTIVATIONS: tuple[Activation, ...] = ("silu", "gelu", "gelu_tanh", "relu")
 _NO_WINDOW = 2**31  # past every position
-_weights = memory.HugePages()
 
 
 def expand_chunks(chunks: Chunks, tokens: Tensor, lengths: Tensor, out: Inputs) -> None:
@@ -42,49 +39,6 @@ def commit(
         (count,),
         _positive("vocabulary", vocabulary),
         *operands.token_table(tokens, lengths),
-    )
-
-
-def new_matrix(
-    count: int, outputs: int, inputs: int, format: Format, device: torch.device
-) -> Matrix:
-    operands.check_format(format)
-    data = _weights.allocate(operands.panels_shape(count, outputs, inputs), format.dtype)
-    blocks = format.blocks(inputs)
-    scales = _weights.allocate(operands.panels_shape(count, outputs, blocks), torch.float32)
-    return Matrix(format, data, outputs, inputs, count, scales if format.block else None)
-
-
-def fill(
-    matrix: Matrix, index: int, first_output: int, rows: Tensor, scales: Tensor | None
-) -> None:
-    outputs, _ = shape("rows", rows)
-    if not (0 <= index < matrix.count and 0 <= first_output <= matrix.outputs - outputs):
-        raise IndexError(
-            f"outputs {first_output} to {first_output + outputs} of weight {index} are outside "
-            f"the matrix, which holds {matrix.count} of {matrix.outputs} outputs"
-        )
-    if (scales is None) != (matrix.scales is None):
-        raise ValueError("scales must be given for FP8, and only for FP8")
-    blocks = matrix.format.blocks(matrix.inputs)
-    scales = None if scales is None else scales.float()
-    _native.fill(
-        operands.matrix(matrix),
-        index,
-        first_output,
-        outputs,
-        strided("rows", rows, outputs, matrix.inputs, matrix.data.dtype),
-        strided("scales", scales, outputs, blocks),
-    )
-
-
-def linear(x: Tensor, weight: Matrix, bias: Tensor | None, out: Tensor) -> None:
-    tokens, _ = shape("x", x)
-    _native.linear(
-        rows("x", x, tokens, weight.inputs),
-        operands.one_weight(weight),
-        array("bias", bias, weight.outputs),
-        rows("out", out, tokens, weight.outputs),
     )
 
 
@@ -107,40 +61,12 @@ def group(choices: Tensor, groups: Groups) -> None:
     )
 
 
-def grouped_linear(
-    x: Tensor, weights: Matrix, groups: Groups, out: Tensor, accumulate: bool = False
-) -> None:
-    (tokens, _), (slots, _) = shape("x", x), shape("out", out)
-    if not _divides(tokens, slots):
-        raise ValueError(f"out has {slots} slots, which {tokens} tokens cannot share evenly")
-    _native.grouped_linear(
-        rows("x", x, tokens, weights.inputs),
-        operands.matrix(weights),
-        operands.groups(groups, slots, weights.count),
-        rows("out", out, slots, weights.outputs),
-        accumulate,
-    )
-
-
 def combine(x: Tensor, topk_weights: Tensor, out: Tensor) -> None:
     (tokens, k), (_, width) = shape("topk_weights", topk_weights), shape("x", x)
     _native.combine(
         rows("x", x, tokens * k, width),
         rows("topk_weights", topk_weights, tokens, k),
         rows("out", out, tokens, width),
-    )
-
-
-def embed(ids: Tensor, table: Matrix, first_id: int, out: Tensor, scale: float = 1) -> None:
-    if table.format.block:
-        raise ValueError("a table of embeddings cannot be FP8")
-    tokens, _ = shape("out", out)
-    _native.embed(
-        array("ids", ids, tokens, dtype=torch.int32),
-        operands.one_weight(table),
-        first_id,
-        rows("out", out, tokens, table.inputs),
-        scale,
     )
 
 
@@ -155,7 +81,7 @@ def soft_cap(x: Tensor, cap: float) -> None:
 
 def norm_heads(x: Tensor, weight: Tensor, eps: float) -> None:
     (tokens, width), head_size = shape("x", x), weight.numel()
-    if not _divides(head_size, width):
+    if not divides(head_size, width):
         raise ValueError(f"x is {width} wide, which is not a number of heads of size {head_size}")
     _native.norm_heads(
         rows("x", x, tokens, width), array("weight", weight, head_size), head_size, eps
@@ -209,17 +135,23 @@ def new_cache(
     dtype: torch.dtype = torch.float32,
     device: torch.device | None = None,
 ) -> Tensor:
-    if dtype != torch.float32:
-        raise ValueError(f"the cache is float32 on the CPU, not {dtype}")
+    if dtype not in operands.CACHE_DTYPES:
+        raise ValueError(f"the cache is float32 or float16 on the CPU, not {dtype}")
     if page_tokens != PAGE_TOKENS:
         raise ValueError(f"a page holds {PAGE_TOKENS} tokens on the CPU, not {page_tokens}")
-    return memory.lazy(operands.cache_shape(pages, kv_heads, head_size))
+    return memory.lazy(operands.cache_shape(pages, kv_heads, head_size), dtype)
 
 
 def rotate_and_cache(
-    q: Tensor, k: Tensor, v: Tensor, rope: Tensor | None, batch: Batch, cache: Tensor
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    rope: Tensor | None,
+    batch: Batch,
+    cache: Tensor,
+    kv_scales: Tensor | None = None,
 ) -> None:
-    _, _, kv_heads, head_size, _, _ = pages = operands.cache(cache)
+    pages, (kv_heads, head_size) = _unscaled(cache, kv_scales), cache.shape[1:4:2]
     tokens, width = _query_shape(q, kv_heads, head_size)
     if rope is not None and head_size % 2:
         raise ValueError(f"rope needs an even head size, not {head_size}")
@@ -242,8 +174,9 @@ def paged_attention(
     *,
     window: int | None = None,
     softcap: float | None = None,
+    kv_scales: Tensor | None = None,
 ) -> None:
-    _, _, kv_heads, head_size, _, _ = pages = operands.cache(cache)
+    pages, (kv_heads, head_size) = _unscaled(cache, kv_scales), cache.shape[1:4:2]
     tokens, width = _query_shape(q, kv_heads, head_size)
     _native.paged_attention(
         rows("q", q, tokens, width),
@@ -267,17 +200,19 @@ def sample(logits: Tensor, first_id: int, draws: Draws, scores: Tensor, ids: Ten
     )
 
 
+def _unscaled(cache: Tensor, kv_scales: Tensor | None) -> tuple[int, ...]:
+    if kv_scales is not None:
+        raise ValueError("only an FP8 cache has scales, and the CPU has none")
+    return operands.cache(cache)
+
+
 def _query_shape(q: Tensor, kv_heads: int, head_size: int) -> tuple[int, int]:
     tokens, width = shape("q", q)
-    if not _divides(kv_heads * head_size, width):
+    if not divides(kv_heads * head_size, width):
         raise ValueError(
             f"q is {width} wide, which {kv_heads} KV heads of size {head_size} cannot share evenly"
         )
     return tokens, width
-
-
-def _divides(part: int, whole: int) -> bool:
-    return whole % part == 0 if part else whole == 0
 
 
 def _positive(name: str, value: _Number) -> _Number:

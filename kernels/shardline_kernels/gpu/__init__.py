@@ -9,6 +9,7 @@ from shardline_kernels.gpu.activations import activate, soft_cap
 from shardline_kernels.gpu.adjustments import add_biases, apply_masks, penalize
 from shardline_kernels.gpu.attention import paged_attention
 from shardline_kernels.gpu.cache import new_cache, rotate_and_cache
+from shardline_kernels.gpu.integers import fill_integers, new_integer_matrix
 from shardline_kernels.gpu.logprobs import score
 from shardline_kernels.gpu.matrices import embed, fill, grouped_linear, linear, new_matrix
 from shardline_kernels.gpu.norms import add, layer_norm, norm_heads, rms_norm
@@ -16,6 +17,7 @@ from shardline_kernels.gpu.pages import copy_pages
 from shardline_kernels.gpu.routing import combine, group, topk_softmax
 from shardline_kernels.gpu.rows import commit, expand_chunks
 from shardline_kernels.gpu.sampling import sample
+from shardline_kernels.integers import quantize
 
 __all__ = [
     "activate",
@@ -28,15 +30,18 @@ __all__ = [
     "embed",
     "expand_chunks",
     "fill",
+    "fill_integers",
     "group",
     "grouped_linear",
     "layer_norm",
     "linear",
     "new_cache",
+    "new_integer_matrix",
     "new_matrix",
     "norm_heads",
     "paged_attention",
     "penalize",
+    "quantize",
     "rms_norm",
     "rotate_and_cache",
     "sample",

@@ -24,6 +24,7 @@ def paged_attention(
     *,
     window: int | None = None,
     softcap: float | None = None,
+    kv_scales: Tensor | None = None,
 ) -> None:
     """A query sees the last `window` keys, its own included, as `softcap * tanh(s / softcap)`."""
     if not q.numel():
@@ -43,6 +44,7 @@ def paged_attention(
             q,
             q.stride(0),
             operand(cache),
+            kv_scales,
             batch.positions,
             batch.page_table,
             batch.page_table.stride(0),
@@ -87,6 +89,7 @@ def _paged_attention(
     q: tl.tensor,
     q_stride: tl.tensor,
     cache: tl.tensor,
+    kv_scales: tl.tensor,
     positions: tl.tensor,
     page_table: tl.tensor,
     table_stride: tl.tensor,
@@ -121,6 +124,8 @@ def _paged_attention(
 
     head_cache = cache + kv_head * 2 * PAGE_TOKENS * HEAD_SIZE
     pages = page_table + row.to(tl.int64) * table_stride
+    if kv_scales is not None:
+        scale *= tl.load(kv_scales)
     sums = empty_sums(QUERIES, DIMS)
     # Masks cost a decode less than starting a second loop would.
     if window is None and QUERIES > 16:
@@ -137,6 +142,8 @@ def _paged_attention(
     )  # fmt: skip
 
     mean = weighted / tl.where(total == 0, 1.0, total)[:, None]  # a query may see none of a split
+    if kv_scales is not None:
+        mean *= tl.load(kv_scales + 1)
     inside = (indices < count)[:, None] & (dims < HEAD_SIZE)
     if splits == 1:
         tl.store(out + tokens[:, None] * out_stride + columns, mean, inside)

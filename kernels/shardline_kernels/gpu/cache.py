@@ -24,7 +24,13 @@ def new_cache(
 
 
 def rotate_and_cache(
-    q: Tensor, k: Tensor, v: Tensor, rope: Tensor | None, batch: Batch, cache: Tensor
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    rope: Tensor | None,
+    batch: Batch,
+    cache: Tensor,
+    kv_scales: Tensor | None = None,
 ) -> None:
     if not k.numel():
         return
@@ -46,6 +52,7 @@ def rotate_and_cache(
         batch.page_table,
         batch.page_table.stride(0),
         operand(cache),
+        kv_scales,
         HEADS=rotated_heads,
         KV_HEADS=kv_heads,
         HEAD_SIZE=head_size,
@@ -69,6 +76,7 @@ def _rotate_and_cache(
     page_table: tl.tensor,
     table_stride: tl.tensor,
     cache: tl.tensor,
+    kv_scales: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
@@ -93,14 +101,18 @@ def _rotate_and_cache(
         inside = (heads < KV_HEADS) & (dims < HEAD_SIZE)
         values = tl.load(v + token * v_stride + heads * HEAD_SIZE + dims, inside)
         if rope is None:
-            _store(cached + dims, tl.load(keys + dims, inside), inside)
+            _store(cached + dims, tl.load(keys + dims, inside), inside, kv_scales)
         else:
-            _rotate(keys, cached, heads < KV_HEADS, rope + position * HEAD_SIZE, HEAD_SIZE, PAIRS)
-        _store(cached + PAGE_TOKENS * HEAD_SIZE + dims, values, inside)
+            angles = rope + position * HEAD_SIZE
+            _rotate(keys, cached, heads < KV_HEADS, angles, kv_scales, HEAD_SIZE, PAIRS)
+        value_scale = None if kv_scales is None else kv_scales + 1
+        _store(cached + PAGE_TOKENS * HEAD_SIZE + dims, values, inside, value_scale)
     elif rope is not None:
         heads = (tile - kv_tiles) * TILE_HEADS + tl.arange(0, TILE_HEADS)[:, None]
         queries = q + token * q_stride + heads * HEAD_SIZE
-        _rotate(queries, queries, heads < HEADS, rope + position * HEAD_SIZE, HEAD_SIZE, PAIRS)
+        _rotate(
+            queries, queries, heads < HEADS, rope + position * HEAD_SIZE, None, HEAD_SIZE, PAIRS
+        )
 
 
 @triton.jit
@@ -109,6 +121,7 @@ def _rotate(
     target: tl.tensor,
     present: tl.tensor,
     angles: tl.tensor,
+    scale: tl.tensor,
     HEAD_SIZE: tl.constexpr,
     PAIRS: tl.constexpr,
 ) -> None:
@@ -120,10 +133,12 @@ def _rotate(
     sin = tl.load(angles + half + pairs, pairs < half)
     low = tl.load(source + pairs, inside).to(tl.float32)
     high = tl.load(source + half + pairs, inside).to(tl.float32)
-    _store(target + pairs, low * cos - high * sin, inside)
-    _store(target + half + pairs, high * cos + low * sin, inside)
+    _store(target + pairs, low * cos - high * sin, inside, scale)
+    _store(target + half + pairs, high * cos + low * sin, inside, scale)
 
 
 @triton.jit
-def _store(target: tl.tensor, x: tl.tensor, inside: tl.tensor) -> None:
+def _store(target: tl.tensor, x: tl.tensor, inside: tl.tensor, scale: tl.tensor) -> None:
+    if scale is not None:
+        x = x.to(tl.float32) / tl.load(scale)
     tl.store(target, narrow(x, target.dtype.element_ty), inside)

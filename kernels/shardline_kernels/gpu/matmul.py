@@ -64,17 +64,24 @@ def matmul(
         num_warps=plan.tile.warps,
         maxnreg=255,  # or ptxas may spill a few, to fit one more program on a multiprocessor
     )
-    if plan.splits > 1:
+    sum_splits(parts, groups, bias, out, accumulate)
+
+
+def sum_splits(
+    parts: Tensor, groups: Groups | None, bias: Tensor | None, out: Tensor, accumulate: bool
+) -> None:
+    splits, slots, outputs = parts.shape
+    if splits:
         _sum_splits[slots, triton.cdiv(outputs, _SUMMED)](
             parts,
-            plan.splits,
-            order,
-            bounds,
+            splits,
+            groups and groups.order,
+            groups and groups.bounds,
             bias,
             out,
             out.stride(0),
             ACCUMULATE=accumulate,
-            GROUPS=weights.count,
+            GROUPS=len(groups.bounds) - 1 if groups else 1,
             OUTPUTS=outputs,
             TILE_OUTPUTS=_SUMMED,
         )
@@ -109,19 +116,13 @@ def _matmul(
     STAGES: tl.constexpr,
 ) -> None:
     """A slot's place is its index in `order`. Sums are `[outputs, slots]`."""
-    band_programs: tl.constexpr = _BAND * ((OUTPUTS + TILE_OUTPUTS - 1) // TILE_OUTPUTS)
-    band, within = tl.program_id(0) // band_programs * _BAND, tl.program_id(0) % band_programs
-    band_tiles = tl.minimum(slot_tiles - band, _BAND)
-    tile = band + within % band_tiles
-    if order is None:
-        index, first, end = tl.zeros_like(tile), tile * TILE_SLOTS, count
-    else:
-        index, first, end = _locate(tile, bounds, GROUPS, TILE_GROUPS, TILE_SLOTS)
+    index, first, end, outputs = locate_tile(
+        bounds, count, slot_tiles, GROUPS, OUTPUTS, TILE_GROUPS, TILE_OUTPUTS, TILE_SLOTS
+    )
     if first >= end:
         return
 
     places = first + tl.arange(0, TILE_SLOTS)[None, :]
-    outputs = within // band_tiles * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)[:, None]
     has_slot, has_output = places < end, outputs < OUTPUTS
     slots = places if order is None else tl.load(order + places, has_slot, other=0)
     tokens = (slots // K).to(tl.int64)
@@ -156,10 +157,53 @@ def _matmul(
             sums = tl.dot(left, right, sums, input_precision="ieee", max_num_imprecise_acc=DEPTH)
     if SCALING == "row":
         sums = _scaled(sums, scales, x_scales, 0, has_output, has_slot, OUTPUTS)
+    store_sums(
+        sums, parts, count, places, slots, outputs, has_output & has_slot, bias, out, out_stride,
+        ACCUMULATE, OUTPUTS,
+    )  # fmt: skip
 
-    inside = has_output & has_slot
-    if splits > 1:
-        tl.store(parts + (split * count + places) * OUTPUTS + outputs, sums, inside)
+
+@triton.jit
+def locate_tile(
+    bounds: tl.tensor,
+    count: tl.tensor,
+    slot_tiles: tl.tensor,
+    GROUPS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    TILE_GROUPS: tl.constexpr,
+    TILE_OUTPUTS: tl.constexpr,
+    TILE_SLOTS: tl.constexpr,
+) -> tl.tuple:
+    """This program's weight, its first place, its group's end, and a column of its outputs."""
+    band_programs: tl.constexpr = _BAND * ((OUTPUTS + TILE_OUTPUTS - 1) // TILE_OUTPUTS)
+    band, within = tl.program_id(0) // band_programs * _BAND, tl.program_id(0) % band_programs
+    band_tiles = tl.minimum(slot_tiles - band, _BAND)
+    tile = band + within % band_tiles
+    if bounds is None:
+        index, first, end = tl.zeros_like(tile), tile * TILE_SLOTS, count
+    else:
+        index, first, end = _locate(tile, bounds, GROUPS, TILE_GROUPS, TILE_SLOTS)
+    outputs = within // band_tiles * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)[:, None]
+    return index, first, end, outputs
+
+
+@triton.jit
+def store_sums(
+    sums: tl.tensor,
+    parts: tl.tensor,
+    count: tl.tensor,
+    places: tl.tensor,
+    slots: tl.tensor,
+    outputs: tl.tensor,
+    inside: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    out_stride: tl.tensor,
+    ACCUMULATE: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+) -> None:
+    if tl.num_programs(1) > 1:
+        tl.store(parts + (tl.program_id(1) * count + places) * OUTPUTS + outputs, sums, inside)
     else:
         _finish(sums, bias, out + slots.to(tl.int64) * out_stride, outputs, inside, ACCUMULATE)
 

@@ -11,7 +11,8 @@ import triton
 from torch import Tensor
 
 from shardline_kernels.gpu import fp8
-from shardline_kernels.interface import Matrix
+from shardline_kernels.integers import IntegerMatrix
+from shardline_kernels.interface import Matrix, Weight
 
 # Where FP8 scales apply: to the finished sum, to each step's matmul, or to each weight.
 Scaling = Literal["none", "row", "step", "weight"]
@@ -33,6 +34,9 @@ class Tile(NamedTuple):
 _SMALL = Tile(64, 32, 256, 4, 4)
 _LARGE = Tile(128, 128, 128, 8, 3)
 _LARGE_BY_STEP = Tile(128, 64, 128, 8, 4)  # a step's matmul and scales take registers too
+# With integer weights, `depth_bytes` are of their dequantized values.
+_SMALL_INTEGER = Tile(64, 16, 256, 4, 4)
+_LARGE_INTEGER = Tile(128, 128, 128, 8, 3)
 
 
 class Plan(NamedTuple):
@@ -64,6 +68,19 @@ def plan_matmul(x: Tensor, weights: Matrix, slots: int) -> Plan:
     return Plan(tile, depth, scaling, quantized, slot_tiles, programs, max(splits, 1))
 
 
+def plan_integer_matmul(x: Tensor, weights: IntegerMatrix, slots: int) -> Plan:
+    """Few slots are bound by reading, and more programs keep more loads in flight."""
+    columns = weights.format.columns(weights.inputs)
+    busy = slots >= 64 * weights.count and _programs(_LARGE_INTEGER, weights, slots) >= _PROCESSORS
+    tile = _LARGE_INTEGER if busy else _SMALL_INTEGER
+    tile = tile._replace(outputs=min(tile.outputs, _padded(weights.outputs, 16)))
+    depth = min(tile.depth_bytes // x.itemsize, _padded(columns, _LEAST_DEPTH))
+    programs = _programs(tile, weights, slots)
+    splits = 1 if busy else min(4 * _PROCESSORS // programs, columns // _LEAST_SPLIT)
+    slot_tiles = _slot_tiles(tile, weights, slots)
+    return Plan(tile, depth, "weight", False, slot_tiles, programs, max(splits, 1))
+
+
 def _scaling(weights: Matrix) -> Scaling:
     if not weights.format.block or not weights.inputs:
         return "none"
@@ -72,12 +89,12 @@ def _scaling(weights: Matrix) -> Scaling:
     return "weight" if weights.format.block % _LEAST_DEPTH else "step"
 
 
-def _slot_tiles(tile: Tile, weights: Matrix, slots: int) -> int:
+def _slot_tiles(tile: Tile, weights: Weight, slots: int) -> int:
     """The host does not know the groups' sizes, so it allows each group a ragged tile."""
     return (slots + min(weights.count, slots) * (tile.slots - 1)) // tile.slots
 
 
-def _programs(tile: Tile, weights: Matrix, slots: int) -> int:
+def _programs(tile: Tile, weights: Weight, slots: int) -> int:
     return _slot_tiles(tile, weights, slots) * -(-weights.outputs // tile.outputs)
 
 

@@ -5,15 +5,22 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from shardline_kernels.gpu.integer_matmul import embed_integers, integer_matmul
 from shardline_kernels.gpu.matmul import matmul
 from shardline_kernels.gpu.scaled_mm import scaled_mm, wins
-from shardline_kernels.interface import Format, Groups, Matrix
+from shardline_kernels.integers import IntegerMatrix
+from shardline_kernels.interface import Format, Groups, Matrix, Weight
 
 _BLOCK = 1024
 
 
 def new_matrix(
-    count: int, outputs: int, inputs: int, format: Format, device: torch.device
+    count: int,
+    outputs: int,
+    inputs: int,
+    format: Format,
+    device: torch.device,
+    arithmetic: torch.dtype = torch.float32,
 ) -> Matrix:
     """Scales are `[count, blocks, outputs]`, since a kernel takes one block's for many outputs."""
     data = torch.zeros(count, outputs, inputs, dtype=format.dtype, device=device)
@@ -30,7 +37,10 @@ def fill(
         matrix.scales[index, :, outputs].copy_(scales.T)
 
 
-def linear(x: Tensor, weight: Matrix, bias: Tensor | None, out: Tensor) -> None:
+def linear(x: Tensor, weight: Weight, bias: Tensor | None, out: Tensor) -> None:
+    if isinstance(weight, IntegerMatrix):
+        integer_matmul(x, weight, None, bias, out, accumulate=False)
+        return
     columns = weight.data[0].T
     if weight.format.block and out.dtype == x.dtype and out.is_contiguous() and wins(x, weight):
         scaled_mm(x, weight, bias, out)
@@ -50,13 +60,20 @@ def linear(x: Tensor, weight: Matrix, bias: Tensor | None, out: Tensor) -> None:
 
 
 def grouped_linear(
-    x: Tensor, weights: Matrix, groups: Groups, out: Tensor, accumulate: bool = False
+    x: Tensor, weights: Weight, groups: Groups, out: Tensor, accumulate: bool = False
 ) -> None:
-    matmul(x, weights, groups, None, out, accumulate)
+    if isinstance(weights, IntegerMatrix):
+        integer_matmul(x, weights, groups, None, out, accumulate)
+    else:
+        matmul(x, weights, groups, None, out, accumulate)
 
 
-def embed(ids: Tensor, table: Matrix, first_id: int, out: Tensor, scale: float = 1) -> None:
-    if out.numel():
+def embed(ids: Tensor, table: Weight, first_id: int, out: Tensor, scale: float = 1) -> None:
+    if not out.numel():
+        return
+    if isinstance(table, IntegerMatrix):
+        embed_integers(ids, table, first_id, out, scale)
+    else:
         _embed[len(ids), triton.cdiv(table.inputs, _BLOCK)](
             ids,
             table.data,

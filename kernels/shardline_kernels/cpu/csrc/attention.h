@@ -22,6 +22,7 @@ struct Run {
   Index first_token, tokens, head, first_span, last_span;
 };
 
+template <class Element>
 struct Attention {
   Rows q;
   Cache cache;
@@ -134,9 +135,9 @@ struct Attention {
     return {first, last - first, run.head, run.first_span, run.last_span};
   }
 
-  void attend_part(const Run& run, Index index, const SpanPages& next, float* partials) const {
-    const SpanPages pages = pages_of(run, index);
-    Span span(cache, pages, next, scale, softcap);
+  void attend_part(const Run& run, Index index, const SpanPages<Element>& next, float* partials) const {
+    const SpanPages<Element> pages = pages_of(run, index);
+    Span<Element> span(cache, pages, next, scale, softcap);
     const Index count = run.tokens * group, tiles = ceil_div(count, kTileRows);
     for (Index tile = 0; tile < tiles; ++tile) {
       const Index first = cut(count, tiles, tile), last = cut(count, tiles, tile + 1);
@@ -147,8 +148,8 @@ struct Attention {
       }
       with_height(last - first, [&](auto height) {
         float* const results = partials + first * partial_size;
-        tile == 0 ? span.attend<height(), true>(queries, results)
-                  : span.attend<height(), false>(queries, results);
+        tile == 0 ? span.template attend<height(), true>(queries, results)
+                  : span.template attend<height(), false>(queries, results);
       });
     }
   }
@@ -177,7 +178,7 @@ struct Attention {
     return std::min(batch.positions[token] + 1 - span * kSpanTokens, kSpanTokens);
   }
 
-  SpanPages pages_of(const Run& run, Index span) const {
+  SpanPages<Element> pages_of(const Run& run, Index span) const {
     const Index last = run.first_token + run.tokens - 1;
     return {cache, batch.pages_of(last) + span * kSpanPages, run.head, end(last, span)};
   }
@@ -194,9 +195,11 @@ void paged_attention(Rows q, Cache cache, Batch batch, float scale, Rows out, In
                      float softcap) {
   if (q.width == 0) return;
   check_batch(batch, q.count, cache);
-  const Attention attention{q, cache, batch, scale, out, window, softcap};
-  const bool few_runs = static_cast<Index>(attention.runs.size()) < 4 * thread_count();
-  few_runs ? attention.share_out_spans() : attention.share_out_runs();
+  with_element(cache, [&](auto element) {
+    const Attention<decltype(element)> attention{q, cache, batch, scale, out, window, softcap};
+    const bool few_runs = static_cast<Index>(attention.runs.size()) < 4 * thread_count();
+    few_runs ? attention.share_out_spans() : attention.share_out_runs();
+  });
 }
 
 }  // namespace

@@ -16,12 +16,26 @@ namespace {
 
 constexpr Index kStripWidth = 16;
 
-INLINE float* values_of(const Cache& cache, Index page, Index head) {
-  return cache.data + page * cache.page_stride + head * cache.head_stride;
+// Its elements are floats, or the bits of float16s.
+template <class Visit>
+void with_element(const Cache& cache, Visit visit) {
+  cache.dtype == Dtype::kFloat16 ? visit(std::uint16_t{}) : visit(float{});
 }
 
-INLINE float* keys_of(const Cache& cache, Index page, Index head) {
-  return values_of(cache, page, head) + kPageTokens * cache.head_size;
+INLINE Floats read_cached(const float* from) { return load(from); }
+INLINE Floats read_cached(const std::uint16_t* from) { return widen_float16(load<Halves>(from)); }
+
+INLINE Floats as_cached(float, Floats v) { return v; }
+INLINE Halves as_cached(std::uint16_t, Floats v) { return narrow_to_float16(v); }
+
+template <class Element>
+INLINE Element* values_of(const Cache& cache, Index page, Index head) {
+  return static_cast<Element*>(cache.data) + page * cache.page_stride + head * cache.head_stride;
+}
+
+template <class Element>
+INLINE Element* keys_of(const Cache& cache, Index page, Index head) {
+  return values_of<Element>(cache, page, head) + kPageTokens * cache.head_size;
 }
 
 // The width of the strip that holds a head's `element`.
@@ -46,14 +60,17 @@ void rotate(float* heads, Index width, Index head_size, const float* angles) {
   }
 }
 
+template <class Element>
 void write_slot(const Cache& cache, Index page, Index slot, const float* k, const float* v) {
   const Index size = cache.head_size;
   for (Index head = 0; head < cache.kv_heads; ++head, k += size, v += size) {
-    float *keys = keys_of(cache, page, head), *values = values_of(cache, page, head);
-    for (Index i = 0; i < size; ++i) keys[i * kPageTokens + slot] = k[i];
+    Element* const keys = keys_of<Element>(cache, page, head) + slot;
+    Element* const values = values_of<Element>(cache, page, head);
     for_lanes(size, [&](Lanes lanes) {
-      float* to = values + value_offset(lanes.first) + slot * strip_width(cache, lanes.first);
-      Lanes{0, lanes.count}.write(to, lanes.read(v));
+      const auto key = as_cached(Element{}, lanes.read(k)), value = as_cached(Element{}, lanes.read(v));
+      for (Index i = 0; i < lanes.count; ++i) keys[(lanes.first + i) * kPageTokens] = key[i];
+      Element* to = values + value_offset(lanes.first) + slot * strip_width(cache, lanes.first);
+      std::memcpy(to, &value, lanes.count * sizeof(Element));
     });
   }
 }
@@ -68,7 +85,9 @@ void rotate_and_cache(Rows q, Rows k, Rows v, Table<float> rope, Batch batch, Ca
       rotate(k[token], k.width, cache.head_size, rope[position]);
     }
     const Index page = batch.pages_of(token)[position / kPageTokens];
-    write_slot(cache, page, position % kPageTokens, k[token], v[token]);
+    with_element(cache, [&](auto element) {
+      write_slot<decltype(element)>(cache, page, position % kPageTokens, k[token], v[token]);
+    });
   });
 }
 

@@ -69,9 +69,10 @@ template <class T> struct type_caster<shardline::Table<T>> : shardline::FromTupl
 template <> struct type_caster<shardline::Chunks> : shardline::FromTuple<shardline::Chunks, 4> {};
 template <> struct type_caster<shardline::Inputs> : shardline::FromTuple<shardline::Inputs, 4> {};
 template <> struct type_caster<shardline::Strided> : shardline::FromTuple<shardline::Strided, 3> {};
-template <> struct type_caster<shardline::Matrix> : shardline::FromTuple<shardline::Matrix, 6> {};
+template <> struct type_caster<shardline::Matrix> : shardline::FromTuple<shardline::Matrix, 7> {};
+template <> struct type_caster<shardline::IntegerMatrix> : shardline::FromTuple<shardline::IntegerMatrix, 13> {};
 template <> struct type_caster<shardline::Groups> : shardline::FromTuple<shardline::Groups, 4> {};
-template <> struct type_caster<shardline::Cache> : shardline::FromTuple<shardline::Cache, 6> {};
+template <> struct type_caster<shardline::Cache> : shardline::FromTuple<shardline::Cache, 7> {};
 template <> struct type_caster<shardline::Batch> : shardline::FromTuple<shardline::Batch, 6> {};
 template <> struct type_caster<shardline::Draws> : shardline::FromTuple<shardline::Draws, 6> {};
 // clang-format on

@@ -4,7 +4,7 @@
 
 #include <type_traits>
 
-#include "simd.h"
+#include "dot_products.h"
 
 namespace shardline {
 namespace {
@@ -28,6 +28,9 @@ struct Float32 : InOrder {
     UNROLLED for (int v = 0; v < kTileVectors; ++v) vectors[v] = load(row + v * kLanes);
   }
 };
+
+// Two inputs' bfloat16s in the place of one float32, as dot-product instructions take them.
+struct Bfloat16Pairs : Float32 {};
 
 struct Float16 : InOrder {
   using Bits = std::uint16_t;
@@ -83,10 +86,14 @@ struct Float8 : Interleaved {
 template <class Format>
 constexpr bool kScaled = std::is_same_v<Format, Float8>;
 
+template <class Format>
+constexpr bool kPaired = std::is_same_v<Format, Bfloat16Pairs>;
+
 template <class Visit>
 void with_format(Dtype dtype, Visit visit) {
   switch (dtype) {
     case Dtype::kFloat32:
+    case Dtype::kBfloat16Pairs:  // They are moved about alike, and have matmuls of their own.
       return visit(Float32{});
     case Dtype::kBfloat16:
       return visit(Bfloat16{});
@@ -94,6 +101,8 @@ void with_format(Dtype dtype, Visit visit) {
       return visit(Float16{});
     case Dtype::kFloat8:
       return visit(Float8{});
+    case Dtype::kInt8:
+      return;
   }
 }
 

@@ -7,9 +7,11 @@
 #include "cache.h"
 #include "experts.h"
 #include "instruction_sets.h"
+#include "integer_linear.h"
 #include "linear.h"
 #include "norms.h"
 #include "panels.h"
+#include "quantize.h"
 #include "sampling.h"
 
 namespace shardline {
@@ -19,13 +21,17 @@ namespace {
 constexpr Kernels compiled_as(const char* name) {
   return {name,
           kPanelWidth,
+          {linear, grouped_linear},
+          {},
+          kIntegerMatmuls,
           fill,
-          linear,
+          fill_integers,
+          quantize,
           topk_softmax,
           group,
-          grouped_linear,
           combine,
           embed,
+          embed_integers,
           add,
           soft_cap,
           norm_heads,

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "bfloat16.h"
 #include "indices.h"
 #include "panels.h"
 #include "pool.h"
@@ -39,6 +40,36 @@ struct Tokens {
   Index source(Index token) const { return slots ? slots[token] / k : token; }
   Index target(Index token) const { return slots ? slots[token] : token; }
 };
+
+INLINE void write_sums(const float* sums, const Rows& addend, const Rows& out, Index row,
+                       Index first, Index columns) {
+  const float* added = addend ? addend[row] + first : nullptr;
+  float* to = out[row] + first;
+  for_lanes(columns, [&](Lanes lanes) {
+    const Floats sum = load(sums + lanes.first);
+    lanes.write(to, added ? sum + lanes.read(added) : sum);
+  });
+}
+
+// Calls `visit` with each weight that has tokens, and those tokens.
+template <class Visit>
+void for_groups(const Groups& groups, std::int32_t k, Visit visit) {
+  for (Index i = 0; i < groups.count; ++i) {
+    const Index count = groups.bounds[i + 1] - groups.bounds[i];
+    if (count > 0) visit(i, Tokens{count, groups.order + groups.bounds[i], k});
+  }
+}
+
+// Runs the items of several matmuls in one pass. `count` says how many one has.
+template <class Each, class Count, class Run>
+void run_together(const std::vector<Each>& matmuls, Index item_work, Count count, Run run) {
+  std::vector<Index> starts{0};  // each matmul's first item, then the number of items
+  for (const Each& matmul : matmuls) starts.push_back(starts.back() + count(matmul));
+  parallel_rows(starts.back(), item_work, [&](Index item) {
+    const Index i = std::upper_bound(starts.begin(), starts.end(), item) - starts.begin() - 1;
+    run(matmuls[i], item - starts[i]);
+  });
+}
 
 // One weight's matmul, cut into items for the pool.
 template <class Format>
@@ -137,7 +168,9 @@ struct Matmul {
     }
     const Index first = panel * kPanelWidth;
     const Index columns = std::min(Abreast * kPanelWidth, out.width - first);
-    for (int r = 0; r < Height; ++r) write(sums[r], tokens.target(token + r), first, columns);
+    for (int r = 0; r < Height; ++r) {
+      write_sums(sums[r], addend, out, tokens.target(token + r), first, columns);
+    }
   }
 
   template <int Height, int Abreast, class Source>
@@ -153,7 +186,9 @@ struct Matmul {
       UNROLLED for (int p = 0; p < Abreast; ++p) {
         Source::widen(row + p * inputs * kPanelWidth, vectors + p * kTileVectors);
       }
-      UNROLLED for (int r = 0; r < Height; ++r) tile.add(r, scalars[r][i], vectors);
+      UNROLLED for (int r = 0; r < Height; ++r) {
+        tile.template add<kPaired<Format>>(r, scalars[r][i], vectors);
+      }
       row += kPanelWidth;
     };
     Index i = first;
@@ -169,51 +204,49 @@ struct Matmul {
     return tile;
   }
 
-  INLINE void write(const float* sums, Index row, Index first, Index columns) const {
-    const float* added = addend ? addend[row] + first : nullptr;
-    float* to = out[row] + first;
-    for_lanes(columns, [&](Lanes lanes) {
-      const Floats sum = load(sums + lanes.first);
-      lanes.write(to, added ? sum + lanes.read(added) : sum);
-    });
-  }
-
   const char* bytes_of(Index panel) const {
     return reinterpret_cast<const char*>(weight.rows_of(panel));
   }
 };
 
-void linear(Rows x, Matrix weight, Array<float> bias, Rows out) {
-  with_format(weight.dtype, [&](auto format) {
-    const Rows addend{bias.data, out.count, out.width, 0};
-    const Matmul<decltype(format)> matmul{x, {x.count}, {weight, 0}, addend, out};
-    parallel_for(matmul.items(), [&](Index item) { matmul.run(item); });
-  });
+template <class Format>
+Rows rounded_for(const Matrix& weight, Rows x) {
+  return weight.arithmetic == Dtype::kBfloat16 ? in_bfloat16<kPaired<Format>>(x) : x;
 }
 
-void grouped_linear(Rows x, Matrix weights, Groups groups, Rows out, bool accumulate) {
+template <class Format>
+void linear_as(Rows x, Matrix weight, Array<float> bias, Rows out) {
+  const Rows addend{bias.data, out.count, out.width, 0};
+  const Matmul<Format> matmul{rounded_for<Format>(weight, x), {x.count}, {weight, 0}, addend, out};
+  parallel_for(matmul.items(), [&](Index item) { matmul.run(item); });
+}
+
+template <class Format>
+void grouped_linear_as(Rows x, Matrix weights, Groups groups, Rows out, bool accumulate) {
   check_groups(groups);
   if (out.count == 0) return;
-  const std::int32_t k = out.count / x.count;
+  x = rounded_for<Format>(weights, x);
+  std::vector<Matmul<Format>> matmuls;
+  Index tiles = 0;
+  for_groups(groups, out.count / x.count, [&](Index i, Tokens tokens) {
+    matmuls.push_back({x, tokens, {weights, i}, accumulate ? out : Rows{}, out});
+    tiles += matmuls.back().tiles;
+  });
+  if (matmuls.empty()) return;
+  // An adapter's panel can be too little work to hand to a thread on its own.
+  run_together(
+      matmuls, x.width * kPanelWidth * tiles / matmuls.size(),
+      [](const auto& matmul) { return matmul.items(); },
+      [](const auto& matmul, Index item) { matmul.run(item); });
+}
+
+inline void linear(Rows x, Matrix weight, Array<float> bias, Rows out) {
+  with_format(weight.dtype, [&](auto format) { linear_as<decltype(format)>(x, weight, bias, out); });
+}
+
+inline void grouped_linear(Rows x, Matrix weights, Groups groups, Rows out, bool accumulate) {
   with_format(weights.dtype, [&](auto format) {
-    std::vector<Matmul<decltype(format)>> matmuls;
-    std::vector<Index> starts{0};  // each matmul's first item, then the number of items
-    Index tiles = 0;
-    for (Index i = 0; i < groups.count; ++i) {
-      const Tokens tokens{groups.bounds[i + 1] - groups.bounds[i], groups.order + groups.bounds[i],
-                          k};
-      if (tokens.count == 0) continue;
-      matmuls.push_back({x, tokens, {weights, i}, accumulate ? out : Rows{}, out});
-      starts.push_back(starts.back() + matmuls.back().items());
-      tiles += matmuls.back().tiles;
-    }
-    if (matmuls.empty()) return;
-    // An adapter's panel can be too little work to hand to a thread on its own.
-    const Index work = x.width * kPanelWidth * tiles / matmuls.size();
-    parallel_rows(starts.back(), work, [&](Index item) {
-      const Index i = std::upper_bound(starts.begin(), starts.end(), item) - starts.begin() - 1;
-      matmuls[i].run(item - starts[i]);
-    });
+    grouped_linear_as<decltype(format)>(x, weights, groups, out, accumulate);
   });
 }
 

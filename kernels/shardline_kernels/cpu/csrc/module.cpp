@@ -51,6 +51,22 @@ auto issuer_of(void (*op)(Operands...)) {
   return [op](Operands... operands) { issue(op, operands...); };
 }
 
+const Matmuls<IntegerMatrix>& matmuls_of(const IntegerMatrix&) { return kernels->integers; }
+
+const Matmuls<Matrix>& matmuls_of(const Matrix& weight) {
+  return weight.dtype == Dtype::kBfloat16Pairs ? kernels->pairs : kernels->floats;
+}
+
+template <class Weight>
+void define_matmuls(py::module_& module) {
+  module.def("linear", [](Rows x, Weight weight, Array<float> bias, Rows out) {
+    issue(matmuls_of(weight).linear, x, weight, bias, out);
+  });
+  module.def("grouped_linear", [](Rows x, Weight weights, Groups groups, Rows out, bool add) {
+    issue(matmuls_of(weights).grouped_linear, x, weights, groups, out, add);
+  });
+}
+
 void refuse_while_recording(const char* what) {
   if (recording) throw std::runtime_error(std::string("a recording cannot hold ") + what);
 }
@@ -73,14 +89,14 @@ void replay(const Recording& recorded, Index tokens) {
 
 py::list instruction_set_names() {
   py::list names;
-  for (const Kernels* set : instruction_sets()) names.append(set->name);
+  for (const Kernels& set : instruction_sets()) names.append(set.name);
   return names;
 }
 
 void use_instruction_set(const std::string& name) {
-  for (const Kernels* set : instruction_sets()) {
-    if (name != set->name) continue;
-    kernels = set;
+  for (const Kernels& set : instruction_sets()) {
+    if (name != set.name) continue;
+    kernels = &set;
     return;
   }
   throw py::value_error("this processor cannot run '" + name + "'; choose from " +
@@ -100,13 +116,14 @@ void translate(std::exception_ptr error) {
 }  // namespace
 
 PYBIND11_MODULE(_native, module) {
-  kernels = instruction_sets().front();
+  kernels = &instruction_sets().front();
   py::register_local_exception_translator(translate);
 
   module.def("instruction_sets", instruction_set_names);
   module.def("instruction_set", [] { return kernels->name; });
   module.def("use_instruction_set", use_instruction_set, py::arg("name"));
   module.def("panel_width", [] { return kernels->panel_width; });
+  module.def("multiplies_pairs", [] { return kernels->pairs.linear != nullptr; });
   module.def("set_threads", [](Index n) { without_gil([n] { set_threads(n); }); }, py::arg("n"));
   module.def("ticks", ticks);
 
@@ -117,12 +134,15 @@ PYBIND11_MODULE(_native, module) {
   });
   module.def("expand_chunks", issuer_of(&expand_chunks));
   module.def("commit", issuer_of(&commit));
-  module.def("linear", issuer_of(&Kernels::linear));
+  module.def("fill_integers", issuer_of(&Kernels::fill_integers));
+  module.def("quantize", issuer_of(&Kernels::quantize));
+  define_matmuls<Matrix>(module);
+  define_matmuls<IntegerMatrix>(module);
   module.def("topk_softmax", issuer_of(&Kernels::topk_softmax));
   module.def("group", issuer_of(&Kernels::group));
-  module.def("grouped_linear", issuer_of(&Kernels::grouped_linear));
   module.def("combine", issuer_of(&Kernels::combine));
   module.def("embed", issuer_of(&Kernels::embed));
+  module.def("embed", issuer_of(&Kernels::embed_integers));
   module.def("add", issuer_of(&Kernels::add));
   module.def("soft_cap", issuer_of(&Kernels::soft_cap));
   module.def("norm_heads", issuer_of(&Kernels::norm_heads));

@@ -10,7 +10,7 @@ using Index = std::int64_t;
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 
 // In the order of the tables in operands.py and ops.py.
-enum class Dtype { kFloat32, kBfloat16, kFloat16, kFloat8 };
+enum class Dtype { kFloat32, kBfloat16, kFloat16, kFloat8, kInt8, kBfloat16Pairs };
 enum class Activation { kSilu, kGelu, kGeluTanh, kRelu };
 
 // A dense vector. An optional one that is absent has no data.
@@ -64,6 +64,22 @@ struct Matrix {
   Index outputs, inputs;
   float* scales;
   Index block;
+  Dtype arithmetic;  // what activations are rounded to
+};
+
+// Integer weights in column panels: see integer_panels.h, and integers.py for what they mean.
+struct IntegerMatrix {
+  std::uint32_t* codes;
+  Index bits;
+  bool e2m1;
+  Index outputs, columns;
+  const void* scales;
+  Dtype scale_dtype;
+  Index planes, block;
+  const float* superscales;
+  Index superblock;
+  const std::int32_t* sources;
+  Dtype arithmetic;
 };
 
 struct Groups {
@@ -75,7 +91,8 @@ constexpr Index kPageTokens = 16;
 
 // One layer's keys and values: see cache.h.
 struct Cache {
-  float* data;
+  void* data;
+  Dtype dtype;
   Index pages, kv_heads, head_size, page_stride, head_stride;
 };
 
@@ -105,18 +122,29 @@ struct Draws {
   const std::int32_t* position;
 };
 
+template <class Weight>
+struct Matmuls {
+  void (*linear)(Rows x, Weight weight, Array<float> bias, Rows out);
+  void (*grouped_linear)(Rows x, Weight weights, Groups groups, Rows out, bool accumulate);
+};
+
 // The ops as compiled for one instruction set.
 struct Kernels {
   const char* name;
   Index panel_width;
+  Matmuls<Matrix> floats, pairs;  // the latter only where there are bfloat16 dot products
+  Matmuls<IntegerMatrix> integers;
   void (*fill)(Matrix matrix, Index index, Index first_output, Index outputs, Strided rows,
                Strided scales);
-  void (*linear)(Rows x, Matrix weight, Array<float> bias, Rows out);
+  void (*fill_integers)(IntegerMatrix matrix, Index index, Index first_output,
+                        Table<std::uint8_t> codes);
+  void (*quantize)(Rows rows, Index bits, Array<std::uint8_t> codes, Array<std::uint16_t> scales);
   void (*topk_softmax)(Rows logits, bool normalize, Array<std::int32_t> choices, Rows topk_weights);
   void (*group)(Array<std::int32_t> choices, Groups groups);
-  void (*grouped_linear)(Rows x, Matrix weights, Groups groups, Rows out, bool accumulate);
   void (*combine)(Rows x, Rows topk_weights, Rows out);
   void (*embed)(Array<std::int32_t> ids, Matrix table, Index first_id, Rows out, float scale);
+  void (*embed_integers)(Array<std::int32_t> ids, IntegerMatrix table, Index first_id, Rows out,
+                         float scale);
   void (*add)(Rows residual, Rows update);
   void (*soft_cap)(Rows x, float cap);
   void (*norm_heads)(Rows x, Array<float> weight, Index head_size, float eps);

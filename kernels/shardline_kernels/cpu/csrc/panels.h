@@ -58,7 +58,7 @@ void fill_rows(const Panels<Format> weight, const Columns columns, const Strided
 }
 
 // A block that holds a NaN gets NaN for a scale, so that the matmul need not look for one.
-void fill_scales(const Panels<Float8>& weight, const Columns& columns, const Strided& source) {
+inline void fill_scales(const Panels<Float8>& weight, const Columns& columns, const Strided& source) {
   typedef Float8::Bits Row __attribute__((vector_size(kPanelWidth)));
   const Float8::Bits* rows = weight.rows_of(columns.panel);
   for (Index block = 0; block < weight.blocks; ++block) {
@@ -74,7 +74,7 @@ void fill_scales(const Panels<Float8>& weight, const Columns& columns, const Str
   }
 }
 
-void fill(Matrix matrix, Index index, Index first_output, Index outputs, Strided rows,
+inline void fill(Matrix matrix, Index index, Index first_output, Index outputs, Strided rows,
           Strided scales) {
   const Index first_panel = first_output / kPanelWidth;
   const Index panels = ceil_div(first_output + outputs, kPanelWidth) - first_panel;
@@ -101,13 +101,24 @@ void read_output(const Panels<Format>& weight, Index output, float scale, float*
   }
 }
 
-void embed(Array<std::int32_t> ids, Matrix table, Index first_id, Rows out, float scale) {
+template <class Format>
+void read_pairs(const Panels<Format>& weight, Index output, float scale, float* out) {
+  const auto* pairs = weight.rows_of(output / kPanelWidth) + output % kPanelWidth;
+  for (Index i = 0; i < 2 * weight.inputs; ++i) {
+    const std::uint32_t bits = std::uint32_t{pairs[i / 2 * kPanelWidth]} >> i % 2 * 16 << 16;
+    out[i] = scale * load<float>(&bits);
+  }
+}
+
+inline void embed(Array<std::int32_t> ids, Matrix table, Index first_id, Rows out, float scale) {
   with_format(table.dtype, [&](auto format) {
     const Panels<decltype(format)> weight(table, 0);
     parallel_for(out.count, [&](Index token) {
       const Index output = ids[token] - first_id;
       if (0 <= output && output < table.outputs) {
-        read_output(weight, output, scale, out[token]);
+        const auto read = table.dtype == Dtype::kBfloat16Pairs ? read_pairs<decltype(format)>
+                                                               : read_output<decltype(format)>;
+        read(weight, output, scale, out[token]);
       } else {
         std::fill_n(out[token], out.width, 0.f);
       }

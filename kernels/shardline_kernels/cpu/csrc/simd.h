@@ -1,4 +1,5 @@
-// Vectors of the unit's native width. All that differs between instruction sets is in this file.
+// Vectors of the unit's native width. All that differs between instruction sets is in this file and
+// in dot_products.h.
 #pragma once
 
 #include <cstring>
@@ -40,6 +41,7 @@ typedef std::uint32_t Words __attribute__((vector_size(4 * kLanes)));
 typedef std::uint64_t Longs __attribute__((vector_size(4 * kLanes)));
 typedef std::uint16_t Halves __attribute__((vector_size(2 * kLanes)));
 typedef std::int16_t Shorts __attribute__((vector_size(2 * kLanes)));
+typedef std::int8_t Bytes __attribute__((vector_size(kLanes)));
 
 template <class Vector = Floats>
 INLINE Vector load(const void* from) {
@@ -77,13 +79,50 @@ INLINE Floats widen_float16(Halves halves) {
   return vcvt_f32_f16((float16x4_t)halves);
 #else
   const Words bits = __builtin_convertvector(halves, Words);
-  const Mask magnitude = (Mask)(bits & 0x7fff);
-  const Floats normal = (Floats)((magnitude << 13) + ((127 - 15) << 23));
-  const Floats subnormal = __builtin_convertvector(magnitude, Floats) * 0x1p-24f;
-  const Words finite = (Words)(magnitude < 0x400 ? subnormal : normal);
-  return (Floats)(finite | ((Words)(magnitude >= 0x7c00) & 0x7f800000) | (bits >> 15 << 31));
+  const Mask size = (Mask)(bits & 0x7fff);
+  const Floats normal = (Floats)((size << 13) + ((127 - 15) << 23));
+  const Floats subnormal = __builtin_convertvector(size, Floats) * 0x1p-24f;
+  const Words finite = (Words)(size < 0x400 ? subnormal : normal);
+  return (Floats)(finite | ((Words)(size >= 0x7c00) & 0x7f800000) | (bits >> 15 << 31));
 #endif
 }
+
+// To the nearest even. Values too large for float16 become its largest.
+INLINE Halves narrow_to_float16(Floats v) {
+  v = v > 65504.f ? broadcast(65504.f) : v;
+  v = v < -65504.f ? broadcast(-65504.f) : v;
+#if defined(__AVX512F__)
+  return (Halves)_mm512_maskz_cvtps_ph(0xffff, v, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(__AVX2__)
+  return (Halves)_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(__aarch64__)
+  return (Halves)vcvt_f16_f32(v);
+#else
+  const Words size = (Words)v & 0x7fffffff;
+  const Words normal = ((size + 0xfff + (size >> 13 & 1)) >> 13) - ((127 - 15) << 10);
+  // Above one half, float32 is spaced as float16's subnormals are, so the sum does the rounding.
+  const Words subnormal = (Words)((Floats)size + 0.5f) & 0x7ff;
+  const Words finite = (Floats)size < 0x1p-14f ? subnormal : normal;
+  return __builtin_convertvector((v == v ? finite : Words{} + 0x7e00) | (Words)v >> 31 << 15, Halves);
+#endif
+}
+
+// Each lane's lowest byte.
+INLINE Bytes narrow_to_bytes(Mask v) {
+#if defined(__AVX2__) && !defined(__AVX512F__)  // where the compiler would take them one by one
+  const __m256i fours = _mm256_shuffle_epi8((__m256i)v, _mm256_set1_epi32(0x0c080400));
+  const __m128i eight =
+      _mm_unpacklo_epi32(_mm256_castsi256_si128(fours), _mm256_extracti128_si256(fours, 1));
+  return load<Bytes>(&eight);
+#else
+  return __builtin_convertvector(v, Bytes);
+#endif
+}
+
+// To the nearest even, for magnitudes below 2^22.
+INLINE Floats round_to_integer(Floats v) { return v + 0x1.8p23f - 0x1.8p23f; }
+
+INLINE Floats magnitude(Floats v) { return (Floats)((Words)v & 0x7fffffff); }
 
 INLINE bool any(Mask mask) {
 #if defined(__AVX512F__)
@@ -116,6 +155,18 @@ INLINE float sum_of_lanes(Floats v) {
   float result = v[0];
   for (int i = 1; i < kLanes; ++i) result += v[i];
   return result;
+}
+
+// Folds the lanes in halves with `join`, which is much quicker than taking them one by one.
+template <int Count = kLanes, class Element, class Vector, class Join>
+INLINE Element fold(Vector v, Element first, Join join) {
+  if constexpr (Count == 2) {
+    return join(first, join(v[0], v[1]));
+  } else {
+    typedef Element Half __attribute__((vector_size(Count / 2 * sizeof(Element))));
+    const Half low = load<Half>(&v), high = load<Half>(reinterpret_cast<char*>(&v) + sizeof low);
+    return fold<Count / 2>(join(low, high), first, join);
+  }
 }
 
 // Up to one vector of a row. A row's ragged end goes through the same arithmetic as the rest.

@@ -49,26 +49,30 @@ struct Query {
 };
 
 // Where a span's pages are. Tiles may overhang the last page: they see it again, and ignore it.
+template <class Element>
 struct SpanPages {
   static constexpr Index kCount = kSpanPages + kTilePages;
 
-  const float* keys[kCount];
-  const float* values[kCount];
+  const Element* keys[kCount];
+  const Element* values[kCount];
 
   SpanPages(const Cache& cache, const std::int32_t* pages, Index head, Index tokens) {
     for (Index i = 0; i < kCount; ++i) {
       const Index page = pages[std::min(i, (tokens - 1) / kPageTokens)];
-      keys[i] = keys_of(cache, page, head);
-      values[i] = values_of(cache, page, head);
+      keys[i] = keys_of<Element>(cache, page, head);
+      values[i] = values_of<Element>(cache, page, head);
     }
   }
 };
 
 // The first queries over a span keep memory busy throughout: while they score keys they fetch the
 // values and the keys just ahead, and while they weigh values they fetch the next span's keys.
+template <class Element>
 class Span {
  public:
-  Span(const Cache& cache, const SpanPages& pages, const SpanPages& next, float scale,
+  using Pages = SpanPages<Element>;
+
+  Span(const Cache& cache, const Pages& pages, const Pages& next, float scale,
        float softcap)
       : cache_(cache), pages_(pages), next_(next), scale_(scale), softcap_(softcap) {}
 
@@ -105,7 +109,7 @@ class Span {
       }
       Floats keys[kTileVectors];
       UNROLLED for (int v = 0; v < kTileVectors; ++v) {
-        keys[v] = load(pages_.keys[page + v * kLanes / kPageTokens] + line + slot +
+        keys[v] = read_cached(pages_.keys[page + v * kLanes / kPageTokens] + line + slot +
                        v * kLanes % kPageTokens);
       }
       UNROLLED for (int r = 0; r < Height; ++r) tile.add(r, queries[r].data[i], keys);
@@ -163,7 +167,7 @@ class Span {
     weigh_edge(tile, queries, queries[0].begin, begin, offset, width);
     Index token = begin, start = offset + begin % kPageTokens * width;
     for (Index page = begin / kPageTokens; token < end; ++page, start = offset) {
-      const float *from = pages_.values[page] + start, *ahead = next_.keys[page] + start;
+      const Element *from = pages_.values[page] + start, *ahead = next_.keys[page] + start;
       const Index last = std::min((page + 1) * kPageTokens, end);
       IN_FOURS for (; token < last; ++token, from += width, ahead += width) {
         Floats values[Vectors];
@@ -171,7 +175,7 @@ class Span {
           prefetch(ahead + value_offset(i));
         }
         UNROLLED for (int v = 0; v < Vectors; ++v) values[v] =
-            load(from + value_offset(v * kLanes));
+            read_cached(from + value_offset(v * kLanes));
         UNROLLED for (int r = 0; r < Height; ++r) tile.add(r, weights_[r][token], values);
       }
     }
@@ -184,9 +188,9 @@ class Span {
   INLINE void weigh_edge(Tile<Height, Vectors>& tile, const Query* queries, Index begin, Index end,
                          Index offset, Index width) const {
     for (Index token = begin; token < end; ++token) {
-      const float* from = pages_.values[token / kPageTokens] + offset + token % kPageTokens * width;
+      const Element* from = pages_.values[token / kPageTokens] + offset + token % kPageTokens * width;
       Floats values[Vectors];
-      UNROLLED for (int v = 0; v < Vectors; ++v) values[v] = load(from + value_offset(v * kLanes));
+      UNROLLED for (int v = 0; v < Vectors; ++v) values[v] = read_cached(from + value_offset(v * kLanes));
       UNROLLED for (int r = 0; r < Height; ++r) {
         if (queries[r].sees(token)) tile.add(r, weights_[r][token], values);
       }
@@ -195,7 +199,7 @@ class Span {
 
   alignas(kCacheLine) float weights_[kTileRows][kSpanTokens];
   const Cache cache_;
-  const SpanPages &pages_, &next_;
+  const Pages &pages_, &next_;
   const float scale_, softcap_;
 };
 

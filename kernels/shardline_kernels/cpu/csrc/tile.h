@@ -3,7 +3,7 @@
 
 #include <type_traits>
 
-#include "simd.h"
+#include "dot_products.h"
 
 namespace shardline {
 namespace {
@@ -14,8 +14,15 @@ template <int Height, int Vectors>
 struct Tile {
   Floats sums[Height][Vectors] = {};
 
+  template <bool Paired = false>
   INLINE void add(int row, float scalar, const Floats (&vectors)[Vectors]) {
     UNROLLED for (int v = 0; v < Vectors; ++v) {
+#if defined(__AVX512BF16__)
+      if constexpr (Paired) {
+        sums[row][v] = multiply_add_pairs(broadcast(scalar), vectors[v], sums[row][v]);
+        continue;
+      }
+#endif
       sums[row][v] = multiply_add(broadcast(scalar), vectors[v], sums[row][v]);
     }
   }

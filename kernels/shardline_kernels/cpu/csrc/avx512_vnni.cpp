@@ -1,0 +1,4 @@
+#include "instruction_sets.h"
+#include "integer_linear.h"
+
+const shardline::Matmuls<shardline::IntegerMatrix> shardline::kAvx512Vnni = kIntegerMatmuls;
