@@ -9,9 +9,10 @@ import torch
 
 from benchmarks.gpu_check.families import CASES, measure
 from benchmarks.gpu_check.modes import GPU
-from shardline_kernels import gpu, reference
+from shardline_kernels import Matrix, gpu, reference
 from shardline_kernels.gpu import fp8
 from shardline_shard.devices.interpreter import InterpreterDevice
+from shardline_shard.precision import uniform
 
 FP8 = torch.float8_e4m3fn
 
@@ -25,7 +26,7 @@ def with_fp8_units(matmul, narrow=lambda x: x.to(FP8), reach=448):
     """The reference, with activations rounded as a GPU's FP8 units need them."""
 
     def quantized(x, weights, *rest, **options):
-        if weights.format.block:
+        if isinstance(weights, Matrix) and weights.format.block:
             parts = x.float().split(weights.format.block, dim=1)
             scales = [part.abs().amax(1, keepdim=True).clamp(min=1e-20) / reach for part in parts]
             pairs = zip(parts, scales, strict=True)
@@ -49,7 +50,7 @@ def scores_scaled_by(factor):
     return {"paged_attention": paged_attention}
 
 
-def window_one_too_wide(q, cache, batch, scale, out, window, softcap):
+def window_one_too_wide(q, cache, batch, scale, out, window, softcap, kv_scales):
     reference.paged_attention(q, cache, batch, scale, out, window=window + 1, softcap=softcap)
 
 
@@ -137,8 +138,8 @@ def accuracy(tmp_path, monkeypatch):
                 super().__init__(settings)
                 self.kernels = kernels
 
-            def dtypes(self, stored):
-                return torch.bfloat16, torch.bfloat16
+            def precision(self, stored, integers):
+                return uniform(torch.bfloat16, self._settings)
 
         found = measure(case, tmp_path, lengths, GPU.output, make_device=Narrow)
         print(found)

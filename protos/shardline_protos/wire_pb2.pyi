@@ -597,6 +597,7 @@ class Model(google.protobuf.message.Message):
     MAX_MODEL_LEN_FIELD_NUMBER: builtins.int
     ADAPTERS_FIELD_NUMBER: builtins.int
     FILES_FIELD_NUMBER: builtins.int
+    GGUF_FILES_FIELD_NUMBER: builtins.int
     source: builtins.str
     """A Hugging Face name, or the absolute path of a folder."""
     revision: builtins.str
@@ -613,6 +614,10 @@ class Model(google.protobuf.message.Message):
     def files(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___WeightFile]:
         """Its weights and theirs, once a group has served them. No shard may then load any others."""
 
+    @property
+    def gguf_files(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """If it is a GGUF model, its one file in the source, or its parts in order."""
+
     def __init__(
         self,
         *,
@@ -622,8 +627,9 @@ class Model(google.protobuf.message.Message):
         max_model_len: builtins.int = ...,
         adapters: collections.abc.Iterable[global___Adapter] | None = ...,
         files: collections.abc.Iterable[global___WeightFile] | None = ...,
+        gguf_files: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["adapters", b"adapters", "config_json", b"config_json", "files", b"files", "max_model_len", b"max_model_len", "revision", b"revision", "source", b"source"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapters", b"adapters", "config_json", b"config_json", "files", b"files", "gguf_files", b"gguf_files", "max_model_len", b"max_model_len", "revision", b"revision", "source", b"source"]) -> None: ...
 
 global___Model = Model
 

@@ -42,7 +42,11 @@ AdapterPaths = Annotated[dict[str, str], BeforeValidator(_adapter_paths)]
 class RouterSettings(
     BaseModel, extra="forbid", frozen=True, allow_inf_nan=False, hide_input_in_errors=True
 ):
-    model: str = Field(min_length=1, description="A Hugging Face name or a local folder.")
+    model: str = Field(
+        min_length=1,
+        description="A Hugging Face name, a local folder, a GGUF file, or NAME:TYPE for a GGUF "
+        "model on Hugging Face.",
+    )
     revision: str | None = Field(None, description="The model's branch, tag or commit.")
     tokenizer: str | None = Field(
         None,

@@ -22,6 +22,16 @@ class ComputeSettings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=Fals
         description="The type of weights and, on a GPU, of activations. `auto` keeps the "
         "checkpoint's, except that a GPU narrows float32 to bfloat16.",
     )
+    quantization: Literal["int8", "int4", "fp8"] | None = Field(
+        None,
+        description="Quantize a 16-bit checkpoint as it loads. One that is already quantized "
+        "needs no flag.",
+    )
+    activation_dtype: Literal["auto", "float32", "bfloat16", "int8"] = Field(
+        "auto",
+        description="What a CPU's matmuls round their activations to. `auto` is int8 for integer "
+        "weights, and float32 for the rest.",
+    )
     load_format: Literal["auto", "dummy"] = Field(
         "auto", description="`dummy` makes up random weights, for measuring speed."
     )
@@ -40,8 +50,10 @@ class ComputeSettings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=Fals
         "evicted prefixes and preempted sequences, and on a GPU the cache of a shard that died. "
         "Default: 8 for each GPU, or 4 on CPU, within a quarter of the free memory.",
     )
-    kv_cache_dtype: Literal["auto", "fp8"] = Field(
-        "auto", description="`fp8` halves a GPU's KV cache, at some cost in accuracy."
+    kv_cache_dtype: Literal["auto", "float32", "float16", "fp8"] = Field(
+        "auto",
+        description="`auto` is the activations' type on a GPU, and `fp8` halves that. On CPU it is "
+        "float16 if matmuls round their activations, and else float32.",
     )
     max_num_seqs: int | None = Field(
         None,
@@ -73,7 +85,9 @@ class ComputeSettings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=Fals
         description="Compute threads for each rank. Default: the usable CPUs, divided among the "
         "shards that share them.",
     )
-    kernels: Literal["auto", "avx512", "avx2", "portable", "triton"] = Field(
+    kernels: Literal[
+        "auto", "avx512_bf16", "avx512_vnni", "avx512", "avx_vnni", "avx2", "portable", "triton"
+    ] = Field(
         "auto",
         description="Which kernels to run. On CPU, `triton` runs the GPU's in an interpreter, "
         "very slowly, for debugging.",

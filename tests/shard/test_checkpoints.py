@@ -132,9 +132,7 @@ K = "model.layers.0.self_attn.k_proj.weight"
         (config(model_type="mistral", architectures=[], sliding_window=0), "sliding_window is 0"),
         (config(is_causal=False), "is_causal"),
         (quantization({"load_in_4bit": True}), "load_in_4bit"),
-        (quantization({"quant_method": "awq"}), "quantization 'awq'"),
         (quantization(fp8_config(fmt="e5m2")), "fmt 'e5m2'"),
-        (quantization(compressed_config("channel", type="int")), "type 'int'"),
         (quantization(compressed_config("group")), "strategy 'group'"),
     ],
 )
@@ -149,7 +147,7 @@ def test_a_checkpoint_that_does_not_fit_is_refused_by_name(llama, tmp_path, dama
     [
         (lambda t: t.pop(f"{K}_scale"), "no tensor layers.0.self_attn.k_proj.weight_scale"),
         (lambda t: t.update({f"{K}_scale": torch.ones(3, 8)}), r"shape \[3, 8\].* for \[24, 1\]"),
-        (lambda t: t.update({K: t[K].float()}), "k_proj are fused, so both or neither"),
+        (lambda t: t.update({K: t[K].float()}), "no use for, such as .*k_proj.weight_scale"),
     ],
 )
 def test_fp8_weights_that_do_not_fit_are_refused_by_name(tmp_path, change, message):

@@ -15,6 +15,7 @@ import torch
 
 from shardline_kernels import reference
 from shardline_shard.devices.cpu import CpuDevice
+from shardline_shard.precision import Precision
 from shardline_shard.weights.checkpoint import Stored
 from tests.rig.checkpoints import byte_level_tokenizer
 from tests.rig.local import LocalEngine
@@ -66,8 +67,8 @@ class Hollow(CpuDevice):
         super().__init__(settings)
         self.kernels = reference
 
-    def dtypes(self, stored):
-        return None, stored
+    def precision(self, stored, integers):
+        return Precision(None, stored, stored)
 
     def weight_room(self, ranks, held):
         return 1 << 40

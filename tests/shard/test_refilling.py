@@ -10,9 +10,9 @@ from shardline_shard.errors import StartError
 from shardline_shard.holdings import Holdings
 from shardline_shard.weights.adapters import Adapter
 from shardline_shard.weights.checkpoint import Stored
-from shardline_shard.weights.fp8 import Fp8
 from shardline_shard.weights.identity import WeightFiles
 from shardline_shard.weights.loader import Source
+from shardline_shard.weights.quantized.fp8 import Fp8
 from tests.rig import oracle
 from tests.rig.checkpoints import edit_weights
 from tests.rig.families import FAMILIES, save_adapter
@@ -21,12 +21,12 @@ from tests.rig.local import LocalEngine, served_model
 PROMPT, SCORED = oracle.random_prompt(40), {"temperature": 0, "logprobs": 2}
 
 
-def refill(engine, folder, adapters=(), fp8=None):
+def refill(engine, folder, adapters=(), encodings=()):
     model, spec = engine.runner.model, served_model(folder, tuple(adapters)).spec
     files = WeightFiles(spec, Holdings(), False, lambda _: None)
     files.open()
     adapters = [Adapter(each, files.of(n), model.prefix) for n, each in enumerate(spec.adapters, 1)]
-    source = Source(Stored(files.of(0), model.prefix, fp8), adapters)
+    source = Source(Stored(files.of(0), model.prefix, encodings), adapters)
     model.context.weights.fill(source, model.ignorable, lambda _: None)
     engine.scheduler = Scheduler(engine.runner.capacity, tuple(engine.runner.weights))
 
@@ -43,7 +43,7 @@ def test_recorded_steps_serve_the_weights_that_were_filled_last(tmp_path, family
     edit_weights(new, shuffle)
     engine = LocalEngine(old)
     before, names = engine.generate(PROMPT, **SCORED), engine.runner.weights
-    refill(engine, new, fp8=Fp8((16, 32)) if "fp8" in family else None)
+    refill(engine, new, encodings=[Fp8((16, 32))] if "fp8" in family else [])
     assert (
         before != engine.generate(PROMPT, **SCORED) == LocalEngine(new).generate(PROMPT, **SCORED)
     )

@@ -9,18 +9,29 @@ from shardline_router.errors import StartError
 
 # Transformers has no InternLM2. Its config is Llama's, but for these defaults.
 _INTERNLM2 = {"vocab_size": 103168, "pad_token_id": 0, "bias": True}
+_QUANTIZATION_FILES = {
+    "hf_quant_config.json": "modelopt",
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+}
+_AWQ_SPELLINGS = {"w_bit": "bits", "q_group_size": "group_size"}
 
 
 def load_config(repository: Repository, trust_remote_code: bool) -> Any:
     if not repository.has("config.json"):
-        raise StartError(f"{repository.name} has no config.json, so it is not a transformers model")
+        raise StartError(
+            f"{repository.name} has no config.json, so it is not a transformers model; for a GGUF "
+            f"one, name its file or its type, as in {repository.name}:Q4_K_M"
+        )
     raw = repository.read_json("config.json")
+    if not raw.get("quantization_config") and (beside := _quantization_beside(repository)):
+        raw["quantization_config"] = beside
     try:
         config = _build(raw, repository, trust_remote_code).get_text_config()
     except StartError:
         raise
     except Exception as error:
-        raise StartError(f"{repository.folder / 'config.json'} is not valid: {error}") from None
+        raise StartError(f"{repository.where('config.json')} is not valid: {error}") from None
     if not hasattr(config, "vocab_size") or not hasattr(config, "max_position_embeddings"):
         raise StartError(
             f"{repository.name} has an unsupported architecture: {raw.get('architectures')}"
@@ -48,6 +59,17 @@ def context_length(config: Any, wanted: int | None) -> int:
     if wanted and wanted > longest:
         raise StartError(f"--max-model-len is {wanted:,}; the model's limit is {longest:,}")
     return wanted or stated
+
+
+def _quantization_beside(repository: Repository) -> dict[str, Any] | None:
+    """ModelOpt, and GPTQ's and AWQ's older tools, describe it in a file of its own."""
+    repository.fetch(*_QUANTIZATION_FILES)
+    for file, method in _QUANTIZATION_FILES.items():
+        if given := repository.read_json(file):
+            given = given["quantization"] if isinstance(given.get("quantization"), dict) else given
+            spelled = {_AWQ_SPELLINGS.get(key, key): value for key, value in given.items()}
+            return {"quant_method": method} | spelled
+    return None
 
 
 def _build(raw: dict[str, Any], repository: Repository, trust_remote_code: bool) -> Any:

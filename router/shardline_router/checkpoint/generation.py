@@ -27,7 +27,7 @@ def default_sampling(repository: Repository) -> Sampling:
         sampling.top_k = max(0, sampling.top_k)  # Some models write -1 for "all".
         check_sampling(sampling)
     except (ParseError, RequestError) as error:
-        raise StartError(f"{repository.folder / _FILE} is not valid: {error}") from None
+        raise StartError(f"{repository.where(_FILE)} is not valid: {error}") from None
     return sampling
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,17 +15,19 @@ from shardline_router.errors import StartError, first_line
 class Repository:
     """Downloads only the files that are asked for, and all from one commit."""
 
+    gguf_files: Sequence[str] = ()
+
     def __init__(self, name: str, config: str, revision: str | None = None) -> None:
         """Fetching the first file, `config`, settles the commit."""
         local = Path(name).expanduser()
         self.name = name
         self._is_local = local.is_dir()
-        self.folder = local.absolute() if self._is_local else _download(name, revision, [config])
+        self.folder = local.absolute() if self._is_local else download(name, revision, [config])
         self.source = str(self.folder) if self._is_local else name
 
     def fetch(self, *files: str) -> None:
         if not self._is_local:
-            _download(self.name, self.folder.name, list(files))
+            download(self.name, self.folder.name, list(files))
 
     def revision(self, config_json: str) -> str:
         """A folder has no commit, so its config stands in for one."""
@@ -33,6 +36,9 @@ class Repository:
 
     def has(self, file: str) -> bool:
         return (self.folder / file).is_file()
+
+    def where(self, file: str) -> str:
+        return str(self.folder / file)
 
     def read_json(self, file: str) -> dict[str, Any]:
         """Empty if there is no such file."""
@@ -43,9 +49,15 @@ class Repository:
             raise StartError(f"cannot read {path}: {error}") from None
 
 
-def _download(name: str, revision: str | None, files: list[str]) -> Path:
+def download(
+    name: str, revision: str | None, files: list[str], ignoring: list[str] | None = None
+) -> Path:
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=files))
+        return Path(
+            snapshot_download(
+                name, revision=revision, allow_patterns=files, ignore_patterns=ignoring
+            )
+        )
     except hub_errors.GatedRepoError:
         raise StartError(
             f"{name} is a gated model: accept its terms at https://huggingface.co/{name}, "

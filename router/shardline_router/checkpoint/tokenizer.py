@@ -11,6 +11,8 @@ from typing import Any
 import jinja2
 import jinja2.ext
 
+from shardline_router.checkpoint.gguf.repository import GgufRepository
+from shardline_router.checkpoint.gguf.tokenizer import tokenizer_of
 from shardline_router.checkpoint.remote_code import fetch_code
 from shardline_router.checkpoint.repository import Repository
 from shardline_router.errors import StartError, first_line
@@ -78,6 +80,8 @@ def _without_byte_order_marks(repository: Repository) -> Iterator[Path]:
 def _build(repository: Repository, trust_remote_code: bool) -> Any:
     import transformers
 
+    if isinstance(repository, GgufRepository):
+        return tokenizer_of(repository.metadata)
     given = repository.read_json("tokenizer_config.json")
     kind = given.get("tokenizer_class") or ""
     reference = _own_class(given.get("auto_map", {}))

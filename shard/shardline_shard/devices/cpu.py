@@ -1,5 +1,6 @@
-"""The CPU. Activations are float32, so `--dtype` only says how weights are stored."""
+"""The CPU. Activations are float32 between ops, so `--dtype` only says how weights are stored."""
 
+import logging
 from collections.abc import Callable
 
 import torch
@@ -13,7 +14,10 @@ from shardline_shard.collectives.rendezvous.epoch import Epoch
 from shardline_shard.devices.host import HostDevice
 from shardline_shard.devices.interface import Bucket, Replay
 from shardline_shard.errors import StartError
+from shardline_shard.precision import Precision
 from shardline_shard.settings import ShardSettings
+
+log = logging.getLogger(__name__)
 
 
 class CpuDevice(HostDevice):
@@ -22,16 +26,25 @@ class CpuDevice(HostDevice):
     def __init__(self, settings: ShardSettings) -> None:
         super().__init__(settings)
         if settings.kv_cache_dtype == "fp8":
-            raise StartError("--kv-cache-dtype fp8 needs a GPU; on CPU the cache is float32")
+            raise StartError("--kv-cache-dtype fp8 needs a GPU; on CPU it is float32 or float16")
         if (name := settings.kernels) != "auto":
             if name not in cpu.instruction_sets():
                 runs = ", ".join(cpu.instruction_sets())
                 raise StartError(f"--kernels is {name}; this processor runs {runs}")
             cpu.use_instruction_set(name)
 
-    def dtypes(self, stored: torch.dtype) -> tuple[torch.dtype | None, torch.dtype]:
-        wanted = self._settings.dtype
-        return None if wanted == "auto" else getattr(torch, wanted), torch.float32
+    def precision(self, stored: torch.dtype, integers: bool) -> Precision:
+        settings = self._settings
+        wanted, cache = settings.activation_dtype, settings.kv_cache_dtype
+        if wanted == "int8" and not integers:
+            log.warning("--activation-dtype int8 needs integer weights: add --quantization int8")
+        for_floats = torch.bfloat16 if wanted == "bfloat16" else torch.float32
+        for_integers = torch.int8 if wanted in ("auto", "int8") else for_floats
+        if cache == "auto":
+            exact = (for_integers if integers else for_floats) == torch.float32
+            cache = "float32" if exact else "float16"
+        matrices = None if settings.dtype == "auto" else getattr(torch, settings.dtype)
+        return Precision(matrices, torch.float32, getattr(torch, cache), for_floats, for_integers)
 
     def form(self, epoch: Epoch) -> Collective:
         return form_collective(epoch, self._settings, can_share_memory=True)

@@ -19,6 +19,7 @@ from shardline_shard.collectives.interface import Alone, Collective
 from shardline_shard.collectives.rendezvous.epoch import Epoch
 from shardline_shard.devices.interface import Array, Bucket, Column, Device, Mark, Replay, pieces_of
 from shardline_shard.errors import StartError, format_bytes
+from shardline_shard.precision import Precision, uniform
 from shardline_shard.settings import ShardSettings
 
 log = logging.getLogger(__name__)
@@ -67,11 +68,11 @@ class CudaDevice(Device):
         self._graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
         self._capture_stream, self._side_stream = torch.cuda.Stream(), torch.cuda.Stream()
 
-    def dtypes(self, stored: torch.dtype) -> tuple[torch.dtype, torch.dtype]:
+    def precision(self, stored: torch.dtype, integers: bool) -> Precision:
         dtype = torch.float16 if stored == torch.float16 else torch.bfloat16
         if self._settings.dtype != "auto":
             dtype = getattr(torch, self._settings.dtype)
-        return dtype, dtype
+        return uniform(dtype, self._settings)
 
     def weight_room(self, ranks: int, held: int) -> int:
         """The cache gives way too, since its pages are also on the host."""

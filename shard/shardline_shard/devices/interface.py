@@ -15,6 +15,7 @@ from shardline_kernels import Kernels
 from shardline_protos import wire_pb2 as wire
 from shardline_shard.collectives.interface import Collective
 from shardline_shard.collectives.rendezvous.epoch import Epoch
+from shardline_shard.precision import Precision
 
 Array = NDArray[Any]
 
@@ -58,8 +59,8 @@ class Device(ABC):
     swap_bytes: int  # of a group
 
     @abstractmethod
-    def dtypes(self, stored: torch.dtype) -> tuple[torch.dtype | None, torch.dtype]:
-        """The types of weights and of activations. None keeps each tensor as it is stored."""
+    def precision(self, stored: torch.dtype, integers: bool) -> Precision:
+        """For a checkpoint whose floats are mostly `stored`, and which may have integer weights."""
 
     @abstractmethod
     def weight_room(self, ranks: int, held: int) -> int:

@@ -8,6 +8,7 @@ from shardline_shard.collectives.cpu.forming import form_collective
 from shardline_shard.collectives.interface import Collective
 from shardline_shard.collectives.rendezvous.epoch import Epoch
 from shardline_shard.devices.host import HostDevice
+from shardline_shard.precision import Precision, uniform
 from shardline_shard.settings import ShardSettings
 
 
@@ -21,8 +22,8 @@ class InterpreterDevice(HostDevice):
 
         self.kernels = gpu
 
-    def dtypes(self, stored: torch.dtype) -> tuple[torch.dtype, torch.dtype]:
-        return torch.float32, torch.float32  # Its bfloat16 arithmetic is wrong.
+    def precision(self, stored: torch.dtype, integers: bool) -> Precision:
+        return uniform(torch.float32, self._settings)  # Its bfloat16 arithmetic is wrong.
 
     def form(self, epoch: Epoch) -> Collective:
         return form_collective(epoch, self._settings, can_share_memory=False)

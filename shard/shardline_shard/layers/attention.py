@@ -23,6 +23,7 @@ class Attention:
     window: int | None = None
     softcap: float | None = None
     norms: tuple[HeadNorm, HeadNorm] | None = None  # of queries and of keys
+    kv_scales: Tensor | None = None
 
     def __post_init__(self) -> None:
         if self.window is not None and self.window < 1:
@@ -40,9 +41,16 @@ class Attention:
         if self.norms:
             self.norms[0](q)
             self.norms[1](k)
-        kernels.rotate_and_cache(q, k, v, self.rope, cache.batch, cache.data)
+        kernels.rotate_and_cache(q, k, v, self.rope, cache.batch, cache.data, self.kv_scales)
         scale = self.scale or self.heads.size**-0.5
         kernels.paged_attention(
-            q, cache.data, cache.batch, scale, attended, window=self.window, softcap=self.softcap
+            q,
+            cache.data,
+            cache.batch,
+            scale,
+            attended,
+            window=self.window,
+            softcap=self.softcap,
+            kv_scales=self.kv_scales,
         )
         return self.out(attended)

@@ -2,10 +2,11 @@
 
 from torch import Tensor
 
+from shardline_kernels import IntegerFormat
 from shardline_shard.errors import StartError
 from shardline_shard.layers.context import Context
 from shardline_shard.layers.lora import EmbeddingLora, Lora
-from shardline_shard.weights.partitions import Slice, split_padded, whole
+from shardline_shard.weights.partitions import MatrixRole, Slice, split_padded, whole
 
 
 class Embedding:
@@ -17,16 +18,20 @@ class Embedding:
         width: int,
         scale: float = 1,
         offset: int = 0,
+        role: MatrixRole = "delicate",
     ) -> None:
         """Id 0 stands at entry `offset`."""
         rank = self._rank = context.rank
         self._scale = scale
         self.partition = split_padded(entries, rank.index, rank.size)
-        self.table = context.weights.matrix([Slice(name, self.partition, whole(width))])
-        if self.table.format.block:
-            raise StartError(f"{name}.weight is FP8, which is not supported for an embedding")
+        self.table = context.weights.matrix(Slice(name, self.partition, whole(width), role=role))
+        format = self.table.format
+        if format.gathered if isinstance(format, IntegerFormat) else format.block:
+            raise StartError(
+                f"{name}.weight is FP8 or in act-order, which is not supported for an embedding"
+            )
         self._first_id = self.partition.start - offset
-        self._lora = EmbeddingLora(context, Slice(name, whole(width), self.partition))
+        self._lora = EmbeddingLora(context, Slice(name, whole(width), self.partition, role=role))
         self._out = context.workspace.private(width)
 
     def __call__(self, ids: Tensor) -> Tensor:
@@ -51,9 +56,9 @@ class Output:
         rank = self._rank = context.rank
         self._softcap, self.partition = softcap, tokens.partition
         self.width = tokens.table.inputs
-        pieces = [Slice(name, self.partition, whole(self.width))]
-        self._table = tokens.table if tied else context.weights.matrix(pieces)
-        self._lora = Lora(context, pieces, "output")
+        piece = Slice(name, self.partition, whole(self.width), role="vocabulary")
+        self._table = tokens.table if tied else context.weights.matrix(piece)
+        self._lora = Lora(context, [piece], "output")
         padded = len(split_padded(self.partition.total, 0, rank.size))
         self._own = context.workspace.logits(padded)
         self._all = context.workspace.logits(padded * rank.size if rank.size > 1 else 0)
@@ -92,5 +97,5 @@ def ends(
     """`names` are those of the tokens' table and of the head."""
     partition = split_padded(entries, context.rank.index, context.rank.size)
     tied = tied and context.weights.tie(*(Slice(name, partition, whole(width)) for name in names))
-    tokens = Embedding(context, names[0], entries, width, scale)
+    tokens = Embedding(context, names[0], entries, width, scale, role="vocabulary")
     return tokens, Output(context, names[1], tokens, tied, softcap)

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from shardline_shard.errors import StartError
 from shardline_shard.layers.context import Context
+from shardline_shard.layers.fused import Fused
 from shardline_shard.layers.linear import ColumnLinear
 from shardline_shard.layers.mlp import activation_named
 from shardline_shard.weights.partitions import Slice, split_aligned, whole
@@ -35,12 +36,13 @@ class Experts:
         *gate_up, down = projections
         experts = [f"{name}.experts.{index}" for index in range(count)]
 
-        self._router = ColumnLinear(context, [(f"{name}.gate", whole(count))], hidden, bias=False)
-        self._up = context.weights.matrix(
-            *([Slice(f"{e}.{p}", partition, width) for p in gate_up] for e in experts)
+        gate = f"{name}.gate", whole(count)
+        self._router = ColumnLinear(context, [gate], hidden, bias=False, role="delicate")
+        self._up = Fused(
+            context, *([Slice(f"{e}.{p}", partition, width) for p in gate_up] for e in experts)
         )
         self._down = context.weights.matrix(
-            *([Slice(f"{e}.{down}", width, partition)] for e in experts)
+            *(Slice(f"{e}.{down}", width, partition) for e in experts)
         )
 
         self._buffers = context.workspace.experts(count, active, len(partition), hidden)
@@ -55,7 +57,7 @@ class Experts:
 
         kernels.topk_softmax(self._router(x)[0], self._normalize, choices, topk_weights)
         kernels.group(choices.view(slots), groups)
-        kernels.grouped_linear(x, self._up, groups, projected)
+        self._up.grouped_linear(x, groups, projected)
         kernels.activate(self._activation, gate, up, activated)
         kernels.grouped_linear(activated, self._down, groups, results)
         kernels.combine(results, topk_weights, out)

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from shardline_shard.layers.context import Context
+from shardline_shard.layers.fused import Fused
 from shardline_shard.layers.lora import Lora
-from shardline_shard.weights.partitions import Partition, Slice, whole
+from shardline_shard.weights.partitions import MatrixRole, Partition, Slice, whole
 
 Part = tuple[str, *tuple[Partition, ...]]
 """A stored projection's name, and the stretches of its outputs that make up one result."""
@@ -17,14 +18,13 @@ Part = tuple[str, *tuple[Partition, ...]]
 
 class _Linear:
     def __init__(self, context: Context, pieces: Sequence[Slice], bias: bool, out: Tensor) -> None:
-        self._kernels, self._out = context.rank.kernels, out
-        self._weight, self._lora = context.weights.matrix(pieces), Lora(context, pieces)
+        self._weight, self._lora, self._out = Fused(context, pieces), Lora(context, pieces), out
         biases = [(f"{piece.name}.bias", piece.outputs) for piece in pieces]
         self._bias = context.weights.vector(*biases) if bias else None
 
     def _project(self, x: Tensor) -> Tensor:
         out = self._out[: len(x)]
-        self._kernels.linear(x, self._weight, self._bias, out)
+        self._weight.linear(x, self._bias, out)
         self._lora(x, out)
         return out
 
@@ -39,9 +39,12 @@ class ColumnLinear(_Linear):
         inputs: int,
         bias: bool,
         transposed: bool = False,
+        role: MatrixRole = "projection",
     ) -> None:
         pieces = [
-            Slice(p[0], outputs, whole(inputs), transposed) for p in parts for outputs in p[1:]
+            Slice(p[0], outputs, whole(inputs), transposed, role)
+            for p in parts
+            for outputs in p[1:]
         ]
         self._widths = [sum(map(len, part[1:])) for part in parts]
         super().__init__(context, pieces, bias, context.workspace.projected(sum(self._widths)))

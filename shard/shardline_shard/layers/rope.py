@@ -11,11 +11,22 @@ from shardline_shard.errors import StartError
 Parameters = dict[str, Any]  # a config's `rope_parameters`
 
 
-def rope_table(rope: Parameters, head_size: int, positions: int, stated_length: int) -> Tensor:
-    """`[positions, head_size]`: cosines, then sines. In float32, as the models were trained."""
+def rope_table(
+    rope: Parameters,
+    head_size: int,
+    positions: int,
+    stated_length: int,
+    factors: list[float] | None = None,
+) -> Tensor:
+    """`[positions, head_size]`: cosines, then sines. In float32, as the models were trained.
+
+    A GGUF file gives Llama 3's scaling as `factors`, one for each frequency.
+    """
     if rope.get("partial_rotary_factor", 1) != 1:
         raise StartError("a partial_rotary_factor other than 1 is not supported")
     frequencies = 1 / rope["rope_theta"] ** (torch.arange(0, head_size, 2) / head_size)
+    if factors:
+        frequencies = frequencies / torch.tensor(factors)
     factor, magnitude = rope.get("factor") or 1, 1.0
     slowed: Tensor | float  # how far each frequency moves towards its scaled value, from 0 to 1
     match rope["rope_type"]:

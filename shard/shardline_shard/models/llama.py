@@ -32,6 +32,7 @@ class Llama(Model):
             head_size,
             context.sequence_tokens,
             config.max_position_embeddings,
+            getattr(config, "rope_frequency_factors", None),
         ).to(rank.place)
 
         self.tokens, self.output = self.ends()
@@ -60,7 +61,8 @@ class Llama(Model):
         parts = [(f"{name}.{part}", partition) for part, partition in partitions.items()]
         qkv = ColumnLinear(context, parts, self.width, qkv_bias)
         out = RowLinear(context, f"{name}.o_proj", heads.queries, self.width, out_bias)
-        return Attention(context, heads, qkv, out, self.rope, window=self.window(index))
+        window, scales = self.window(index), context.weights.kv_scales(name)
+        return Attention(context, heads, qkv, out, self.rope, window=window, kv_scales=scales)
 
     def attention_biases(self) -> tuple[bool, bool]:
         """Whether q, k and v have them, and whether the output does."""

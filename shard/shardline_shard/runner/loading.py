@@ -23,10 +23,9 @@ from shardline_shard.runner.sizing import count_pages, count_slots
 from shardline_shard.runner.warm_up import warm_up_steps
 from shardline_shard.settings import ShardSettings
 from shardline_shard.weights.adapters import Adapter, adapter_config
-from shardline_shard.weights.checkpoint import Checkpoint, RandomWeights, Stored
-from shardline_shard.weights.fp8 import FP8, quantization_of
 from shardline_shard.weights.identity import WeightFiles
 from shardline_shard.weights.loader import Source, WeightLoader
+from shardline_shard.weights.readers import Readers
 
 log = logging.getLogger(__name__)
 
@@ -61,12 +60,12 @@ class Loading:
         )
         self._config = config = Config(**json.loads(spec.config_json))
         self._architecture = architecture_of(config)
-        self._fp8 = quantization_of(getattr(config, "quantization_config", None))
+        self._readers = readers = Readers(spec, config, settings.quantization)
         for adapter in spec.adapters:
             adapter_config(adapter)
         stored = getattr(torch, config.dtype or "float32")
-        self._matrix_dtype, self._dtype = device.dtypes(stored)
-        self._random = RandomWeights(self._matrix_dtype or stored, self._fp8, device.place)
+        self._precision = precision = device.precision(stored, readers.integers)
+        self._random = readers.made_up(precision.matrices or stored, device.kernels, device.place)
 
         # Built first with no memory, to refuse a model that cannot work before its download.
         progress.enter(wire.PHASE_PROBING)
@@ -83,7 +82,7 @@ class Loading:
 
     def finish(self) -> Runner:
         self._progress.enter(wire.PHASE_PROBING)
-        self._device.prepare(self._dtype, self._width, self.rank.size)
+        self._device.prepare(self._precision.activations, self._width, self.rank.size)
         self.open_files()
         try:
             runner = self._size_cache(self._read())
@@ -97,10 +96,10 @@ class Loading:
         return runner
 
     def _build(self, source: Source, kernels: Kernels, place: torch.device) -> Model:
-        capacity, dtype = self._capacity, self._dtype
+        capacity, dtype = self._capacity, self._precision.activations
         context = Context(
             Rank(self.rank.index, self.rank.size, kernels, place, dtype),
-            WeightLoader(source, kernels, place, self._matrix_dtype, dtype),
+            WeightLoader(source, kernels, place, self._precision),
             Workspace(capacity.step_tokens, capacity.draws, dtype, place),
             capacity.sequence_tokens,
         )
@@ -112,11 +111,11 @@ class Loading:
         adapters = [
             Adapter(each, files.of(n), prefix) for n, each in enumerate(self._spec.adapters, 1)
         ]
-        checkpoint: Checkpoint = (
-            self._random if self._dummy else Stored(files.of(0), prefix, self._fp8)
-        )
+        device, checkpoint = self._device, self._random
+        if not self._dummy:
+            checkpoint = self._readers.stored(files.of(0), prefix, device.kernels, device.place)
         source = Source(checkpoint, adapters)
-        model = self._build(source, self._device.kernels, self._device.place)
+        model = self._build(source, device.kernels, device.place)
         model.context.weights.fill(source, self._architecture.ignorable, self._progress.advance)
         files.check()
         return model
@@ -130,7 +129,7 @@ class Loading:
         self._progress.enter(wire.PHASE_WARMING_UP)
         settings, device, capacity = self._settings, self._device, self._capacity
         specs = [layer.attention.cache_spec for layer in model.layers]
-        dtype = FP8 if settings.kv_cache_dtype == "fp8" else model.rank.dtype
+        dtype = self._precision.cache
         layout = CacheLayout(specs, capacity.sequence_tokens, capacity.rows + 1, model.rank, dtype)
         capacity.windows[:], capacity.recurrent = layout.windows, layout.recurrent
         kept, shrunk = self._holdings.memory_bytes, self.rank.size < settings.tp

@@ -55,7 +55,7 @@ class Runner:
         self._swap: Swap | None = None
         self._sampler = Sampler(model, device, self._rows, capacity.draws)
         self._score_prompts = PromptScorer(model, device, self._rows.tokens)
-        self._types = f"{model.context.weights.matrix_dtype} {model.rank.dtype} {layout.dtype}"
+        self._types = " ".join(map(str, model.context.weights.precision))
 
     @property
     def weights(self) -> list[str]:

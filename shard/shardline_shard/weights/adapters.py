@@ -9,6 +9,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from shardline_kernels import IntegerFormat, IntegerRows
+from shardline_kernels.integers import dequantize
 from shardline_protos import wire_pb2 as wire
 from shardline_shard.errors import StartError
 from shardline_shard.weights.checkpoint import Checkpoint, Stored
@@ -67,7 +69,8 @@ class Adapter:
         down, up = _factor_names(piece.name, role)
         inputs, outputs = piece.inputs, piece.outputs
         if role == "embedding":
-            inputs = self._vocabulary(Slice(piece.name, inputs, outputs), base, down, dimension=-1)
+            table = replace(piece, outputs=inputs, inputs=outputs)
+            inputs = self._vocabulary(table, base, down, dimension=-1)
         elif role == "output":
             outputs = self._vocabulary(piece, base, up, dimension=0)
         if down not in self.checkpoint.names:
@@ -110,11 +113,15 @@ class Adapter:
         return entries
 
     def _check_unchanged(self, table: Slice, base: Checkpoint, copy: Tensor) -> None:
-        if not isinstance(base, Stored):
-            return  # The weights are made up.
-        for ours, theirs in zip(base.rows(table).values.split(1024), copy.split(1024), strict=True):
-            # It may have been trained in another 16-bit type.
-            if not torch.allclose(ours.float(), theirs.float(), rtol=2**-7, atol=1e-7):
+        for part in [] if base.made_up else table.in_parts():
+            format, rows = base.format(part), base.rows(part)
+            theirs = copy[part.outputs.start - table.outputs.start :][: len(part.outputs)].float()
+            if isinstance(format, IntegerFormat) and isinstance(rows, IntegerRows):
+                error = (dequantize(format, rows, theirs.shape[1]).cpu() - theirs).norm(dim=1)
+                same = bool((error <= theirs.norm(dim=1) * 2 / format.zero + 1e-5).all())
+            else:  # It may have been trained in another 16-bit type.
+                same = torch.allclose(rows[0].float(), theirs, rtol=2**-7, atol=1e-7)
+            if not same:
                 raise StartError(f"{self._title} replaces {table.name}, which is not supported")
 
     def _setting(self, key: str, exceptions: str, module: str) -> float:

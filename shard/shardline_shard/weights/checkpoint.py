@@ -4,43 +4,50 @@ import hashlib
 import re
 import zlib
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from shardline_kernels import Format
+from shardline_kernels import Format, IntegerFormat, IntegerRows
 from shardline_shard.errors import StartError
-from shardline_shard.weights.fp8 import FP8, Fp8
 from shardline_shard.weights.identity import WeightFile
 from shardline_shard.weights.mapping import MappedFiles
 from shardline_shard.weights.partitions import Partition, Slice, whole
+from shardline_shard.weights.quantized.encoding import FLOATS, AnyFormat, Encoding, Rows
 
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
-
-
-class Rows(NamedTuple):
-    """`[outputs, inputs]` of a matrix. FP8 ones have a scale for each row and block of inputs."""
-
-    values: Tensor
-    scales: Tensor | None = None
+# Activations are scaled token by token, if at all, and only an FP8 cache takes scales.
+_OPTIONAL = (
+    r".*\.((input|output|act|q|k|v|kv|prob)_(global_)?(scale(_ub)?|zero_point)|weight_shape)"
+)
+# Where a layer's attention may have the scale of its keys or values.
+_KV_SCALES = "{}_scale", "{0}_proj.{0}_scale", "{}_proj.output_scale", "kv_scale"
 
 
 class Checkpoint(ABC):
     """What it returns may be a view of a file: copy what is kept, and let go of the view."""
 
     fingerprint = ""
+    made_up = False
 
     @abstractmethod
     def read(self, name: str, *partitions: Partition) -> Tensor:
         """One partition for each dimension."""
 
     @abstractmethod
-    def format(self, piece: Slice) -> Format:
+    def format(self, piece: Slice) -> AnyFormat:
         """How it stores a matrix. This reads none of the values."""
 
     @abstractmethod
-    def rows(self, piece: Slice) -> Rows: ...
+    def rows(self, piece: Slice) -> Rows | IntegerRows: ...
+
+    def order(self, piece: Slice) -> Tensor | None:
+        """See `Encoding.order`."""
+        return None
+
+    def kv_scales(self, attention: str) -> Tensor | None:
+        """Of keys and of values, if a layer was calibrated for an FP8 cache."""
+        return None
 
     def tie(self, table: Slice, head: Slice) -> bool:
         """For two matrices that the config says are one. Whether they are."""
@@ -57,17 +64,21 @@ class Stored(Checkpoint):
         self,
         files: list[WeightFile],
         prefix: str,
-        fp8: Fp8 | None = None,
+        encodings: Sequence[Encoding] = (),
         title: str = "the checkpoint",
     ) -> None:
         """`prefix`, a pattern, is dropped from names: files come with and without it."""
-        self._fp8, self._title = fp8, title
+        self._encodings, self._title = encodings, title
         self._files = MappedFiles(files)
         self.names = {re.sub(f"^(?:{prefix})", "", name): name for name in self._files.shapes}
         self._unread = set(self.names)
-        self.fingerprint = hashlib.sha256(
-            " ".join(file.digest for file in files).encode()
-        ).hexdigest()
+        self.fingerprint = fingerprint_of(files)
+
+    def dtype(self, name: str) -> torch.dtype | None:
+        return self._files.dtypes[self.names[name]] if name in self.names else None
+
+    def where(self, name: str) -> str:
+        return f"{self.names[name]} in {self._files.sources[self.names[name]].name}"
 
     def shape(self, name: str) -> list[int]:
         if name not in self.names:
@@ -75,73 +86,99 @@ class Stored(Checkpoint):
         return self._files.shapes[self.names[name]]
 
     def read(
-        self, name: str, *partitions: Partition, dtypes: tuple[torch.dtype, ...] = _FLOATS
+        self, name: str, *partitions: Partition, dtypes: tuple[torch.dtype, ...] = FLOATS
     ) -> Tensor:
         shape, expected = self.shape(name), [partition.total for partition in partitions]
         if shape != expected:
             raise StartError(
-                f"{self._where(name)} has shape {shape}; the config calls for {expected}"
+                f"{self.where(name)} has shape {shape}; the config calls for {expected}"
             )
         self._unread.discard(name)
-        return self._view(name, [slice(each.start, each.stop) for each in partitions], dtypes)
+        self._check_dtype(name, dtypes)
+        return self._files.view(self.names[name], [slice(p.start, p.stop) for p in partitions])
 
-    def format(self, piece: Slice) -> Format:
-        name = f"{piece.name}.weight"
-        dtype = self._view(name, [slice(0, 0) for _ in self.shape(name)], self._dtypes(piece)).dtype
-        return Format(dtype, self._fp8.block_of(piece.inputs) if self._fp8 and dtype == FP8 else 0)
+    def format(self, piece: Slice) -> AnyFormat:
+        if encoding := self._encoding_of(piece):
+            return encoding.format(self, piece)
+        return Format(self._check_dtype(f"{piece.name}.weight", FLOATS))
 
-    def rows(self, piece: Slice) -> Rows:
+    def rows(self, piece: Slice) -> Rows | IntegerRows:
         name = f"{piece.name}.weight"
+        if encoding := self._encoding_of(piece):
+            rows = encoding.rows(self, piece)
+            if isinstance(rows, IntegerRows):
+                stored = next(filter(self.dtype, [f"{name}_scale", f"{piece.name}.scales"]))
+                check_finite(rows, self.where(stored))
+            return rows
         if piece.transposed:
             return Rows(self.read(name, piece.inputs, piece.outputs).T)
-        values = self.read(name, piece.outputs, piece.inputs, dtypes=self._dtypes(piece))
-        if not (self._fp8 and values.dtype == FP8):
-            return Rows(values)
-        # Despite its name, weight_scale_inv multiplies too.
-        name += "_scale_inv" if f"{name}_scale_inv" in self.names else "_scale"
-        stored = self.read(name, *map(whole, self.shape(name)))
-        return Rows(values, self._fp8.scales(name, stored, piece))
+        return Rows(self.read(name, piece.outputs, piece.inputs))
+
+    def order(self, piece: Slice) -> Tensor | None:
+        return encoding.order(self, piece) if (encoding := self._encoding_of(piece)) else None
+
+    def kv_scales(self, attention: str) -> Tensor | None:
+        """Where each head has its own, the largest serves them all."""
+        scales = []
+        for kind in "kv":
+            names = [f"{attention}.{pattern.format(kind)}" for pattern in _KV_SCALES]
+            if not (name := next(filter(self.dtype, names), None)):
+                return None
+            scales.append(scale := self.read(name, *map(whole, self.shape(name))).float().max())
+            if not 0 < scale < torch.inf:
+                raise StartError(f"{self.where(name)} is {scale:g}; it must be positive and finite")
+        return torch.stack(scales)
 
     def tie(self, table: Slice, head: Slice) -> bool:
         """As in transformers, either stands in for the other, and two that differ stay apart."""
         names = {f"{piece.name}.weight" for piece in (table, head)}
+        if self._encoding_of(table) or self._encoding_of(head):
+            return not any(name.startswith(f"{head.name}.") for name in self.names)
         if names <= self.names.keys():
-            ours, theirs = self.rows(table).values, self.rows(head).values
-            return ours.dtype == theirs.dtype != FP8 and torch.equal(ours, theirs)
+            ours, theirs = self.rows(table)[0], self.rows(head)[0]
+            return ours.dtype == theirs.dtype and torch.equal(ours, theirs)
         for stored in names & self.names.keys():
             self.names |= dict.fromkeys(names, self.names[stored])
             self._unread -= names
         return True
 
     def check_all_read(self, ignorable: str) -> None:
-        patterns = f"{ignorable}|{Fp8.ignorable}" if self._fp8 else ignorable
+        for name in sorted(
+            self._unread
+        ):  # GPTQ's tools give every layer a bias, of zeros if need be.
+            packed = name.endswith(".bias") and f"{name.removesuffix('bias')}qweight" in self.names
+            if packed and self.read(name, *map(whole, self.shape(name))).any():
+                self._unread.add(name)
+        patterns = f"{ignorable}|{_OPTIONAL}" if self._encodings else ignorable
         if extra := sorted(name for name in self._unread if not re.fullmatch(patterns, name)):
             raise StartError(
                 f"{self._title} has {len(extra)} tensors that its config has no use for, "
                 f"such as {', '.join(extra[:3])}"
             )
 
-    def _dtypes(self, piece: Slice) -> tuple[torch.dtype, ...]:
-        return (*_FLOATS, FP8) if self._fp8 and not piece.transposed else _FLOATS
+    def _encoding_of(self, piece: Slice) -> Encoding | None:
+        found = next((each for each in self._encodings if each.holds(self, piece.name)), None)
+        # Only the packed ones are known to have turned such a matrix round.
+        return found if not piece.transposed or not self.dtype(f"{piece.name}.weight") else None
 
-    def _view(self, name: str, slices: list[slice], dtypes: tuple[torch.dtype, ...]) -> Tensor:
-        tensor = self._files.view(self.names[name], slices)
-        if tensor.dtype not in dtypes:
-            raise StartError(f"{self._where(name)} is {tensor.dtype}, which is not supported there")
-        return tensor
-
-    def _where(self, name: str) -> str:
-        return f"{self.names[name]} in {self._files.sources[self.names[name]].name}"
+    def _check_dtype(self, name: str, dtypes: tuple[torch.dtype, ...]) -> torch.dtype:
+        self.shape(name)
+        if (dtype := self._files.dtypes[self.names[name]]) not in dtypes:
+            raise StartError(f"{self.where(name)} is {dtype}, which is not supported there")
+        return dtype
 
 
 class RandomWeights(Checkpoint):
     """What the config alone implies. The numbers are the same at every start, so that a restarted
     shard carries on as it was."""
 
-    fingerprint = "random"
+    fingerprint, made_up = "random", True
 
-    def __init__(self, dtype: torch.dtype, fp8: Fp8 | None, place: torch.device) -> None:
-        self._dtype, self._fp8, self._place = dtype, fp8, place
+    def __init__(
+        self, dtype: torch.dtype, typical: Callable[[Slice], AnyFormat | None], place: torch.device
+    ) -> None:
+        """`typical` gives a matrix's format, if it is quantized."""
+        self._dtype, self._typical, self._place = dtype, typical, place
 
     def read(self, name: str, *partitions: Partition) -> Tensor:
         ranges = repr(partitions).replace("Partition", "Share")  # Another text is other weights.
@@ -149,14 +186,36 @@ class RandomWeights(Checkpoint):
         tensor = torch.empty([*map(len, partitions)], dtype=self._dtype, device=self._place)
         return tensor.uniform_(-0.05, 0.05, generator=generator)
 
-    def format(self, piece: Slice) -> Format:
-        # Published FP8 models keep what lies outside their numbered layers in 16 bits.
-        if self._fp8 and re.search(r"\.\d+\.", piece.name):
-            return Format(FP8, self._fp8.block_of(piece.inputs))
-        return Format(self._dtype)
+    def format(self, piece: Slice) -> AnyFormat:
+        return self._typical(piece) or Format(self._dtype)
 
-    def rows(self, piece: Slice) -> Rows:
-        format = self.format(piece)
+    def rows(self, piece: Slice) -> Rows | IntegerRows:
+        format, inputs = self.format(piece), len(piece.inputs)
+        if isinstance(format, IntegerFormat):
+            return self._integers(piece, format)
         values = self.read(piece.name, piece.outputs, piece.inputs).to(format.dtype)
-        scales = values.new_ones(len(values), format.blocks(values.shape[1]), dtype=torch.float32)
+        scales = values.new_ones(len(values), format.blocks(inputs), dtype=torch.float32)
         return Rows(values, scales if format.block else None)
+
+    def _integers(self, piece: Slice, format: IntegerFormat) -> IntegerRows:
+        inputs, columns = len(piece.inputs), format.columns(len(piece.inputs))
+        values = self.read(piece.name, piece.outputs, whole(columns)).float()
+        codes = ((values + 0.05) * (10 << format.bits)).clamp(0, (1 << format.bits) - 1).byte()
+        planes = values.new_tensor([0.05 / format.zero, -0.05][: format.planes])
+        scales = planes.expand(len(codes), format.blocks(inputs), -1)
+        factors = planes.expand(len(codes), format.superblocks(inputs), -1)
+        scales = (torch.ones_like(scales) if format.superblock else scales).to(format.scale_dtype)
+        sources = torch.arange(format.gathered, dtype=torch.int32)
+        return IntegerRows(codes, scales, factors, sources.where(sources < inputs, -1))
+
+
+def fingerprint_of(files: list[WeightFile]) -> str:
+    return hashlib.sha256(" ".join(file.digest for file in files).encode()).hexdigest()
+
+
+def check_finite(rows: IntegerRows, where: str) -> IntegerRows:
+    """Any bytes make valid codes, so only scales can show damage."""
+    for scales in rows.scales, rows.superscales:
+        if scales is not None and not scales.is_meta and not scales.float().sum().isfinite():
+            raise StartError(f"{where} is damaged: its scales are not all finite")
+    return rows

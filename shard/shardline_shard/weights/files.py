@@ -25,6 +25,8 @@ def weight_files(
     """By name. Files whose names are `known`, and that are in the cache, need no network."""
     if known:
         return _named_files(model, known, on_progress, "the router has been serving")
+    if isinstance(model, wire.Model) and model.gguf_files:
+        return _named_files(model, model.gguf_files, on_progress, "the router was given")
     wanted = _MODEL_FILES if isinstance(model, wire.Model) else _ADAPTER_FILES
     for name in wanted:
         index_name = f"{name}.index.json"

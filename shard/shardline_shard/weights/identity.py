@@ -41,7 +41,9 @@ class WeightFiles:
         self._repositories = dict([*enumerate(everything)][dummy:])
         ours = {(n, each.source, each.revision) for n, each in self._repositories.items()}
         held = [held.file for held in holdings.weights]
-        if {(file.adapter, file.source, file.revision) for file in held} != ours:
+        ggufs = [file.name for file in held if file.name.lower().endswith(".gguf")]
+        theirs = {(file.adapter, file.source, file.revision) for file in held}
+        if theirs != ours or ggufs != ([] if dummy else spec.gguf_files[:]):
             holdings.hold_weights(held := [])  # They are another model's.
         self._served = [file for file in spec.files or held if file.adapter in self._repositories]
 

@@ -2,7 +2,7 @@
 
 import math
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from pickle import UnpicklingError
 
 import torch
@@ -21,11 +21,12 @@ class MappedFiles:
     def __init__(self, files: list[WeightFile]) -> None:
         self.sources: dict[str, WeightFile] = {}
         self.shapes: dict[str, list[int]] = {}
+        self.dtypes: dict[str, torch.dtype] = {}
         for file in files:
             self._file = _File(file)
-            shapes = self._file.shapes()
-            self.shapes |= shapes
-            self.sources |= dict.fromkeys(shapes, file)
+            for name, tensor in self._file.tensors():
+                self.sources[name] = file
+                self.shapes[name], self.dtypes[name] = list(tensor.shape), tensor.dtype
 
     def view(self, name: str, slices: list[slice]) -> Tensor:
         shape = self.shapes[name]
@@ -40,7 +41,7 @@ class MappedFiles:
 
 class _File:
     tensor: Callable[[str], Tensor]
-    shapes: Callable[[], dict[str, list[int]]]
+    names: Callable[[], Iterable[str]]
 
     def __init__(self, source: WeightFile) -> None:
         self.source, self.touched, self.mapped = source, 0, True
@@ -59,10 +60,12 @@ class _File:
         except OSError as error:
             raise StartError(f"the weight file {path} is unreadable or damaged: {error}") from None
 
+    def tensors(self) -> Iterator[tuple[str, Tensor]]:
+        return ((name, self.tensor(name)) for name in self.names())
+
     def _open_safetensors(self) -> None:
         file = safe_open(self.source.path, framework="pt")
-        self.tensor = file.get_tensor
-        self.shapes = lambda: {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
+        self.tensor, self.names = file.get_tensor, file.keys
 
     def _open_pickle(self) -> None:
         # Before torch 1.6 files could not be mapped.
@@ -71,4 +74,4 @@ class _File:
         if not isinstance(tensors, dict) or not all(map(torch.is_tensor, tensors.values())):
             raise StartError(f"the weight file {self.source.name} is not a dictionary of tensors")
         self.tensor = lambda name: tensors[name].detach()
-        self.shapes = lambda: {name: list(tensor.shape) for name, tensor in tensors.items()}
+        self.names = tensors.keys

@@ -1,8 +1,14 @@
 """Which part of each dimension a rank holds. Splits may be uneven, and some may be empty."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal
 
 from shardline_shard.errors import StartError
+
+MatrixRole = Literal["projection", "vocabulary", "delicate"]
+"""Says how far it may be quantized. A delicate one is small, and much depends on it."""
+
+_PART_ELEMENTS = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,16 @@ class Slice:
     outputs: Partition
     inputs: Partition
     transposed: bool = False  # stored as [inputs, outputs]
+    role: MatrixRole = "projection"
+
+    def in_parts(self) -> list["Slice"]:
+        """By outputs, so that a copy of one takes little memory. There is at least one."""
+        start, stop, total = self.outputs.start, self.outputs.stop, self.outputs.total
+        step = max(_PART_ELEMENTS // max(self.inputs.total, 1), len(self.outputs) // 32, 1)
+        return [
+            replace(self, outputs=Partition(first, min(first + step, stop), total))
+            for first in range(start, max(stop, start + 1), step)
+        ]
 
 
 def whole(total: int) -> Partition:

@@ -1,0 +1,1 @@
+"""A GGUF model, whose file holds its own config, tokenizer and chat template."""

@@ -1,0 +1,61 @@
+"""Picks the reader for a model's weights, from its config and the settings."""
+
+import re
+from types import SimpleNamespace
+
+import torch
+
+from shardline_kernels import Kernels
+from shardline_protos import wire_pb2 as wire
+from shardline_shard.errors import StartError
+from shardline_shard.weights.checkpoint import Checkpoint, RandomWeights, Stored
+from shardline_shard.weights.identity import WeightFile
+from shardline_shard.weights.partitions import Slice
+from shardline_shard.weights.quantized import ggml
+from shardline_shard.weights.quantized.columns import Columns
+from shardline_shard.weights.quantized.config import encodings_of
+from shardline_shard.weights.quantized.encoding import AnyFormat, IntegerEncoding
+from shardline_shard.weights.quantizing import Method, Quantizing
+
+
+class Readers:
+    """Refuses what it can before any file is fetched."""
+
+    def __init__(self, spec: wire.Model, config: SimpleNamespace, method: Method | None) -> None:
+        stated = getattr(config, "quantization_config", None) or {}
+        self._config, self._is_gguf = config, bool(spec.gguf_files)
+        self._ggml_type = stated.get("type") if self._is_gguf else None
+        self._encodings = [] if self._is_gguf else encodings_of(stated)
+        self.integers = bool(self._ggml_type or method in ("int4", "int8")) or any(
+            isinstance(each, IntegerEncoding) for each in self._encodings
+        )
+        # As in vLLM, the flag may name what the checkpoint already is.
+        if stated and method and (self.integers or method != "fp8"):
+            raise StartError(
+                f"--quantization {method} is for a 16-bit checkpoint, and this one is already "
+                f"quantized ({stated['quant_method']}); leave the flag out"
+            )
+        self._method = None if stated else method
+
+    def made_up(self, dtype: torch.dtype, kernels: Kernels, place: torch.device) -> Checkpoint:
+        return self._as_asked(RandomWeights(dtype, self._typical, place), kernels, place)
+
+    def stored(
+        self, files: list[WeightFile], prefix: str, kernels: Kernels, place: torch.device
+    ) -> Checkpoint:
+        if not self._is_gguf:
+            return self._as_asked(Stored(files, prefix, self._encodings), kernels, place)
+        from shardline_shard.weights.gguf import Gguf  # Its library takes time and memory.
+
+        return self._as_asked(Gguf(files, self._config), kernels, place)
+
+    def _as_asked(self, plain: Checkpoint, kernels: Kernels, place: torch.device) -> Checkpoint:
+        return Quantizing(plain, self._method, kernels, place) if self._method else plain
+
+    def _typical(self, piece: Slice) -> AnyFormat | None:
+        if self._ggml_type:
+            format = Columns(ggml.TYPES[self._ggml_type][0], piece.inputs).format
+            return None if piece.role == "delicate" else format
+        # Published models keep what lies outside their numbered layers in 16 bits.
+        in_layer = re.search(r"\.\d+\.", piece.name)
+        return self._encodings[0].typical(piece) if self._encodings and in_layer else None
