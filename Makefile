@@ -57,10 +57,13 @@ mesh-test: $(VENV)/installed-dev
 conformance: $(VENV)/installed-dev $(VENV)-conformance/installed $(VENV)-conformance-smg/installed
 	$(BIN)/pytest conformance
 
-# VLLM and LLAMA_CPP are commands that start those peers; see docs/performance.md.
+# VLLM and LLAMA_CPP are commands that start those peers, and LLAMA_CPP_PYTHON and OPENVINO_PYTHON
+# are the interpreters of environments that have those; see docs/performance.md.
 bench: $(VENV)/installed-dev
 	$(BIN)/python -m benchmarks.peers $(BENCH) $(if $(VLLM),--peer "vLLM=$$VLLM") \
 		$(if $(LLAMA_CPP),--serial-peer "llama.cpp=$$LLAMA_CPP")
+	$(if $(LLAMA_CPP_PYTHON),$(BIN)/python -m benchmarks.widths $(filter-out --avx2,$(BENCH)) \
+		--llama-cpp $(LLAMA_CPP_PYTHON) $(if $(OPENVINO_PYTHON),--openvino $(OPENVINO_PYTHON)))
 	$(BIN)/python -m benchmarks.features $(BENCH)
 	for name in kernels all_reduce experts router_feed router_scaling recovery memory; do \
 		$(BIN)/python -m benchmarks.$$name || exit; done
@@ -87,7 +90,7 @@ protos: $(VENV)-protos/installed
 check-protos:
 	rm -rf build/stubs && mkdir -p build/stubs
 	$(MAKE) --silent protos STUBS=build/stubs
-	@diff -r -x __init__.py -x access.py -x py.typed -x __pycache__ build/stubs/shardline_protos protos/shardline_protos \
+	@diff -r -x __init__.py -x access.py -x gguf_header.py -x py.typed -x __pycache__ build/stubs/shardline_protos protos/shardline_protos \
 		|| { echo 'The stubs are stale: run `make protos`.'; exit 1; }
 
 clean:

@@ -1,5 +1,6 @@
-"""A shard's peak memory, against the size of its weights."""
+"""A shard's peak memory, against its weight files: python -m benchmarks.memory [MODEL]"""
 
+import json
 import random
 import re
 import subprocess
@@ -7,11 +8,11 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import transformers
-
 from shardline.bench.workload import random_text
 from shardline.outputs import join
+from shardline_shard.weights.files import weight_files
 from tests.rig.checkpoints import SMOLLM
+from tests.rig.local import served_model
 from tests.rig.processes import Process, Router
 
 CACHE_TOKENS = 1024
@@ -35,10 +36,12 @@ def main(name=SMOLLM):
 
     probe = "import torch; print(open('/proc/self/status').read())"
     footprint = peak_bytes(subprocess.check_output([sys.executable, "-c", probe], text=True))
-    stored = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="auto")
-    weights, config = sum(p.nbytes for p in stored.parameters()), stored.config
-    kv_width = config.num_key_value_heads * config.head_dim
-    cache = CACHE_TOKENS * config.num_hidden_layers * 2 * kv_width * 4
+    spec = served_model(name).spec
+    config, files = json.loads(spec.config_json), weight_files(spec, lambda _: None).values()
+    weights = sum(file.stat().st_size for file in files)
+    kv_width = config["num_key_value_heads"] * config["head_dim"]
+    itemsize = 2 if "quantization_config" in config else 4
+    cache = CACHE_TOKENS * config["num_hidden_layers"] * 2 * kv_width * itemsize
     print(
         f"Shard's peak {peak / 1e6:.0f} MB, less cache {cache / 1e6:.0f} MB and torch "
         f"{footprint / 1e6:.0f} MB, is {(peak - cache - footprint) / weights:.2f}x its "

@@ -14,6 +14,7 @@ from tests.rig.checkpoints import edit_weights, save_llama
 from tests.rig.families import FAMILIES
 from tests.rig.local import LocalEngine
 from tests.rig.oracle import random_prompt
+from tests.rig.quantized import QUANTIZED
 
 # The families' own sizes are odd, and so never reach `_scaled_mm`.
 ALIGNED = {"hidden_size": 64, "intermediate_size": 112, "num_attention_heads": 4}
@@ -21,6 +22,9 @@ CASES = FAMILIES | {
     "llama fp8, aligned": partial(
         FAMILIES["llama fp8, channels"], num_key_value_heads=2, **ALIGNED
     ),
+    "awq": QUANTIZED["awq"],
+    "gptq, 8 bits": QUANTIZED["gptq, 8 bits by row"],
+    "gptq experts, act-order": QUANTIZED["gptq experts, act-order"],
     "lora": save_llama,
     "fp8 cache": save_llama,
 }
@@ -28,7 +32,7 @@ SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 64, "kv_cache_tokens": 409
 
 
 def families(stage):
-    # FP8, experts and adapters come last in the list, and have the most kernels of their own.
+    # Those that come last in the list have the most kernels of their own.
     stage.each(check, [case for case in reversed(CASES) if re.search(stage.mode.families, case)])
 
 

@@ -40,7 +40,7 @@ class Mode:
     long_context: int
     chunk: int  # what an agent adds to its cached prefix
     arrivals: int
-    formats: tuple[str, ...] = ("bfloat16", "FP8")
+    formats: tuple[str, ...] = ("bfloat16", "int4", "FP8")
     attention: tuple[tuple[int, int, int], ...]  # sequences, new tokens of each, context of each
     fp8_tokens: tuple[int, ...]
     repeats: int
@@ -161,7 +161,7 @@ STAND_IN = replace(
     prompts=(1, 17, 300),
     family_prompts=(1, 70),
     output=4,
-    families="aligned|blocks|lora|fp8 cache",
+    families="aligned|blocks|awq|lora|fp8 cache",
     model=_llama(256, 704, 2, 8, 2, 128, vocab_size=512),
     ceiling_side=64,
     streams=4,

@@ -19,7 +19,11 @@ from tests.rig.checkpoints import VOCABULARY, byte_level_tokenizer, edit_config
 from tests.rig.families import fp8_config
 from tests.rig.local import LocalEngine
 
-TARGETS = {"one stream": 165, "batch": 6000, "prefill": 35_000}  # tok/s, on an H100 in bfloat16
+TARGETS = {  # tok/s, on an H100
+    "bfloat16": {"one stream": 165, "batch": 6000, "prefill": 35_000},
+    "int4": {"one stream": 350},
+}
+INT4 = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True}
 READY_SECONDS, IDLE_PERCENT = 20, 3
 ARRIVALS_PER_SECOND = 16  # whose prompts take about half of an H100
 TOP_P = {"temperature": 1, "top_p": 0.9}
@@ -66,6 +70,8 @@ def save_model(stage, weights, **changes):
     config_of(stage.mode, **changes).save_pretrained(folder)
     if weights == "FP8":
         edit_config(folder, quantization_config=fp8_config())
+    if weights == "int4":
+        edit_config(folder, quantization_config=INT4)
     tokenizer = byte_level_tokenizer()
     # As in a real vocabulary, each word that `shardline bench` sends is one token.
     words = sorted(set(random_text(10_000, random.Random(0)).split()))
@@ -85,10 +91,12 @@ class Speeds:
         queries = config.num_attention_heads * config.head_dim
         keys = config.num_key_value_heads * config.head_dim
         parameters = layers * hidden * (2 * queries + 2 * keys + 3 * config.intermediate_size)
-        itemsize = 1 if weights == "FP8" else 2
+        itemsize = {"bfloat16": 2, "FP8": 1, "int4": 0.5 + 2 / INT4["group_size"]}[weights]
         self._weight_bytes = itemsize * parameters + 2 * config.vocab_size * hidden
         self._token_bytes = 2 * 2 * layers * keys
-        self._token_operations = itemsize * parameters  # FP8 units are twice as fast.
+        self._token_operations = (
+            1 if weights == "FP8" else 2
+        ) * parameters  # FP8 is twice as fast.
         self._pair_operations = 4 * layers * queries  # of a query and a key
 
     def measure(self):
@@ -97,6 +105,8 @@ class Speeds:
         self._decode("one stream", 1, mode.timed_output, target="one stream")
         self._decode(batch, mode.streams, mode.context, target="batch")
         self._prefill()
+        if self._weights == "int4":
+            return  # The rest would measure attention and sampling again.
         self._steady_arrivals()
         self._long_context()
         self._decode(f"{batch}, top-p", mode.streams, mode.context, **TOP_P)
@@ -158,7 +168,7 @@ class Speeds:
         return self._ceilings.flops / (self._token_operations + length / 2 * self._pair_operations)
 
     def _rate(self, what, value, limit, target=None):
-        target = TARGETS.get(target) if self._weights == "bfloat16" else None
+        target = TARGETS.get(self._weights, {}).get(target)
         result = f"{value:,.1f} tok/s, {value / limit:.0%} of the limit"
         result += f" (target {target:,})" if target else ""
         self._report(what, result, value >= (target or 0), value=value, target=target, limit=limit)
