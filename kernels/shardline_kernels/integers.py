@@ -111,7 +111,7 @@ def quantize(rows: Tensor, bits: int) -> IntegerRows:
     blocks, zero = rows.unflatten(1, (-1, CHUNK)), 1 << bits - 1
 
     def levels(scales: Tensor) -> Tensor:
-        return (blocks / scales).nan_to_num(0, 0, 0).round().clamp(-zero, zero - 1)
+        return torch.nan_to_num(blocks / scales, 0, 0, 0).round().clamp(-zero, zero - 1)
 
     peaks = blocks.gather(2, blocks.abs().argmax(2, keepdim=True))
     scales = peaks / -zero

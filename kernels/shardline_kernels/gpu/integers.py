@@ -55,7 +55,7 @@ def fill_integers(matrix: IntegerMatrix, index: int, first_output: int, rows: In
 def _pack(fields: Tensor, bits: int) -> Tensor:
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=fields.device)
     by_byte = fields.unflatten(1, (fields.shape[1] // len(shifts), len(shifts)))
-    return (by_byte << shifts).sum(2, dtype=torch.uint8)
+    return torch.sum(by_byte << shifts, 2, dtype=torch.uint8)
 
 
 def described(matrix: IntegerMatrix, depth: int) -> dict[str, Any]:

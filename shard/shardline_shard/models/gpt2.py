@@ -32,10 +32,11 @@ class GPT2(Model):
     def layer(self, index: int) -> Block:
         config, context = self.config, self.context
         name, width, heads = f"h.{index}", self.width, self.heads
-        stored = {"bias": True, "transposed": True}
         parts = [(f"{name}.attn.c_attn", heads.queries.in_block(block, 3)) for block in range(3)]
-        qkv = ColumnLinear(context, parts, width, **stored)
-        out = RowLinear(context, f"{name}.attn.c_proj", heads.queries, width, **stored)
+        qkv = ColumnLinear(context, parts, width, bias=True, transposed=True)
+        out = RowLinear(
+            context, f"{name}.attn.c_proj", heads.queries, width, bias=True, transposed=True
+        )
         scale = heads.size**-0.5 if config.scale_attn_weights else 1
         if config.scale_attn_by_inverse_layer_idx:
             scale /= index + 1
@@ -44,7 +45,9 @@ class GPT2(Model):
             LayerNorm(context, f"{name}.ln_1", width, config.layer_norm_epsilon),
             Attention(context, heads, qkv, out, scale=scale),
             LayerNorm(context, f"{name}.ln_2", width, config.layer_norm_epsilon),
-            MLP(context, names, width, inner, config.activation_function, **stored),
+            MLP(
+                context, names, width, inner, config.activation_function, bias=True, transposed=True
+            ),
         )
 
     def embed(self, ids: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:

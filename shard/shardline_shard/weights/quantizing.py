@@ -43,8 +43,8 @@ class Quantizing(Checkpoint):
         if self._leaves(piece):
             return self._plain.rows(piece)
         if isinstance(format, Format):
-            values, scales = zip(*map(self._in_fp8, piece.in_parts()), strict=True)
-            return Rows(torch.cat(values), torch.cat(scales)[:, : format.blocks(len(piece.inputs))])
+            parts, scales = zip(*map(self._in_fp8, piece.in_parts()), strict=True)
+            return Rows(torch.cat(parts), torch.cat(scales)[:, : format.blocks(len(piece.inputs))])
         columns = self._columns(piece)
         values = self._values(replace(piece, inputs=columns.stored))
         if missing := format.columns(len(piece.inputs)) - values.shape[1]:
