@@ -7,6 +7,7 @@ from shardline_kernels.interface import (
     Batch,
     Biases,
     Chunks,
+    DeltaGates,
     Draws,
     Format,
     Groups,
@@ -14,6 +15,7 @@ from shardline_kernels.interface import (
     Kernels,
     Matrix,
     Penalties,
+    SigmoidRouting,
     Weight,
 )
 
@@ -23,6 +25,7 @@ __all__ = [
     "Batch",
     "Biases",
     "Chunks",
+    "DeltaGates",
     "Draws",
     "Format",
     "Groups",
@@ -33,5 +36,6 @@ __all__ = [
     "Kernels",
     "Matrix",
     "Penalties",
+    "SigmoidRouting",
     "Weight",
 ]

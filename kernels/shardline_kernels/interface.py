@@ -13,7 +13,7 @@ from torch import Tensor
 
 from shardline_kernels.integers import IntegerFormat, IntegerMatrix, IntegerRows
 
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "sigmoid", "identity"]
 
 REJECTED = -2
 """In place of a token that was drawn after a wrong draft."""
@@ -103,8 +103,36 @@ class Batch:
     page_table: Tensor  # int32 [rows, pages]: each sequence's pages, in order
     starts: Tensor  # int32 [sequences + 1]: each sequence's first token, then the last one's end
     decode_only: bool  # whether no sequence has more than one token
+    # int32 [sequences + 1]: where each finds its recurrent state, and where it leaves the next
+    states: tuple[Tensor, Tensor] | None = None
+    rope_offsets: Tensor | None = None  # int32 [rows]: where `rotate` finds a row's position 0
     # What a backend works out for the first layer and keeps for the rest.
     plans: dict[object, Any] = field(default_factory=dict, init=False)
+
+
+@dataclass(frozen=True)
+class SigmoidRouting:
+    """Experts are ranked by `sigmoid(logit) + bias`, and weighted by the sigmoid alone.
+
+    They stand in equal `groups`, of which only those with the best pairs are `kept`.
+    """
+
+    bias: Tensor | None = None  # float32 [experts]
+    groups: int = 1
+    kept: int = 1
+    normalize: bool = False  # whether a token's weights sum to 1 before `scale`
+    scale: float = 1
+
+
+@dataclass(frozen=True)
+class DeltaGates:
+    """A token keeps `exp(-rate * softplus(forget + bias))` of a state, and then writes its value
+    with the strength `sigmoid(write)`. Each tensor has an entry for each value head."""
+
+    forget: Tensor  # [tokens, heads], like the next
+    write: Tensor
+    rate: Tensor  # float32 [heads], like the next
+    bias: Tensor
 
 
 @dataclass(frozen=True)
@@ -218,8 +246,14 @@ class Kernels(Protocol):
         `normalize`, a token's weights sum to 1.
         """
 
+    def topk_sigmoid(
+        self, logits: Tensor, routing: SigmoidRouting, choices: Tensor, topk_weights: Tensor
+    ) -> None:
+        """The same, by another rule."""
+
     def group(self, choices: Tensor, groups: Groups) -> None:
-        """Sorts slots by their int32 `[slots]` choices, stably. A choice of -1 is in no group."""
+        """Sorts slots by their int32 choices, stably. A choice of -1 is in no group. With k times
+        as many slots as choices, each choice is that of k adjacent slots."""
 
     def grouped_linear(
         self, x: Tensor, weights: Weight, groups: Groups, out: Tensor, accumulate: bool = False
@@ -265,7 +299,18 @@ class Kernels(Protocol):
         """`residual += update`, then `out = layer_norm(residual)`. `out` may be `residual`."""
 
     def activate(self, kind: Activation, x: Tensor, up: Tensor | None, out: Tensor) -> None:
-        """`out = kind(x) * up`."""
+        """`out = kind(x) * up`. `out` may be either of them."""
+
+    def clamped_swiglu(
+        self, gate: Tensor, up: Tensor, alpha: float, limit: float, out: Tensor
+    ) -> None:
+        """`out = gate * sigmoid(alpha * gate) * (up + 1)`, with `gate` at most `limit` and `up`
+        within it either way."""
+
+    def rotate(self, x: Tensor, rope: Tensor, batch: Batch, interleaved: bool, out: Tensor) -> None:
+        """RoPE by itself, for what `rotate_and_cache` does not cover. `x` and `out`, which may be
+        the same, are `[tokens, heads, size]` with any stride between heads. If `interleaved`,
+        element 2i pairs with element 2i + 1."""
 
     def new_cache(
         self,
@@ -317,10 +362,42 @@ class Kernels(Protocol):
         window: int | None = None,
         softcap: float | None = None,
         kv_scales: Tensor | None = None,
+        chunked: bool = False,
+        sinks: Tensor | None = None,
     ) -> None:
         """Causal attention over cached pages. Adjacent query heads share a KV head.
 
-        A query sees the last `window` positions, its own included. Scores are capped after `scale`.
+        A query sees the last `window` positions, its own included, or if `chunked`, those since the
+        last multiple of `window`. Scores are capped after `scale`. `sinks` has a float32 score for
+        each query head, which takes part in the softmax and has no value.
+        """
+
+    def cache_latents(self, x: Tensor, batch: Batch, cache: Tensor) -> None:
+        """Writes each token's vector to a cache of `[pages, 1, page_tokens, width]`."""
+
+    def latent_attention(
+        self, q: Tensor, cache: Tensor, batch: Batch, scale: float, out: Tensor
+    ) -> None:
+        """Attention over such a cache. Each vector is the key of every head, and its start is the
+        value. `out` has as many heads as `q`, which tells how wide that is."""
+
+    def causal_conv(
+        self, x: Tensor, weight: Tensor, states: Tensor, batch: Batch, out: Tensor
+    ) -> None:
+        """The SiLU of each channel's last few inputs, weighted by float32 `[taps, width]`.
+
+        `states` is float32 `[slots, heads, (taps - 1) * width / heads]`, with any strides between
+        slots and heads. A sequence at position 0 starts from zeros, whatever its slot holds.
+        """
+
+    def gated_delta_rule(
+        self, qkv: Tensor, gates: DeltaGates, states: Tensor, batch: Batch, out: Tensor
+    ) -> None:
+        """Gated DeltaNet's recurrence (Yang, Kautz and Hatamizadeh, arXiv 2412.06464).
+
+        For each key head, `qkv` has a query, a key, and the values of the heads that share them.
+        Queries and keys are normalized here. `states` is as above, with a matrix of key size by
+        value size for each of a key head's values, in the backend's own layout.
         """
 
     def penalize(

@@ -20,6 +20,7 @@ from shardline_kernels.interface import (
     Groups,
     Inputs,
     Matrix,
+    SigmoidRouting,
     Weight,
 )
 from shardline_kernels.logits import add_biases as add_biases
@@ -27,12 +28,16 @@ from shardline_kernels.logits import apply_masks as apply_masks
 from shardline_kernels.logits import penalize as penalize
 from shardline_kernels.logits import score as score
 from shardline_kernels.pages import copy_pages as copy_pages
+from shardline_kernels.recurrences import causal_conv as causal_conv
+from shardline_kernels.recurrences import gated_delta_rule as gated_delta_rule
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "relu": functional.relu,
+    "sigmoid": torch.sigmoid,
+    "identity": torch.positive,
 }
 
 
@@ -131,8 +136,28 @@ def topk_softmax(logits: Tensor, normalize: bool, choices: Tensor, topk_weights:
     topk_weights.copy_(chosen / chosen.sum(1, keepdim=True) if normalize else chosen)
 
 
+def topk_sigmoid(
+    logits: Tensor, routing: SigmoidRouting, choices: Tensor, topk_weights: Tensor
+) -> None:
+    scores = logits.double().sigmoid()
+    ranks = logits if routing.bias is None else scores + routing.bias
+    if routing.kept < routing.groups:
+        grouped = ranks.unflatten(1, (routing.groups, -1))
+        dropped = _best_first(grouped.topk(2).values.sum(2))[:, routing.kept :, None]
+        ranks = grouped.scatter(1, dropped.expand(-1, -1, grouped.shape[2]), -torch.inf).flatten(1)
+    choices.copy_(_best_first(ranks)[:, : choices.shape[1]])
+    chosen = scores.gather(1, choices.long())
+    total = chosen.sum(1, keepdim=True) + 1e-20 if routing.normalize else 1
+    topk_weights.copy_(chosen / total * routing.scale)
+
+
+def _best_first(scores: Tensor) -> Tensor:
+    return scores.argsort(dim=1, descending=True, stable=True)
+
+
 def group(choices: Tensor, groups: Groups) -> None:
     count = len(groups.bounds) - 1
+    choices = choices.repeat_interleave(len(groups.order) // max(len(choices), 1))
     ranked, order = choices.masked_fill(choices < 0, count).sort(stable=True)
     groups.order.copy_(order)
     groups.bounds.copy_(torch.searchsorted(ranked, torch.arange(count + 1, device=ranked.device)))
@@ -188,9 +213,20 @@ def layer_norm(
 
 
 def activate(kind: Activation, x: Tensor, up: Tensor | None, out: Tensor) -> None:
-    out.copy_(_ACTIVATIONS[kind](x))
-    if up is not None:
-        out *= up
+    out.copy_(_ACTIVATIONS[kind](x) * (1 if up is None else up))
+
+
+def clamped_swiglu(gate: Tensor, up: Tensor, alpha: float, limit: float, out: Tensor) -> None:
+    gate = gate.clamp(max=limit)
+    out.copy_(gate * (alpha * gate).sigmoid() * (up.clamp(-limit, limit) + 1))
+
+
+def rotate(x: Tensor, rope: Tensor, batch: Batch, interleaved: bool, out: Tensor) -> None:
+    offsets = 0 if batch.rope_offsets is None else batch.rope_offsets[batch.rows]
+    cos, sin = rope[batch.positions + offsets, None].chunk(2, dim=-1)
+    low, high = (x[..., 0::2], x[..., 1::2]) if interleaved else x.chunk(2, dim=-1)
+    turned = [low * cos - high * sin, high * cos + low * sin]
+    out.copy_(torch.stack(turned, dim=3 if interleaved else 2).flatten(2))
 
 
 def new_cache(
@@ -221,10 +257,8 @@ def rotate_and_cache(
     page_tokens, head_size = cache.shape[3:]
     q, k, v = (x.unflatten(1, (x.shape[1] // head_size, head_size)) for x in (q, k, v))
     if rope is not None:
-        cos, sin = rope[batch.positions, None].chunk(2, dim=-1)
         for x in (q, k):
-            low, high = x.chunk(2, dim=-1)
-            x.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1))
+            rotate(x, rope, batch, False, x)
     pages = batch.page_table[batch.rows, batch.positions // page_tokens]
     limit = torch.finfo(cache.dtype).max if cache.dtype.itemsize < k.itemsize else torch.inf
     entries = torch.stack([k, v])
@@ -243,6 +277,8 @@ def paged_attention(
     window: int | None = None,
     softcap: float | None = None,
     kv_scales: Tensor | None = None,
+    chunked: bool = False,
+    sinks: Tensor | None = None,
 ) -> None:
     _, kv_heads, _, page_tokens, head_size = cache.shape
     if kv_heads == 0:
@@ -251,7 +287,8 @@ def paged_attention(
         zip(batch.rows.tolist(), batch.positions.tolist(), strict=True)
     ):
         pages = batch.page_table[row, : position // page_tokens + 1]
-        first = 0 if window is None else max(position + 1 - window, 0)
+        reach = window or position + 1
+        first = position // reach * reach if chunked else max(position + 1 - reach, 0)
         cached = by_token(cache)[:, pages].flatten(1, 2)
         keys, values = cached[:, first : position + 1].to(q.dtype)
         if kv_scales is not None:
@@ -260,7 +297,25 @@ def paged_attention(
         scores = torch.einsum("hgd,thd->hgt", queries, keys) * scale
         if softcap is not None:
             scores = softcap * (scores / softcap).tanh()
-        out[token] = torch.einsum("hgt,thd->hgd", scores.softmax(-1), values).flatten()
+        if sinks is not None:
+            scores = torch.cat([scores, sinks.view(kv_heads, -1, 1).to(q.dtype)], dim=2)
+        weights = scores.softmax(-1)[..., : len(values)]
+        out[token] = torch.einsum("hgt,thd->hgd", weights, values).flatten()
+
+
+def cache_latents(x: Tensor, batch: Batch, cache: Tensor) -> None:
+    page_tokens, limit = cache.shape[2], torch.finfo(cache.dtype).max
+    pages = batch.page_table[batch.rows, batch.positions // page_tokens]
+    cache[pages, 0, batch.positions % page_tokens] = x.clamp(-limit, limit).to(cache.dtype)
+
+
+def latent_attention(q: Tensor, cache: Tensor, batch: Batch, scale: float, out: Tensor) -> None:
+    _, _, page_tokens, width = cache.shape
+    for token, position in enumerate(batch.positions.tolist() if q.numel() else []):
+        pages = batch.page_table[batch.rows[token], : position // page_tokens + 1]
+        keys = cache[pages].flatten(0, 2)[: position + 1].to(q.dtype)
+        weights = (q[token].view(-1, width) @ keys.T * scale).softmax(1)
+        out[token] = (weights @ keys[:, : out.shape[1] // len(weights)]).flatten()
 
 
 def sample(logits: Tensor, first_id: int, draws: Draws, scores: Tensor, ids: Tensor) -> None:

@@ -19,6 +19,11 @@ from shardline_kernels.cpu.matrices import (
 )
 from shardline_kernels.cpu.ops import (
     activate,
+    cache_latents,
+    clamped_swiglu,
+    latent_attention,
+    rotate,
+    topk_sigmoid,
     add,
     combine,
     commit,
@@ -35,6 +40,7 @@ from shardline_kernels.cpu.ops import (
     topk_softmax,
 )
 from shardline_kernels.cpu.recording import Recording
+from shardline_kernels.cpu.recurrences import causal_conv, gated_delta_rule
 from shardline_kernels.cpu.shared_memory import SharedMemoryGroup
 from shardline_kernels.logits import add_biases, apply_masks, penalize, score
 from shardline_kernels.pages import copy_pages
@@ -43,6 +49,13 @@ __all__ = [
     "Recording",
     "SharedMemoryGroup",
     "activate",
+    "cache_latents",
+    "causal_conv",
+    "clamped_swiglu",
+    "gated_delta_rule",
+    "latent_attention",
+    "rotate",
+    "topk_sigmoid",
     "add",
     "add_biases",
     "apply_masks",

@@ -68,6 +68,14 @@ def cache(x: Tensor) -> tuple[int, int, int, int, int, int, int]:
     return data, DTYPES.index(x.dtype), pages, kv_heads, head_size, x.stride(0), x.stride(1)
 
 
+def latents(x: Tensor) -> tuple[int, int, int, int, int, int, int]:
+    if x.ndim != 4 or x.shape[3] == 0 or x.dtype not in CACHE_DTYPES:
+        refuse("cache", x, "pages of latents")
+    pages, width = len(x), x.shape[3]
+    data = array("cache", x[:1], min(pages, 1), 1, PAGE_TOKENS, width, dtype=x.dtype)
+    return data, DTYPES.index(x.dtype), pages, 1, width, x.stride(0), 0
+
+
 def chunks(step: Chunks) -> tuple[int, int, int, int]:
     entries = max(step.starts.numel(), 1)
     return (

@@ -15,11 +15,12 @@ from shardline_kernels.interface import (
     Draws,
     Groups,
     Inputs,
+    SigmoidRouting,
 )
 
 _Number = TypeVar("_Number", int, float)
 
-_ACTIVATIONS: tuple[Activation, ...] = ("silu", "gelu", "gelu_tanh", "relu")
+_ACTIVATIONS: tuple[Activation, ...] = ("silu", "gelu", "gelu_tanh", "relu", "sigmoid", "identity")
 _NO_WINDOW = 2**31  # past every position
 
 
@@ -54,10 +55,29 @@ def topk_softmax(logits: Tensor, normalize: bool, choices: Tensor, topk_weights:
     )
 
 
+def topk_sigmoid(
+    logits: Tensor, routing: SigmoidRouting, choices: Tensor, topk_weights: Tensor
+) -> None:
+    (tokens, experts), (_, k) = shape("logits", logits), shape("choices", choices)
+    groups, kept = routing.groups, routing.kept
+    if k > experts or not (kept == groups or (0 < kept < groups <= experts // 2)):
+        raise ValueError(f"cannot choose {k} of {experts} experts from {kept} of {groups} groups")
+    _native.topk_sigmoid(
+        rows("logits", logits, tokens, experts),
+        (array("bias", routing.bias, experts), groups, kept, routing.normalize),
+        routing.scale,
+        array("choices", choices, tokens, k, dtype=torch.int32),
+        rows("topk_weights", topk_weights, tokens, k),
+    )
+
+
 def group(choices: Tensor, groups: Groups) -> None:
-    slots, count = choices.numel(), max(groups.bounds.numel() - 1, 0)
+    chosen, count = choices.numel(), max(groups.bounds.numel() - 1, 0)
+    repeats = max(groups.order.numel() // max(chosen, 1), 1)
     _native.group(
-        array("choices", choices, slots, dtype=torch.int32), operands.groups(groups, slots, count)
+        array("choices", choices, chosen, dtype=torch.int32),
+        repeats,
+        operands.groups(groups, chosen * repeats, count),
     )
 
 
@@ -127,6 +147,29 @@ def activate(kind: Activation, x: Tensor, up: Tensor | None, out: Tensor) -> Non
     )
 
 
+def clamped_swiglu(gate: Tensor, up: Tensor, alpha: float, limit: float, out: Tensor) -> None:
+    size = shape("gate", gate)
+    _native.clamped_swiglu(
+        rows("gate", gate, *size), rows("up", up, *size), alpha, limit, rows("out", out, *size)
+    )
+
+
+def rotate(x: Tensor, rope: Tensor, batch: Batch, interleaved: bool, out: Tensor) -> None:
+    if x.ndim != 3 or x.shape != out.shape or x.shape[2] % 2:
+        operands.refuse("x", x, f"heads of an even size, as out is: {list(out.shape)}")
+    tokens, heads, size = x.shape
+    if heads:
+        _native.rotate(
+            rows("x", x[:, 0], tokens, size),
+            (heads, x.stride(1), out.stride(1)),
+            rows("rope", rope, len(rope), size),
+            operands.batch(batch, tokens),
+            array("rope_offsets", batch.rope_offsets, len(batch.page_table), dtype=torch.int32),
+            interleaved,
+            rows("out", out[:, 0], tokens, size),
+        )
+
+
 def new_cache(
     pages: int,
     page_tokens: int,
@@ -175,17 +218,41 @@ def paged_attention(
     window: int | None = None,
     softcap: float | None = None,
     kv_scales: Tensor | None = None,
+    chunked: bool = False,
+    sinks: Tensor | None = None,
 ) -> None:
     pages, (kv_heads, head_size) = _unscaled(cache, kv_scales), cache.shape[1:4:2]
     tokens, width = _query_shape(q, kv_heads, head_size)
+    reach = _NO_WINDOW if window is None else _positive("window", window)
     _native.paged_attention(
         rows("q", q, tokens, width),
         pages,
         operands.batch(batch, tokens),
         scale,
         rows("out", out, tokens, width),
-        _NO_WINDOW if window is None else _positive("window", window),
+        (reach, chunked, array("sinks", sinks, width // head_size)),
         0 if softcap is None else _positive("softcap", softcap),
+    )
+
+
+def cache_latents(x: Tensor, batch: Batch, cache: Tensor) -> None:
+    (tokens, _), pages = shape("x", x), operands.latents(cache)
+    _native.cache_latents(
+        rows("x", x, tokens, cache.shape[3]), operands.batch(batch, tokens), pages
+    )
+
+
+def latent_attention(q: Tensor, cache: Tensor, batch: Batch, scale: float, out: Tensor) -> None:
+    pages, (_, values) = operands.latents(cache), shape("out", out)
+    tokens, width = _query_shape(q, 1, cache.shape[3])
+    if values > width or not divides(width // cache.shape[3], values):
+        operands.refuse("out", out, "as many heads as q has, and no wider")
+    _native.latent_attention(
+        rows("q", q, tokens, width),
+        pages,
+        operands.batch(batch, tokens),
+        scale,
+        rows("out", out, tokens, values),
     )
 
 

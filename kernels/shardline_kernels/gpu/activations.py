@@ -57,10 +57,43 @@ def _nonlinearity(x: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
     elif KIND == "gelu_tanh":
         # (1 + tanh z) / 2 is sigmoid 2z, and the factor is 2 sqrt(2 / pi).
         y = x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+    elif KIND == "sigmoid":
+        y = tl.sigmoid(x)
+    elif KIND == "identity":
+        y = x
     else:
         tl.static_assert(KIND == "relu")
         y = tl.where(x < 0, 0.0, x)
     return y
+
+
+def clamped_swiglu(gate: Tensor, up: Tensor, alpha: float, limit: float, out: Tensor) -> None:
+    if out.numel():
+        tokens, width = out.shape
+        _clamped_swiglu[tokens, triton.cdiv(width, _BLOCK)](
+            gate, gate.stride(0), up, up.stride(0), float(alpha), float(limit), out, out.stride(0),
+            WIDTH=width, BLOCK=_BLOCK,
+        )  # fmt: skip
+
+
+@triton.jit
+def _clamped_swiglu(
+    gate: tl.tensor,
+    gate_stride: tl.tensor,
+    up: tl.tensor,
+    up_stride: tl.tensor,
+    alpha: tl.tensor,
+    limit: tl.tensor,
+    out: tl.tensor,
+    out_stride: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    x = tl.minimum(tl.load(gate + token * gate_stride + columns, inside).to(tl.float32), limit)
+    y = tl.clamp(tl.load(up + token * up_stride + columns, inside).to(tl.float32), -limit, limit)
+    tl.store(out + token * out_stride + columns, x * tl.sigmoid(alpha * x) * (y + 1), inside)
 
 
 def soft_cap(x: Tensor, cap: float) -> None:

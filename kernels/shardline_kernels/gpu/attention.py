@@ -11,7 +11,7 @@ from torch import Tensor
 
 from shardline_kernels.gpu.attention_plans import load_item, plan
 from shardline_kernels.gpu.fp8 import operand
-from shardline_kernels.gpu.softmax import add_keys, empty_sums
+from shardline_kernels.gpu.softmax import add_keys, add_sinks, empty_sums
 from shardline_kernels.interface import Batch
 
 
@@ -25,15 +25,39 @@ def paged_attention(
     window: int | None = None,
     softcap: float | None = None,
     kv_scales: Tensor | None = None,
+    chunked: bool = False,
+    sinks: Tensor | None = None,
 ) -> None:
-    """A query sees the last `window` keys, its own included, as `softcap * tanh(s / softcap)`."""
-    if not q.numel():
-        return
+    if q.numel():
+        reach = -window if window and chunked else window
+        _launch(q, cache, batch, scale, out, 0, reach, softcap, kv_scales, sinks)
+
+
+def latent_attention(q: Tensor, cache: Tensor, batch: Batch, scale: float, out: Tensor) -> None:
+    if q.numel():
+        width = cache.shape[3]
+        value_size = out.shape[1] // (q.shape[1] // width)
+        _launch(q, cache[:, :, None, :, :value_size], batch, scale, out, width - value_size)
+
+
+def _launch(
+    q: Tensor,
+    cache: Tensor,
+    batch: Batch,
+    scale: float,
+    out: Tensor,
+    tail: int,
+    window: int | None = None,
+    softcap: float | None = None,
+    kv_scales: Tensor | None = None,
+    sinks: Tensor | None = None,
+) -> None:
+    """Queries and keys are wider than values by `tail`."""
     _, kv_heads, _, page_tokens, head_size = cache.shape
-    group = q.shape[1] // (kv_heads * head_size)
+    group = out.shape[1] // (kv_heads * head_size)
     like_layers = window, kv_heads, group, head_size
     if like_layers not in batch.plans:
-        batch.plans[like_layers] = plan(q, cache, batch, window)
+        batch.plans[like_layers] = plan(out, cache, batch, window)
         out.zero_()  # Stale rows of padding would each choose experts of their own, to be read.
 
     for tile, items, most_splits in batch.plans[like_layers]:
@@ -51,6 +75,7 @@ def paged_attention(
             float(scale),
             window,
             None if softcap is None else float(softcap),
+            sinks,
             means,
             log_totals,
             out,
@@ -58,6 +83,8 @@ def paged_attention(
             KV_HEADS=kv_heads,
             GROUP=group,
             HEAD_SIZE=head_size,
+            TAIL=tail,
+            TAIL_DIMS=max(triton.next_power_of_2(tail), 16),
             PAGE_TOKENS=page_tokens,
             QUERIES=tile.queries,
             KEYS=tile.keys,
@@ -96,6 +123,7 @@ def _paged_attention(
     scale: tl.tensor,
     window: tl.tensor,
     softcap: tl.tensor,
+    sinks: tl.tensor,
     means: tl.tensor,
     log_totals: tl.tensor,
     out: tl.tensor,
@@ -103,6 +131,8 @@ def _paged_attention(
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
+    TAIL: tl.constexpr,
+    TAIL_DIMS: tl.constexpr,
     PAGE_TOKENS: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
@@ -110,7 +140,7 @@ def _paged_attention(
 ) -> None:
     """A split leaves each query's mean value and the log of its total weight, for `_merge`."""
     program = tl.program_id(0)
-    token, count, row, first, start, end, _, splits = load_item(items, program // KV_HEADS)
+    token, count, row, first, start, end, split, splits = load_item(items, program // KV_HEADS)
     if count == 0:
         return
 
@@ -119,7 +149,9 @@ def _paged_attention(
     tokens, heads = _locate(tl.minimum(indices, count - 1), token, kv_head, GROUP)
     dims = tl.arange(0, DIMS)[None, :]
     columns = heads[:, None] * HEAD_SIZE + dims
-    queries = tl.load(q + tokens[:, None] * q_stride + columns, dims < HEAD_SIZE, other=0.0)
+    q += (tokens * q_stride + heads * (HEAD_SIZE + TAIL))[:, None]
+    queries, rest = tl.load(q + dims, dims < HEAD_SIZE, other=0.0), tl.arange(0, TAIL_DIMS)[None, :]
+    tails = tl.load(q + HEAD_SIZE + rest, rest < TAIL, other=0.0) if TAIL else None
     position = tl.load(positions + tokens)
 
     head_cache = cache + kv_head * 2 * PAGE_TOKENS * HEAD_SIZE
@@ -132,15 +164,18 @@ def _paged_attention(
         diagonal = tl.load(positions + token + first // GROUP) // KEYS * KEYS
         diagonal = tl.minimum(tl.maximum(diagonal, start), end)
         sums = add_keys(
-            sums, queries, position, head_cache, pages, start, diagonal, scale, window, softcap,
-            KV_HEADS, HEAD_SIZE, PAGE_TOKENS, KEYS, MASKED=False,
+            sums, queries, tails, position, head_cache, pages, start, diagonal, scale, window,
+            softcap, KV_HEADS, HEAD_SIZE, TAIL, PAGE_TOKENS, KEYS, MASKED=False,
         )  # fmt: skip
         start = diagonal
-    peak, total, weighted = add_keys(
-        sums, queries, position, head_cache, pages, start, end, scale, window, softcap,
-        KV_HEADS, HEAD_SIZE, PAGE_TOKENS, KEYS, MASKED=True,
+    sums = add_keys(
+        sums, queries, tails, position, head_cache, pages, start, end, scale, window, softcap,
+        KV_HEADS, HEAD_SIZE, TAIL, PAGE_TOKENS, KEYS, MASKED=True,
     )  # fmt: skip
+    if sinks is not None:
+        sums = add_sinks(sums, tl.where(split == 0, tl.load(sinks + heads), float("-inf")))
 
+    peak, total, weighted = sums
     mean = weighted / tl.where(total == 0, 1.0, total)[:, None]  # a query may see none of a split
     if kv_scales is not None:
         mean *= tl.load(kv_scales + 1)

@@ -137,6 +137,42 @@ def _rotate(
     _store(target + half + pairs, high * cos + low * sin, inside, scale)
 
 
+def cache_latents(x: Tensor, batch: Batch, cache: Tensor) -> None:
+    _, _, page_tokens, width = cache.shape
+    _cache_latents[(len(x),)](
+        x,
+        x.stride(0),
+        batch.positions,
+        batch.rows,
+        batch.page_table,
+        batch.page_table.stride(0),
+        operand(cache),
+        WIDTH=width,
+        PAGE_TOKENS=page_tokens,
+        BLOCK=triton.next_power_of_2(width),
+    )
+
+
+@triton.jit(do_not_specialize=["positions", "rows", "page_table", "table_stride"])
+def _cache_latents(
+    x: tl.tensor,
+    x_stride: tl.tensor,
+    positions: tl.tensor,
+    rows: tl.tensor,
+    page_table: tl.tensor,
+    table_stride: tl.tensor,
+    cache: tl.tensor,
+    WIDTH: tl.constexpr,
+    PAGE_TOKENS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    token, dims = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    position, row = tl.load(positions + token), tl.load(rows + token).to(tl.int64)
+    page = tl.load(page_table + row * table_stride + position // PAGE_TOKENS).to(tl.int64)
+    slot = cache + (page * PAGE_TOKENS + position % PAGE_TOKENS) * WIDTH
+    _store(slot + dims, tl.load(x + token * x_stride + dims, dims < WIDTH), dims < WIDTH, None)
+
+
 @triton.jit
 def _store(target: tl.tensor, x: tl.tensor, inside: tl.tensor, scale: tl.tensor) -> None:
     if scale is not None:

@@ -25,14 +25,29 @@ def first_key(position: tl.tensor, window: tl.tensor, PAGE_TOKENS: tl.constexpr)
     if window is None:
         key = tl.zeros_like(position)
     else:
-        key = tl.maximum(position + 1 - window, 0) // PAGE_TOKENS * PAGE_TOKENS
+        key = _oldest(position, window) // PAGE_TOKENS * PAGE_TOKENS
     return key
+
+
+@triton.jit
+def _oldest(position: tl.tensor, window: tl.tensor) -> tl.tensor:
+    """A negative window stands for chunks of that size."""
+    return tl.where(window > 0, tl.maximum(position + 1 - window, 0), position - position % -window)
+
+
+@triton.jit
+def add_sinks(sums: tl.tuple, sinks: tl.tensor) -> tl.tuple:
+    peak, total, weighted = sums
+    new_peak = tl.maximum(peak, sinks * _LOG2_E)
+    decay = tl.exp2(peak - new_peak)
+    return new_peak, total * decay + tl.exp2(sinks * _LOG2_E - new_peak), weighted * decay[:, None]
 
 
 @triton.jit
 def add_keys(
     sums: tl.tuple,
     queries: tl.tensor,
+    tails: tl.tensor,
     positions: tl.tensor,
     head_cache: tl.tensor,
     pages: tl.tensor,
@@ -43,6 +58,7 @@ def add_keys(
     softcap: tl.tensor,
     KV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
+    TAIL: tl.constexpr,
     PAGE_TOKENS: tl.constexpr,
     KEYS: tl.constexpr,
     MASKED: tl.constexpr,
@@ -51,12 +67,16 @@ def add_keys(
 
     `head_cache` points to one KV head in page 0, and `pages` to a row of the page table. A last
     tile may be ragged only past every query. Without `MASKED`, every query sees every key.
+
+    In a latent cache a key is its value and then a `TAIL`, which meets the queries' `tails`.
     """
     peak, total, weighted = sums
     dims = tl.arange(0, queries.shape[1])[None, :]
     within_tile = tl.arange(0, KEYS)
-    within_page = (within_tile % PAGE_TOKENS * HEAD_SIZE)[:, None] + dims
-    page_stride: tl.constexpr = KV_HEADS * 2 * PAGE_TOKENS * HEAD_SIZE
+    within_page = (within_tile % PAGE_TOKENS * (HEAD_SIZE + TAIL))[:, None]
+    page_stride: tl.constexpr = KV_HEADS * PAGE_TOKENS * (HEAD_SIZE + (TAIL or HEAD_SIZE))
+    if window is not None:
+        oldest = _oldest(positions, window)
     gain = scale * _LOG2_E if softcap is None else softcap * _LOG2_E
 
     for first in range(start, end, KEYS):
@@ -70,16 +90,23 @@ def add_keys(
             page = tl.load(entries)
             present = dims < HEAD_SIZE
         slots = head_cache + page.to(tl.int64)[:, None] * page_stride + within_page
-        keys = widen(tl.load(slots, present, other=0.0), queries.dtype)
-        values = widen(tl.load(slots + PAGE_TOKENS * HEAD_SIZE, present, other=0.0), queries.dtype)
+        keys = widen(tl.load(slots + dims, present, other=0.0), queries.dtype)
+        if TAIL:
+            values, rest = keys, tl.arange(0, tails.shape[1])[None, :]
+            ends = tl.load(slots + HEAD_SIZE + rest, (key < end)[:, None] & (rest < TAIL), other=0.0)
+        else:
+            values = tl.load(slots + PAGE_TOKENS * HEAD_SIZE + dims, present, other=0.0)
+            values = widen(values, queries.dtype)
 
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+        if TAIL:
+            scores = tl.dot(tails, tl.trans(widen(ends, tails.dtype)), scores, input_precision="ieee")
         if softcap is not None:
             scores = 1 - 2 / (1 + tl.exp2(scores * (2 * _LOG2_E * scale / softcap)))  # tanh
         if MASKED:
             visible = key[None, :] <= positions[:, None]
             if window is not None:
-                visible &= key[None, :] > (positions - window)[:, None]
+                visible &= key[None, :] >= oldest[:, None]
             scores = tl.where(visible, scores, float("-inf"))
 
         # The gain is applied last, where it fuses with the subtraction.

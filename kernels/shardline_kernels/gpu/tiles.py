@@ -34,6 +34,8 @@ _DECODE = [
     Tile(16, keys, dims, 4, 5, resident=3, waves=4, merged_queries=1, merged_splits=32)
     for keys, dims in [(64, 64), (64, 128), (32, 256)]
 ]
+# For latents and Gemma 4's global layers, whose sums alone would fill four warps' registers.
+_WIDEST = Tile(16, 16, 512, 8, 5, waves=4, merged_queries=1, merged_splits=16)
 
 
 def prefill_tile(q: Tensor, cache: Tensor) -> Tile:
@@ -66,9 +68,9 @@ def sm_count(device: torch.device) -> int:
 def _fit(table: list[Tile], q: Tensor, cache: Tensor) -> Tile:
     head_size = cache.shape[-1]
     dims = max(triton.next_power_of_2(head_size), 16)
-    for tile in table:
+    for tile in *table, _WIDEST:
         if dims <= tile.dims:
             if q.itemsize == 4:  # twice the bytes, and no tensor cores
-                tile = tile._replace(queries=min(tile.queries, 32), keys=32, stages=1)
+                tile = tile._replace(queries=min(tile.queries, 32), keys=min(tile.keys, 32), stages=1)
             return tile._replace(dims=dims)
-    raise ValueError(f"the head size is {head_size}; the limit on a GPU is {table[-1].dims}")
+    raise ValueError(f"the head size is {head_size}; the limit on a GPU is {_WIDEST.dims}")

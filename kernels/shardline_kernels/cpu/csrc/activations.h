@@ -18,6 +18,8 @@ INLINE Floats gelu_tanh(Floats x) {
 
 INLINE Floats relu(Floats x) { return x < 0.f ? Floats{} : x; }
 
+INLINE Floats identity(Floats x) { return x; }
+
 template <Floats (*Function)(Floats)>
 void activate_with(Rows x, Rows up, Rows out) {
   parallel_rows(out.count, out.width, [&](Index token) {
@@ -40,7 +42,22 @@ void activate(Activation kind, Rows x, Rows up, Rows out) {
       return activate_with<gelu_tanh>(x, up, out);
     case Activation::kRelu:
       return activate_with<relu>(x, up, out);
+    case Activation::kSigmoid:
+      return activate_with<sigmoid>(x, up, out);
+    case Activation::kIdentity:
+      return activate_with<identity>(x, up, out);
   }
+}
+
+void clamped_swiglu(Rows gate, Rows up, float alpha, float limit, Rows out) {
+  const auto at_most_limit = [&](Floats x) { return x > limit ? broadcast(limit) : x; };
+  parallel_rows(out.count, out.width, [&](Index token) {
+    for_lanes(out.width, [&](Lanes lanes) {
+      const Floats x = at_most_limit(lanes.read(gate[token]));
+      const Floats y = max(at_most_limit(lanes.read(up[token])), broadcast(-limit));
+      lanes.write(out[token], x * sigmoid(alpha * x) * (y + 1.f));
+    });
+  });
 }
 
 void soft_cap(Rows x, float cap) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <vector>
 
 #include "indices.h"
@@ -29,7 +30,7 @@ struct Attention {
   Batch batch;
   float scale;
   Rows out;
-  Index window;
+  Scoring scoring;
   float softcap;  // 0 for none
   Index group = q.width / cache.head_size / cache.kv_heads;
   Index partial_size = Partial::size(cache.head_size);
@@ -68,7 +69,8 @@ struct Attention {
 
   // The first position that a token sees.
   Index oldest(Index token) const {
-    return std::max<Index>(batch.positions[token] + 1 - window, 0);
+    const Index position = batch.positions[token], window = scoring.window;
+    return scoring.chunked ? position / window * window : std::max<Index>(position + 1 - window, 0);
   }
 
   void share_out_runs() const {
@@ -163,7 +165,9 @@ struct Attention {
   void finish(const Run& run, float* partials) const {
     for (Index i = 0; i < run.tokens * group; ++i) {
       const Partial partial{partials + i * partial_size};
-      const float inverse = 1 / partial.total();
+      const float* sinks = scoring.sinks;
+      const float sunk = sinks ? std::exp(sinks[run.head * group + i % group] - partial.peak()) : 0;
+      const float inverse = 1 / (partial.total() + sunk);
       float* head = head_of(out, run, i);
       for_lanes(cache.head_size,
                 [&](Lanes lanes) { lanes.write(head, lanes.read(partial.values()) * inverse); });
@@ -191,12 +195,12 @@ struct Attention {
   Index floats_of(const Run& run) const { return run.tokens * group * partial_size; }
 };
 
-void paged_attention(Rows q, Cache cache, Batch batch, float scale, Rows out, Index window,
+void paged_attention(Rows q, Cache cache, Batch batch, float scale, Rows out, Scoring scoring,
                      float softcap) {
   if (q.width == 0) return;
   check_batch(batch, q.count, cache);
   with_element(cache, [&](auto element) {
-    const Attention<decltype(element)> attention{q, cache, batch, scale, out, window, softcap};
+    const Attention<decltype(element)> attention{q, cache, batch, scale, out, scoring, softcap};
     const bool few_runs = static_cast<Index>(attention.runs.size()) < 4 * thread_count();
     few_runs ? attention.share_out_spans() : attention.share_out_runs();
   });

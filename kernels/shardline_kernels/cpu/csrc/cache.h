@@ -9,7 +9,7 @@
 
 #include "indices.h"
 #include "pool.h"
-#include "simd.h"
+#include "rope.h"
 
 namespace shardline {
 namespace {
@@ -48,18 +48,6 @@ constexpr Index value_offset(Index element) {
   return element / kStripWidth * kStripWidth * kPageTokens + element % kStripWidth;
 }
 
-void rotate(float* heads, Index width, Index head_size, const float* angles) {
-  const Index half = head_size / 2;
-  for (float* head = heads; head < heads + width; head += head_size) {
-    for_lanes(half, [&](Lanes lanes) {
-      const Floats cos = lanes.read(angles), sin = lanes.read(angles + half);
-      const Floats low = lanes.read(head), high = lanes.read(head + half);
-      lanes.write(head, low * cos - high * sin);
-      lanes.write(head + half, high * cos + low * sin);
-    });
-  }
-}
-
 template <class Element>
 void write_slot(const Cache& cache, Index page, Index slot, const float* k, const float* v) {
   const Index size = cache.head_size;
@@ -81,8 +69,8 @@ void rotate_and_cache(Rows q, Rows k, Rows v, Table<float> rope, Batch batch, Ca
   parallel_rows(q.count, q.width + k.width + v.width, [&](Index token) {
     const Index position = batch.positions[token];
     if (rope) {
-      rotate(q[token], q.width, cache.head_size, rope[position]);
-      rotate(k[token], k.width, cache.head_size, rope[position]);
+      rotate_heads(q[token], q.width, cache.head_size, rope[position]);
+      rotate_heads(k[token], k.width, cache.head_size, rope[position]);
     }
     const Index page = batch.pages_of(token)[position / kPageTokens];
     with_element(cache, [&](auto element) {

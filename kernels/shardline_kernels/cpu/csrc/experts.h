@@ -8,6 +8,7 @@
 #include "exponential.h"
 #include "indices.h"
 #include "pool.h"
+#include "scratch.h"
 
 namespace shardline {
 namespace {
@@ -50,17 +51,56 @@ void topk_softmax(Rows logits, bool normalize, Array<std::int32_t> choices, Rows
   });
 }
 
+// Ranks the experts of all but the best groups last.
+void drop_groups(float* ranks, Index experts, const Routing& routing) {
+  static thread_local Scratch score_room, order_room;
+  float* const scores = score_room.reserve(routing.groups);
+  auto* const order = order_room.reserve<std::int32_t>(routing.groups);
+  const Index size = experts / routing.groups;
+  for (Index i = 0; i < routing.groups; ++i) {
+    std::int32_t pair[2];
+    find_best(ranks + i * size, size, pair, 2);
+    scores[i] = ranks[i * size + pair[0]] + ranks[i * size + pair[1]];
+  }
+  find_best(scores, routing.groups, order, routing.groups);
+  for (Index i = routing.kept; i < routing.groups; ++i) {
+    std::fill_n(ranks + order[i] * size, size, -kInfinity);
+  }
+}
+
+void topk_sigmoid(Rows logits, Routing routing, float scale, Array<std::int32_t> choices,
+                  Rows topk_weights) {
+  const Index k = topk_weights.width, experts = logits.width;
+  parallel_rows(logits.count, experts * k, [&](Index token) {
+    static thread_local Scratch scratch;
+    float *const ranks = scratch.reserve(experts), *const chosen = topk_weights[token];
+    for_lanes(experts, [&](Lanes lanes) {
+      const Floats logit = lanes.read(logits[token]);
+      lanes.write(ranks, routing.bias ? sigmoid(logit) + lanes.read(routing.bias) : logit);
+    });
+    if (routing.kept < routing.groups) drop_groups(ranks, experts, routing);
+    find_best(ranks, experts, &choices[token * k], k);
+    for (Index i = 0; i < k; ++i) chosen[i] = logits[token][choices[token * k + i]];
+    for_lanes(k, [&](Lanes lanes) { lanes.write(chosen, sigmoid(lanes.read(chosen))); });
+    const float total = routing.normalize ? std::accumulate(chosen, chosen + k, 1e-20f) : 1;
+    for (Index i = 0; i < k; ++i) chosen[i] *= scale / total;
+  });
+}
+
 // A counting sort. Each bound starts at its group's end, and moves back as the group fills.
-void group(Array<std::int32_t> choices, Groups groups) {
-  check_choices(choices, groups);
+void group(Array<std::int32_t> choices, Index repeats, Groups groups) {
+  const Index count = groups.slots / repeats;
+  check_choices(choices, count, groups);
   std::int32_t* const bounds = groups.bounds;
   std::fill_n(bounds, groups.count + 1, 0);
-  for (Index slot = 0; slot < groups.slots; ++slot) {
-    if (choices[slot] >= 0) ++bounds[choices[slot]];
+  for (Index i = 0; i < count; ++i) {
+    if (choices[i] >= 0) bounds[choices[i]] += repeats;
   }
   std::partial_sum(bounds, bounds + groups.count + 1, bounds);
   for (Index slot = groups.slots - 1; slot >= 0; --slot) {
-    if (choices[slot] >= 0) groups.order[--bounds[choices[slot]]] = slot;
+    if (const Index choice = choices[slot / repeats]; choice >= 0) {
+      groups.order[--bounds[choice]] = slot;
+    }
   }
 }
 

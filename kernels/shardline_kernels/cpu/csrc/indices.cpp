@@ -24,14 +24,17 @@ void check_batch(const Batch& batch, Index tokens, const Cache& cache) {
   }
 }
 
-void check_positions(const Batch& batch, Index tokens, const Table<float>& rope) {
+void check_positions(const Batch& batch, Index tokens, const Table<float>& rope,
+                     Array<std::int32_t> offsets) {
   for (Index token = 0; token < tokens; ++token) {
-    check_range("position", batch.positions[token], "the rope table", rope.count);
+    if (offsets) check_range("row", batch.rows[token], "the page table", batch.table_rows);
+    const Index offset = offsets ? offsets[batch.rows[token]] : 0;
+    check_range("position", batch.positions[token] + offset, "the rope table", rope.count);
   }
 }
 
-void check_choices(Array<std::int32_t> choices, const Groups& groups) {
-  for (Index slot = 0; slot < groups.slots; ++slot) {
+void check_choices(Array<std::int32_t> choices, Index count, const Groups& groups) {
+  for (Index slot = 0; slot < count; ++slot) {
     if (choices[slot] != -1) check_range("choice", choices[slot], "the matrix", groups.count);
   }
 }
@@ -44,6 +47,16 @@ void check_groups(const Groups& groups) {
   }
   for (Index i = groups.bounds[0]; i < groups.bounds[groups.count]; ++i) {
     check_range("slot", groups.order[i], "the output", groups.slots);
+  }
+}
+
+void check_states(const States& states, Index tokens) {
+  for (Index i = 0; i < states.sequences; ++i) {
+    if (states.starts[i] >= states.starts[i + 1]) continue;
+    check_range("token", states.starts[i], "the step", tokens);
+    check_range("token", states.starts[i + 1] - 1, "the step", tokens);
+    check_range("slot", states.sources[i], "the states", states.slots);
+    check_range("slot", states.targets[i], "the states", states.slots);
   }
 }
 

@@ -13,12 +13,16 @@ void check_range(const char* what, Index value, const char* where, Index size);
 void check_batch(const Batch& batch, Index tokens, const Cache& cache);
 
 // Throws std::out_of_range unless the rope table has each token's position.
-void check_positions(const Batch& batch, Index tokens, const Table<float>& rope);
+void check_positions(const Batch& batch, Index tokens, const Table<float>& rope,
+                     Array<std::int32_t> offsets = {});
 
-// Throws std::out_of_range unless each slot's choice is a group or -1.
-void check_choices(Array<std::int32_t> choices, const Groups& groups);
+// Throws std::out_of_range unless each choice is a group or -1.
+void check_choices(Array<std::int32_t> choices, Index count, const Groups& groups);
 
 // Throws std::out_of_range unless the bounds rise within the order, and the slots there all exist.
 void check_groups(const Groups& groups);
+
+// Throws std::out_of_range unless each sequence's tokens and slots all exist.
+void check_states(const States& states, Index tokens);
 
 }  // namespace shardline

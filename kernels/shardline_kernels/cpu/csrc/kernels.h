@@ -5,9 +5,11 @@
 #include "activations.h"
 #include "attention.h"
 #include "cache.h"
+#include "delta_net.h"
 #include "experts.h"
 #include "instruction_sets.h"
 #include "integer_linear.h"
+#include "latent_attention.h"
 #include "linear.h"
 #include "norms.h"
 #include "panels.h"
@@ -28,6 +30,7 @@ constexpr Kernels compiled_as(const char* name) {
           fill_integers,
           quantize,
           topk_softmax,
+          topk_sigmoid,
           group,
           combine,
           embed,
@@ -38,8 +41,14 @@ constexpr Kernels compiled_as(const char* name) {
           rms_norm,
           layer_norm,
           activate,
+          clamped_swiglu,
+          rotate,
           rotate_and_cache,
           paged_attention,
+          cache_latents,
+          latent_attention,
+          causal_conv,
+          gated_delta_rule,
           sample};
 }
 

@@ -139,6 +139,7 @@ PYBIND11_MODULE(_native, module) {
   define_matmuls<Matrix>(module);
   define_matmuls<IntegerMatrix>(module);
   module.def("topk_softmax", issuer_of(&Kernels::topk_softmax));
+  module.def("topk_sigmoid", issuer_of(&Kernels::topk_sigmoid));
   module.def("group", issuer_of(&Kernels::group));
   module.def("combine", issuer_of(&Kernels::combine));
   module.def("embed", issuer_of(&Kernels::embed));
@@ -149,8 +150,14 @@ PYBIND11_MODULE(_native, module) {
   module.def("rms_norm", issuer_of(&Kernels::rms_norm));
   module.def("layer_norm", issuer_of(&Kernels::layer_norm));
   module.def("activate", issuer_of(&Kernels::activate));
+  module.def("clamped_swiglu", issuer_of(&Kernels::clamped_swiglu));
+  module.def("rotate", issuer_of(&Kernels::rotate));
   module.def("rotate_and_cache", issuer_of(&Kernels::rotate_and_cache));
   module.def("paged_attention", issuer_of(&Kernels::paged_attention));
+  module.def("cache_latents", issuer_of(&Kernels::cache_latents));
+  module.def("latent_attention", issuer_of(&Kernels::latent_attention));
+  module.def("causal_conv", issuer_of(&Kernels::causal_conv));
+  module.def("gated_delta_rule", issuer_of(&Kernels::gated_delta_rule));
   module.def("sample", issuer_of(&Kernels::sample));
 
   py::class_<Recording>(module, "Recording").def(py::init(&record)).def("replay", replay);

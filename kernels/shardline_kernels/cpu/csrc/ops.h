@@ -11,7 +11,7 @@ constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 
 // In the order of the tables in operands.py and ops.py.
 enum class Dtype { kFloat32, kBfloat16, kFloat16, kFloat8, kInt8, kBfloat16Pairs };
-enum class Activation { kSilu, kGelu, kGeluTanh, kRelu };
+enum class Activation { kSilu, kGelu, kGeluTanh, kRelu, kSigmoid, kIdentity };
 
 // A dense vector. An optional one that is absent has no data.
 template <class T>
@@ -105,6 +105,40 @@ struct Batch {
   }
 };
 
+// The heads of which a source's Rows and a target's each view the first.
+struct HeadParts {
+  Index count, source_stride, target_stride;
+};
+
+// Which keys a query sees, and what becomes of their scores.
+struct Scoring {
+  Index window;
+  bool chunked;
+  const float* sinks;  // or none
+};
+
+// A step's sequences, and a recurrent layer's states. Each reads one slot and writes one.
+struct States {
+  const std::int32_t *starts, *positions, *sources, *targets;
+  Index sequences;
+  float* data;
+  Index slots, heads, slot_stride, head_stride;
+
+  float* of(Index slot, Index head) const { return data + slot * slot_stride + head * head_stride; }
+  float* target(Index sequence, Index head) const { return of(targets[sequence], head); }
+
+  // None at a sequence's start.
+  const float* source(Index sequence, Index head) const {
+    return positions[starts[sequence]] ? of(sources[sequence], head) : nullptr;
+  }
+};
+
+struct Routing {
+  const float* bias;  // or none
+  Index groups, kept;
+  bool normalize;
+};
+
 struct Chunks {
   const std::int32_t *starts, *rows, *adapters;
   Index count;
@@ -140,7 +174,9 @@ struct Kernels {
                         Table<std::uint8_t> codes);
   void (*quantize)(Rows rows, Index bits, Array<std::uint8_t> codes, Array<std::uint16_t> scales);
   void (*topk_softmax)(Rows logits, bool normalize, Array<std::int32_t> choices, Rows topk_weights);
-  void (*group)(Array<std::int32_t> choices, Groups groups);
+  void (*topk_sigmoid)(Rows logits, Routing routing, float scale, Array<std::int32_t> choices,
+                       Rows topk_weights);
+  void (*group)(Array<std::int32_t> choices, Index repeats, Groups groups);
   void (*combine)(Rows x, Rows topk_weights, Rows out);
   void (*embed)(Array<std::int32_t> ids, Matrix table, Index first_id, Rows out, float scale);
   void (*embed_integers)(Array<std::int32_t> ids, IntegerMatrix table, Index first_id, Rows out,
@@ -152,9 +188,17 @@ struct Kernels {
   void (*layer_norm)(Rows residual, Rows update, Array<float> weight, Array<float> bias, float eps,
                      Rows out);
   void (*activate)(Activation kind, Rows x, Rows up, Rows out);
+  void (*clamped_swiglu)(Rows gate, Rows up, float alpha, float limit, Rows out);
+  void (*rotate)(Rows x, HeadParts heads, Table<float> rope, Batch batch,
+                 Array<std::int32_t> offsets, bool interleaved, Rows out);
   void (*rotate_and_cache)(Rows q, Rows k, Rows v, Table<float> rope, Batch batch, Cache cache);
-  void (*paged_attention)(Rows q, Cache cache, Batch batch, float scale, Rows out, Index window,
-                          float softcap);
+  void (*paged_attention)(Rows q, Cache cache, Batch batch, float scale, Rows out,
+                          Scoring scoring, float softcap);
+  void (*cache_latents)(Rows x, Batch batch, Cache cache);
+  void (*latent_attention)(Rows q, Cache cache, Batch batch, float scale, Rows out);
+  void (*causal_conv)(Rows x, Table<float> weight, States states, Rows out);
+  void (*gated_delta_rule)(Rows qkv, Rows forget, Rows write, Array<float> rate, Array<float> bias,
+                           States states, Rows out);
   void (*sample)(Rows logits, Index first_id, Draws draws, Array<float> scores,
                  Array<std::int32_t> ids);
 };
