@@ -32,6 +32,11 @@ class ComputeSettings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=Fals
         description="What a CPU's matmuls round their activations to. `auto` is int8 for integer "
         "weights, and float32 for the rest.",
     )
+    model_impl: Literal["auto", "native", "transformers"] = Field(
+        "auto",
+        description="Whose code runs the model. `auto` is Shardline's where it has the family, and "
+        "else that of transformers.",
+    )
     load_format: Literal["auto", "dummy"] = Field(
         "auto", description="`dummy` makes up random weights, for measuring speed."
     )

@@ -98,7 +98,9 @@ class Group:
             sequence_tokens=min(capacity.sequence_tokens for capacity in each),
             draws=min(capacity.draws for capacity in each),
             windows=each[0].windows,
-            recurrent=each[0].recurrent,
+            short_tokens=each[0].short_tokens,
+            states=min(capacity.states for capacity in each),
+            state_slots=min(capacity.state_slots for capacity in each),
             slots=min(capacity.slots for capacity in each),
             volatile=each[0].volatile,
         )

@@ -2,17 +2,24 @@
 
 A sequence has a page table for each kind of layer, and all tables draw on one pool. A table for
 full attention keeps every page. One for a sliding window gives up the pages behind the window.
+Recurrent layers have no table: states.py has what they keep.
 """
 
 from bisect import bisect
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import takewhile
 
 from shardline_protos import PAGE_TOKENS, STEPS_IN_FLIGHT
 from shardline_protos import wire_pb2 as wire
 from shardline_router.scheduling.sequence import Sequence
-from shardline_router.scheduling.tiers import Tiers
+from shardline_router.scheduling.tiers import Stores
+from shardline_router.scheduling.states import Trail
+
+# A GPU copies each snapshot to the host, so it takes few. On CPU one costs nothing.
+_VOLATILE_SNAPSHOT_TOKENS = 256
+_TEMPLATE_TOKENS = 8  # at the end of a chat's prompt, that its next turn may write differently
 
 
 @dataclass(slots=True)
@@ -32,19 +39,29 @@ class Allocation:
     tables: list[PageTable]
     room: int  # how many tokens every table has pages for
     cached: int  # how many tokens they held from the start
+    trail: Trail | None
     unsent: list[tuple[int, int, int]] = field(default_factory=list)  # table, index, page
 
 
 class KvCache:
-    def __init__(self, capacity: wire.Capacity, weights: tuple[str, ...], tiers: Tiers) -> None:
-        self.tiers, self.pool = tiers, tiers.pages
+    def __init__(self, capacity: wire.Capacity, weights: tuple[str, ...], stores: Stores) -> None:
+        self.stores, self.tiers, self.pool = stores, stores.pages, stores.pages.pages
         self.limit = longest_sequence(capacity)
         self._capacity, self._weights = capacity, weights
         self._windows = capacity.windows[:]
 
     def cached_pages(self, sequence: Sequence) -> int:
         """The length of its longest prefix that every kind of layer can serve."""
-        count = 0 if self._capacity.recurrent else sequence.reusable_pages
+        count = self._in_tables(sequence, sequence.reusable_pages)
+        while self._capacity.states and count:
+            has_state = (n for n in range(count, 0, -1) if self.stores.states.has(self._state_key(sequence, n)))
+            if (latest := next(has_state, 0)) == count:
+                break
+            count = self._in_tables(sequence, latest)
+        return count
+
+    def _in_tables(self, sequence: Sequence, count: int) -> int:
+        """The same, of at most so many pages, for all but recurrent layers."""
         for table, window in enumerate(self._windows):
             if not window:
                 count = len([*takewhile(self.tiers.has, self._keys(sequence, table, 0, count))])
@@ -61,8 +78,7 @@ class KvCache:
 
     def same_page(self, one: Sequence, other: Sequence, index: int) -> bool:
         """Whether either could use the other's copy of it."""
-        shareable = not self._capacity.recurrent
-        return shareable and self._key(one, 0, index) == self._key(other, 0, index)
+        return self._key(one, 0, index) == self._key(other, 0, index)
 
     def allocate(self, sequence: Sequence, cached: int, running: int) -> Allocation | None:
         """Pages for its tokens so far, or for as many as a window holds at once. None if that
@@ -76,6 +92,9 @@ class KvCache:
         wanted = [key for each in keys for key in each]
         if not self._can_spare(running, sum(ends) - cached * len(ends) + self.tiers.cost(wanted)):
             return None
+        if (states := self.stores.states.pages).size and (states.available < 2 or 2 * running + 3 > states.size):
+            return None  # Each needs a state and a snapshot, and one at a time needs a third.
+        trail = self._start_trail(sequence, cached) if states.size else None
         tails = self._take_tails(sequence, cached)
         found = self.tiers.share(wanted)
         tables = [
@@ -85,7 +104,7 @@ class KvCache:
         for table, end in zip(tables, ends, strict=True):
             table.pages += [self.tiers.allocate() for _ in range(table.end, end)]
         tokens = len(sequence.tokens) - 1 if tails else cached * PAGE_TOKENS
-        return Allocation(tables, self._room(tables), tokens)
+        return Allocation(tables, self._room(tables), tokens, trail)
 
     def grow(self, allocation: Allocation, tokens: int, running: int = 0) -> bool:
         """Makes room for so many tokens in all, if that leaves so many sequences room to grow."""
@@ -102,6 +121,8 @@ class KvCache:
     def advance(self, allocation: Allocation, sequence: Sequence, start: int, end: int) -> None:
         """Shares the pages that these computed tokens have filled, and slides the windows."""
         full = end // PAGE_TOKENS
+        if allocation.trail:
+            allocation.trail.commit(end, partial(self._state_key, sequence))
         for number, table in enumerate(allocation.tables):
             for index in range(max(start // PAGE_TOKENS, table.first), full):
                 page = table.pages[index - table.first]
@@ -121,6 +142,17 @@ class KvCache:
         """Interleaved, so that eviction shortens a prefix in all of its tables together."""
         held = [entry for t in allocation.tables for entry in enumerate(t.pages, t.first)]
         self.tiers.release([page for _, page in sorted(held)])
+        if allocation.trail:
+            allocation.trail.release()
+
+    def _start_trail(self, sequence: Sequence, cached: int) -> Trail:
+        """It stops where it parts from an earlier sequence, and where a later one may from it."""
+        last = len(sequence.tokens) - 1
+        pages = self._in_tables(sequence, sequence.reusable_pages), last // PAGE_TOKENS, (last - _TEMPLATE_TOKENS) // PAGE_TOKENS
+        stops = {n * PAGE_TOKENS for n in pages if sequence.high_water_mark < last}
+        key = self._state_key(sequence, cached) if cached else None
+        interval = _VOLATILE_SNAPSHOT_TOKENS if self._capacity.volatile else PAGE_TOKENS
+        return Trail(self.stores.states, cached * PAGE_TOKENS, key, stops, interval)
 
     def _can_spare(self, sequences: int, pages: int) -> bool:
         """Whether so many pages could be taken, and leave each sequence one to grow into."""
@@ -129,7 +161,7 @@ class KvCache:
     def _take_tails(self, sequence: Sequence, cached: int) -> list[int]:
         """The partly filled pages that were set aside for it, if they follow on from `cached`."""
         resumes = sequence.high_water_mark and cached == (len(sequence.tokens) - 1) // PAGE_TOKENS
-        if not resumes or sequence.scoring_prompt or self._capacity.recurrent:
+        if not resumes or sequence.scoring_prompt or self._capacity.states:
             return []
         found = map(self.pool.find, self._tail_keys(sequence))
         tails = [page for page in found if page is not None]
@@ -142,13 +174,16 @@ class KvCache:
 
     def _tail_keys(self, sequence: Sequence) -> list[bytes]:
         key = sequence.tail_key(self._weights)
-        return [key + table.to_bytes() for table in range(len(self._windows))]
+        return [key + bytes([table, sequence.is_long]) for table in range(len(self._windows))]
 
     def _keys(self, sequence: Sequence, table: int, first: int, end: int) -> Iterator[bytes]:
         return (self._key(sequence, table, index) for index in range(first, end))
 
     def _key(self, sequence: Sequence, table: int, index: int) -> bytes:
-        return sequence.page_key(index, self._weights) + table.to_bytes()
+        return sequence.page_key(index, self._weights) + bytes([table, sequence.is_long])
+
+    def _state_key(self, sequence: Sequence, pages: int) -> bytes:
+        return self._key(sequence, 0, pages - 1)
 
     def _room(self, tables: list[PageTable]) -> int:
         return min((table.end * PAGE_TOKENS for table in tables), default=self.limit)

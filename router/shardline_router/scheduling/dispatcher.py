@@ -10,7 +10,7 @@ from shardline_protos import wire_pb2 as wire
 from shardline_router.errors import RequestError
 from shardline_router.scheduling.scheduler import Output, Scheduler
 from shardline_router.scheduling.sequence import Sequence
-from shardline_router.scheduling.tiers import Tiers, open_tiers
+from shardline_router.scheduling.tiers import Stores, open_stores
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ _RELAPSES_TO_DISTRUST = 2
 class _Missing:
     """A group that may come back."""
 
-    tiers: Tiers | None  # its cache, if that can be trusted
+    stores: Stores | None  # its cache, if that can be trusted
     lingering: dict[Sequence, float]  # that wait for the cache, and until how long it has been gone
     seconds: float = 0
 
@@ -95,14 +95,13 @@ class Dispatcher:
         kept_swap: bool = False,
     ) -> None:
         """`kept_pages` and `kept_swap` say which tiers of its last cache every rank still has."""
-        missing, tiers = self._missing.pop(group, _Missing(None, {})), None
-        if (last := missing.tiers) and (kept_pages or kept_swap):
-            pools = last.pages if kept_pages else None, last.slots if kept_swap else None
-            tiers = open_tiers(capacity, *pools)
+        missing, stores = self._missing.pop(group, _Missing(None, {})), None
+        if missing.stores and (kept_pages or kept_swap):
+            stores = open_stores(capacity, missing.stores, kept_pages, kept_swap)
             self._relapses.setdefault(group, 0)
         else:
             self._relapses.pop(group, None)
-        self.schedulers[group] = Scheduler(capacity, weights, tiers)
+        self.schedulers[group] = Scheduler(capacity, weights, stores)
         self._outage = 0
         held, self._held = self._held, {}
         for sequence in [*missing.lingering, *held]:
@@ -116,7 +115,7 @@ class Dispatcher:
         trusted = self._still_trusts(group, any(row.sequence.crashes for row in rows))
         for row in rows:
             row.sequence.count_crash(row.scheduled)
-        missing = self._missing[group] = _Missing(scheduler.cache.tiers if trusted else None, {})
+        missing = self._missing[group] = _Missing(scheduler.cache.stores if trusted else None, {})
         # Streams that have begun go ahead of those that have not, wherever they land.
         queued = self._take_unstarted()
         for sequence in [*scheduler.interrupt(), *queued]:

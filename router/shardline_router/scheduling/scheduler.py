@@ -16,7 +16,7 @@ from shardline_router.request import Drafter
 from shardline_router.scheduling.cache import KvCache
 from shardline_router.scheduling.sequence import Sequence
 from shardline_router.scheduling.step import Row, Step
-from shardline_router.scheduling.tiers import Tiers, open_tiers
+from shardline_router.scheduling.tiers import Stores, open_stores
 
 NO_TOKEN = -1  # what a shard samples when no logit is finite
 
@@ -31,9 +31,9 @@ class Output:
 
 class Scheduler:
     def __init__(
-        self, capacity: wire.Capacity, weights: tuple[str, ...], kept: Tiers | None = None
+        self, capacity: wire.Capacity, weights: tuple[str, ...], kept: Stores | None = None
     ) -> None:
-        self.cache = KvCache(capacity, weights, kept or open_tiers(capacity))
+        self.cache = KvCache(capacity, weights, kept or open_stores(capacity))
         self.limit = self.cache.limit
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.running: dict[Sequence, Row] = {}  # oldest first
@@ -41,11 +41,13 @@ class Scheduler:
         self.outgrown: list[Sequence] = []  # that began on a larger group, and need one again
         self.preemptions = self.recomputed = 0  # for the caller to drain
         self.budget, self._draws = capacity.step_tokens, capacity.draws
-        self._can_draft = not capacity.recurrent
+        self._can_draft = not capacity.states
+        self._short_tokens = capacity.short_tokens or self.limit
         self._free_rows = list(reversed(range(capacity.rows)))
         self._steps = 0
 
     def add(self, sequence: Sequence) -> None:
+        sequence.is_long = len(sequence.tokens) > self._short_tokens
         self.waiting[sequence] = None
 
     def remove(self, sequence: Sequence) -> None:
@@ -62,7 +64,8 @@ class Scheduler:
         for sequence, row in reversed(running):  # so that the oldest is the last to be evicted
             self.cache.set_aside(row.allocation, sequence, row.computed)
             self.remove(sequence)
-        self.cache.tiers.abandon_steps()
+        for tiers in self.cache.stores:
+            tiers.abandon_steps()
         return [*dict(running), *self.waiting]
 
     def plan(self) -> Step | None:
@@ -82,9 +85,10 @@ class Scheduler:
         step = Step(self._steps + 1, self.budget, draws - len(self.running))
         self._add_decodes(step, rows)
         self._add_prompts(step, [row for row in prompts if not row.released])
-        if not step.rows and (self.in_flight or not self.cache.tiers.has_idle_work):
+        stores, tokens = self.cache.stores, self.budget - step.budget
+        if not step.rows and (self.in_flight or not any(tiers.has_idle_work for tiers in stores)):
             return None
-        step.copies = self.cache.tiers.start_step(self.budget - step.budget)
+        step.copies, step.state_copies = (tiers.start_step(tokens) for tiers in stores)
         self._steps += 1
         self.in_flight.append(step)
         return step
@@ -96,7 +100,8 @@ class Scheduler:
     def apply(self, result: wire.StepResult) -> list[Output]:
         """Takes in the result of the oldest step in flight."""
         step, outputs, end = self.in_flight.popleft(), list[Output](), 0
-        self.cache.tiers.end_step()
+        for tiers in self.cache.stores:
+            tiers.end_step()
         token_ids, scores = result.token_ids[:], dict(result.scores)
         chunks = zip(step.rows, step.counts, step.draws, result.counts[:], strict=True)
         for row, count, draws, sampled in chunks:
@@ -128,7 +133,9 @@ class Scheduler:
                 self.cache.advance(row.allocation, sequence, row.computed - count, known)
             if ended or len(sequence.tokens) >= row.limit:
                 self.remove(sequence)
-                if not ended:
+                if not ended and row.limit < self.limit:
+                    self._put_back(sequence)  # It has become long, and is computed anew.
+                elif not ended:
                     self.outgrown.append(sequence)
         return outputs
 
@@ -182,11 +189,12 @@ class Scheduler:
                 return
             del self.waiting[sequence]
             cached, request = allocation.cached, sequence.request
+            reach = self.limit if sequence.is_long else self._short_tokens + 1
             self.running[sequence] = Row(
                 sequence,
                 index=self._free_rows.pop(),
                 allocation=allocation,
-                limit=min(sequence.max_length, self.limit),
+                limit=min(sequence.max_length, self.limit, reach),
                 length=len(sequence.tokens),
                 scheduled=cached,
                 computed=cached,
@@ -216,8 +224,11 @@ class Scheduler:
             self.remove(youngest)
             youngest.preemptions += 1
             self.preemptions += 1
-            self.waiting[youngest] = None
-            self.waiting.move_to_end(youngest, last=False)
+            self._put_back(youngest)
             if youngest is row.sequence:
                 return False
         return True
+
+    def _put_back(self, sequence: Sequence) -> None:
+        self.add(sequence)
+        self.waiting.move_to_end(sequence, last=False)

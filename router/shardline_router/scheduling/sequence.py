@@ -27,6 +27,7 @@ class Sequence:
         self.max_length = len(request.prompt) + request.max_tokens  # or its first group's limit
         self.cached_tokens = 0
         self.preemptions = 0
+        self.is_long = False  # whether it was past its model's `short_tokens` when it last waited
         self.prompt_scores: list[TokenLogprobs] = []
         self.high_water_mark = 0  # the most tokens that any group has computed without dying
         self.crashes = 0.0  # for failures of its group, since that number last grew

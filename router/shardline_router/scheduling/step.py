@@ -46,15 +46,20 @@ class Step:
     admissions: list[wire.Admission] = field(default_factory=list)
     new_pages: list[int] = field(default_factory=list)
     masks: dict[int, bytes] = field(default_factory=dict)
+    states: list[int] = field(default_factory=list)
     copies: Copies = field(default_factory=Copies)
+    state_copies: Copies = field(default_factory=Copies)
 
     def add(self, row: Row, count: int, drafts: list[int] | tuple[()] = ()) -> None:
-        """Schedules the row's next `count` tokens, and then any drafts."""
+        """Schedules the row's next `count` tokens, or a few less, and then any drafts."""
         if not row.announced:
             row.announced = True
             self.admissions.append(_admission(row))
         while row.allocation.unsent:
             self.new_pages += (row.index, *row.allocation.unsent.pop())
+        if trail := row.allocation.trail:
+            count = trail.shorten(row.scheduled, count, row.backlog)
+            self.states += trail.take(row.scheduled, row.scheduled + count)
         draws = int(count == row.backlog)
         if drafts:
             self.drafts += drafts
@@ -81,6 +86,9 @@ class Step:
             masks=self.masks,
             swap_out=_flat(self.copies.swap_out),
             swap_in=_flat(self.copies.swap_in),
+            states=self.states,
+            states_out=_flat(self.state_copies.swap_out),
+            states_in=_flat(self.state_copies.swap_in),
         )
 
 

@@ -6,6 +6,7 @@ order, but it is sure to be whole on every rank only once its step has returned.
 
 from collections import OrderedDict, deque
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from shardline_protos import wire_pb2 as wire
 from shardline_router.scheduling.pages import PagePool
@@ -105,9 +106,14 @@ class Tiers:
         return slot
 
 
-# A step's copies run beside its forward pass, and should not outlast it.
-_PAGES_AT_ONCE = 32
-_TOKENS_FOR_ANOTHER = 8
+class Pace(NamedTuple):
+    """A step's copies run beside its forward pass, and should not outlast it."""
+
+    at_once: int
+    tokens_for_another: int
+
+
+_PAGES, _STATES = Pace(32, 8), Pace(1, 256)
 _MOST_STEPS_BETWEEN = 8  # Copying a few pages with every decode would cost the host more.
 
 
@@ -118,8 +124,9 @@ class WriteThrough(Tiers):
     small for everything goes to the streams that a death would pause.
     """
 
-    def __init__(self, pages: PagePool, slots: PagePool) -> None:
+    def __init__(self, pages: PagePool, slots: PagePool, pace: Pace = _PAGES) -> None:
         super().__init__(pages, slots)
+        self._pace = pace
         self._unsaved: OrderedDict[int, bytes] = OrderedDict()
         self._slot_of: dict[int, int] = {}  # of each held page that has one
         self._steps_without = 0
@@ -146,9 +153,9 @@ class WriteThrough(Tiers):
     def start_step(self, tokens: int) -> Copies:
         self._steps_without += 1
         overdue = self._steps_without >= _MOST_STEPS_BETWEEN
-        if overdue or not tokens or len(self._unsaved) >= _PAGES_AT_ONCE:
+        if overdue or not tokens or len(self._unsaved) >= self._pace.at_once:
             self._steps_without = 0
-            most = max(_PAGES_AT_ONCE, tokens // _TOKENS_FOR_ANOTHER)
+            most = max(self._pace.at_once, tokens // self._pace.tokens_for_another)
             while self.has_idle_work and len(self._planned.swap_out) < most:
                 page, key = self._unsaved.popitem(last=False)
                 if self.slots.find(key) is None:
@@ -174,11 +181,26 @@ class WriteThrough(Tiers):
             self._slot_of[page] = slot
 
 
-def open_tiers(
-    capacity: wire.Capacity, pages: PagePool | None = None, slots: PagePool | None = None
-) -> Tiers:
-    """Carries on with each earlier pool that is given, if it is still the right size."""
-    return (WriteThrough if capacity.volatile else Tiers)(
-        pages if pages and pages.size == capacity.pages else PagePool(capacity.pages),
-        slots if slots and slots.size == capacity.slots else PagePool(capacity.slots),
+class Stores(NamedTuple):
+    """All that a group's cache holds. Recurrent states have the same two tiers as pages."""
+
+    pages: Tiers
+    states: Tiers
+
+
+def open_stores(
+    capacity: wire.Capacity, last: Stores | None = None, resident: bool = True, swapped: bool = True
+) -> Stores:
+    """Carries on with those tiers of the `last` that are asked for, if still the right size."""
+
+    def reopen(old: Tiers | None, size: int, slots: int, pace: Pace) -> Tiers:
+        pools = (
+            old.pages if old and resident and old.pages.size == size else PagePool(size),
+            old.slots if old and swapped and old.slots.size == slots else PagePool(slots),
+        )
+        return WriteThrough(*pools, pace) if capacity.volatile else Tiers(*pools)
+
+    return Stores(
+        reopen(last.pages if last else None, capacity.pages, capacity.slots, _PAGES),
+        reopen(last.states if last else None, capacity.states, capacity.state_slots, _STATES),
     )

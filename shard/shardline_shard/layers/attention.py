@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from shardline_shard.errors import StartError
-from shardline_shard.layers.caches import Cache, KeysAndValues, PagedCache
+from shardline_shard.layers.caches import Cache, CacheSpec, KeysAndValues, PagedCache
 from shardline_shard.layers.context import Context
 from shardline_shard.layers.linear import ColumnLinear, RowLinear
 from shardline_shard.layers.norm import HeadNorm
+from shardline_shard.layers.rope import Rope, Temperature
 from shardline_shard.weights.partitions import Heads
 
 
@@ -18,11 +19,14 @@ class Attention:
     heads: Heads
     qkv: ColumnLinear
     out: RowLinear
-    rope: Tensor | None = None
+    rope: Rope | None = None
     scale: float | None = None  # of scores; by default, one over the root of the head size
     window: int | None = None
+    chunked: bool = False  # whether the window starts afresh at each multiple of its size
     softcap: float | None = None
-    norms: tuple[HeadNorm, HeadNorm] | None = None  # of queries and of keys
+    norms: tuple[HeadNorm, ...] = ()  # of queries, of keys, and perhaps of values
+    temperature: Temperature | None = None
+    sinks: Tensor | None = None
     kv_scales: Tensor | None = None
 
     def __post_init__(self) -> None:
@@ -31,26 +35,40 @@ class Attention:
         self._attended = self.context.workspace.attended(len(self.heads.queries))
 
     @property
-    def cache_spec(self) -> PagedCache:
+    def cache_spec(self) -> CacheSpec:
         size = self.heads.size
         return PagedCache(KeysAndValues(self.heads.kv // size, size), self.window)
 
     def __call__(self, x: Tensor, cache: Cache) -> Tensor:
-        kernels, attended = self.context.rank.kernels, self._attended[: len(x)]
         q, k, v = self.qkv(x)
-        if self.norms:
-            self.norms[0](q)
-            self.norms[1](k)
-        kernels.rotate_and_cache(q, k, v, self.rope, cache.batch, cache.data, self.kv_scales)
-        scale = self.scale or self.heads.size**-0.5
-        kernels.paged_attention(
+        self.write(q, k, v, cache)
+        return self.out(self.read(q, cache))
+
+    def write(self, q: Tensor, k: Tensor, v: Tensor, cache: Cache) -> None:
+        """Readies the queries in place, and caches the keys and values."""
+        kernels, rope, size = self.context.rank.kernels, self.rope, self.heads.size
+        for norm, each in zip(self.norms, (q, k, v), strict=False):
+            norm(each)
+        fused = rope.table if rope and rope.fuses(size) else None
+        if rope and fused is None:
+            rope(kernels, q, size, cache.batch)
+            rope(kernels, k, size, cache.batch)
+        kernels.rotate_and_cache(q, k, v, fused, cache.batch, cache.data, self.kv_scales)
+        if self.temperature:
+            self.temperature(kernels, q, cache.batch)
+
+    def read(self, q: Tensor, cache: Cache) -> Tensor:
+        attended = self._attended[: len(q)]
+        self.context.rank.kernels.paged_attention(
             q,
             cache.data,
             cache.batch,
-            scale,
+            self.scale or self.heads.size**-0.5,
             attended,
             window=self.window,
             softcap=self.softcap,
             kv_scales=self.kv_scales,
+            chunked=self.chunked,
+            sinks=self.sinks,
         )
-        return self.out(attended)
+        return attended

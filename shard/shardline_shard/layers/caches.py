@@ -10,6 +10,8 @@ from shardline_kernels import Batch, Kernels
 from shardline_protos import PAGE_TOKENS
 from shardline_shard.weights.partitions import Partition, whole
 
+_STATE_ALIGNMENT = 1024  # so that a GPU copies a state in whole blocks
+
 
 @dataclass(frozen=True)
 class KeysAndValues:
@@ -40,25 +42,40 @@ class Latent:
         return torch.empty(pages, 1, PAGE_TOKENS, self.width, dtype=dtype, device=place)
 
 
-Entry = KeysAndValues | Latent
-
-
 @dataclass(frozen=True)
 class PagedCache:
     """An entry for each token, in pages. With a `window`, pages behind it are given up."""
 
-    entry: Entry
+    entry: KeysAndValues | Latent
     window: int | None = None
 
 
 @dataclass(frozen=True)
 class RecurrentState:
-    """A float32 tensor for each row. The layer starts it afresh at a sequence's position 0."""
+    """So many float32s for each head, in a slot. A step reads one slot and writes one."""
 
-    shape: tuple[int, ...]
+    heads: Partition
+    used: int
+
+    @property
+    def width(self) -> int:
+        return self.used + -self.used % _STATE_ALIGNMENT
+
+    def allocate(
+        self, slots: int, kernels: Kernels, dtype: torch.dtype, place: torch.device
+    ) -> Tensor:
+        return torch.empty(slots, len(self.heads), self.width, dtype=torch.float32, device=place)
 
 
-CacheSpec = PagedCache | RecurrentState
+@dataclass(frozen=True)
+class SharedCache:
+    """None of its own: it reads an earlier layer's."""
+
+    layer: int
+
+
+Entry = KeysAndValues | Latent | RecurrentState
+CacheSpec = PagedCache | RecurrentState | SharedCache
 
 
 class Cache(NamedTuple):

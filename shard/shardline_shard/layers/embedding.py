@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from shardline_kernels import IntegerFormat
+from shardline_kernels import IntegerFormat, Weight
 from shardline_shard.errors import StartError
 from shardline_shard.layers.context import Context
 from shardline_shard.layers.lora import EmbeddingLora, Lora
@@ -51,13 +51,20 @@ class Output:
     """From hidden states to logits."""
 
     def __init__(
-        self, context: Context, name: str, tokens: Embedding, tied: bool, softcap: float | None
+        self,
+        context: Context,
+        name: str,
+        entries: int,
+        width: int,
+        tied: Weight | None = None,
+        softcap: float | None = None,
+        bias: Tensor | None = None,
     ) -> None:
         rank = self._rank = context.rank
-        self._softcap, self.partition = softcap, tokens.partition
-        self.width = tokens.table.inputs
-        piece = Slice(name, self.partition, whole(self.width), role="vocabulary")
-        self._table = tokens.table if tied else context.weights.matrix(piece)
+        self._softcap, self._bias, self.width = softcap, bias, width
+        self.partition = split_padded(entries, rank.index, rank.size)
+        piece = Slice(name, self.partition, whole(width), role="vocabulary")
+        self._table = tied or context.weights.matrix(piece)
         self._lora = Lora(context, [piece], "output")
         padded = len(split_padded(self.partition.total, 0, rank.size))
         self._own = context.workspace.logits(padded)
@@ -65,7 +72,7 @@ class Output:
 
     def own_logits(self, hidden: Tensor) -> Tensor:
         out = self.last_logits(len(hidden), of_all_ranks=False)
-        self._rank.kernels.linear(hidden, self._table, None, out)
+        self._rank.kernels.linear(hidden, self._table, self._bias, out)
         self._lora(hidden, out)
         if self._softcap:
             self._rank.kernels.soft_cap(out, self._softcap)
@@ -98,4 +105,4 @@ def ends(
     partition = split_padded(entries, context.rank.index, context.rank.size)
     tied = tied and context.weights.tie(*(Slice(name, partition, whole(width)) for name in names))
     tokens = Embedding(context, names[0], entries, width, scale, role="vocabulary")
-    return tokens, Output(context, names[1], tokens, tied, softcap)
+    return tokens, Output(context, names[1], entries, width, tokens.table if tied else None, softcap)

@@ -40,14 +40,17 @@ class ColumnLinear(_Linear):
         bias: bool,
         transposed: bool = False,
         role: MatrixRole = "projection",
+        scores: bool = False,
     ) -> None:
+        """`scores` are float32, in a buffer of their own."""
         pieces = [
             Slice(p[0], outputs, whole(inputs), transposed, role)
             for p in parts
             for outputs in p[1:]
         ]
         self._widths = [sum(map(len, part[1:])) for part in parts]
-        super().__init__(context, pieces, bias, context.workspace.projected(sum(self._widths)))
+        room = context.workspace.scores if scores else context.workspace.projected
+        super().__init__(context, pieces, bias, room(sum(self._widths)))
 
     def __call__(self, x: Tensor) -> tuple[Tensor, ...]:
         return self._project(x).split_with_sizes(self._widths, dim=1)

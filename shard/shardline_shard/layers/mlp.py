@@ -10,6 +10,8 @@ from shardline_shard.layers.context import Context
 from shardline_shard.layers.linear import ColumnLinear, RowLinear
 from shardline_shard.weights.partitions import split_aligned
 
+GATED = "gate_proj", "up_proj", "down_proj"
+
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
@@ -37,13 +39,18 @@ class MLP:
         bias: bool = False,
         transposed: bool = False,
     ) -> None:
-        """`names` are those of the gate, if it has one, then of the up and down projections."""
+        """`names` are those of the gate, if it has one, then of the up and down projections.
+
+        Gate and up may be the two halves of one tensor.
+        """
         rank, (*gate_up, down) = context.rank, names
         partition = split_aligned(inner, rank.index, rank.size)
         self._kernels, self._activation = rank.kernels, activation_named(activation)
-        self._up = ColumnLinear(
-            context, [(name, partition) for name in gate_up], hidden, bias, transposed
-        )
+        parts = [
+            (name, partition.in_block(n, 2) if gate_up.count(name) == 2 else partition)
+            for n, name in enumerate(gate_up)
+        ]
+        self._up = ColumnLinear(context, parts, hidden, bias, transposed)
         self._down = RowLinear(context, down, partition, hidden, bias, transposed)
         self._activated = context.workspace.activated(len(partition))
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
 from shardline_shard.layers.context import Context
@@ -12,10 +13,10 @@ Norm = Callable[[Tensor, Tensor | None], Tensor]
 
 class RMSNorm:
     def __init__(
-        self, context: Context, name: str, width: int, eps: float, offset: float = 0
+        self, context: Context, name: str | Tensor, width: int, eps: float, offset: float = 0
     ) -> None:
         self._rank, self._eps = context.rank, eps
-        self._weight = context.weights.vector((f"{name}.weight", whole(width)), offset=offset)
+        self._weight = _gain(context, name, width, offset)
         self._out = context.workspace.normed(width)
 
     def __call__(self, residual: Tensor, partial: Tensor | None) -> Tensor:
@@ -62,9 +63,18 @@ class NoNorm:
 class HeadNorm:
     """An RMS norm of each head by itself, in place."""
 
-    def __init__(self, context: Context, name: str, head_size: int, eps: float) -> None:
+    def __init__(
+        self, context: Context, name: str | None, head_size: int, eps: float, offset: float = 0
+    ) -> None:
         self._kernels, self._eps = context.rank.kernels, eps
-        self._weight = context.weights.vector((f"{name}.weight", whole(head_size)))
+        self._weight = _gain(context, name, head_size, offset)
 
     def __call__(self, x: Tensor) -> None:
         self._kernels.norm_heads(x, self._weight, self._eps)
+
+
+def _gain(context: Context, name: str | Tensor | None, width: int, offset: float) -> Tensor:
+    """A stored one, one that is given, or none."""
+    if isinstance(name, str):
+        return context.weights.vector((f"{name}.weight", whole(width)), offset=offset)
+    return torch.ones(width, device=context.rank.place) if name is None else name

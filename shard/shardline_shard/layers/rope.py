@@ -1,14 +1,48 @@
-"""Rotary position tables. Each kind of scaling slows some of the frequencies by a factor."""
+"""Rotary position embeddings. Each kind of scaling slows some of the frequencies by a factor."""
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from shardline_kernels import Batch, Kernels
 from shardline_shard.errors import StartError
 
 Parameters = dict[str, Any]  # a config's `rope_parameters`
+
+
+@dataclass(frozen=True)
+class Rope:
+    """It turns as much of each head as its table is wide."""
+
+    table: Tensor
+    interleaved: bool = False
+    separate: bool = False  # whether the kernel that fills the cache cannot do it on its way
+
+    def fuses(self, head_size: int) -> bool:
+        return self.table.shape[1] == head_size and not (self.interleaved or self.separate)
+
+    def __call__(self, kernels: Kernels, x: Tensor, head_size: int, batch: Batch) -> None:
+        turned = x.unflatten(1, (x.shape[1] // head_size, head_size))[..., : self.table.shape[1]]
+        kernels.rotate(turned, self.table, batch, self.interleaved, turned)
+
+
+@dataclass(frozen=True)
+class Temperature:
+    """Llama 4 sharpens attention far into a context, by scaling each query."""
+
+    table: Tensor  # of rotations by no angle, so that RoPE's kernel can apply it
+
+    @classmethod
+    def of(cls, beta: float, steps: Tensor, head_size: int) -> "Temperature":
+        """`steps` has, for each position, how many times the original context lies before it."""
+        scales = (1 + beta * steps.float().log1p())[:, None].expand(-1, math.gcd(head_size // 2, 8))
+        return cls(torch.cat([scales, torch.zeros_like(scales)], dim=1))
+
+    def __call__(self, kernels: Kernels, q: Tensor, batch: Batch) -> None:
+        Rope(self.table)(kernels, q, self.table.shape[1], batch)
 
 
 def rope_table(
@@ -18,13 +52,15 @@ def rope_table(
     stated_length: int,
     factors: list[float] | None = None,
 ) -> Tensor:
-    """`[positions, head_size]`: cosines, then sines. In float32, as the models were trained.
+    """`[positions, rotated size]`: cosines, then sines. In float32, as the models were trained.
 
-    A GGUF file gives Llama 3's scaling as `factors`, one for each frequency.
+    LongRoPE, and a GGUF file's Llama 3, give their scaling as `factors`, one for each frequency.
     """
-    if rope.get("partial_rotary_factor", 1) != 1:
-        raise StartError("a partial_rotary_factor other than 1 is not supported")
+    turned = int(head_size * (rope.get("partial_rotary_factor") or 1))
+    if rope["rope_type"] != "proportional":  # which keeps the whole head's frequencies and pairs
+        head_size = turned
     frequencies = 1 / rope["rope_theta"] ** (torch.arange(0, head_size, 2) / head_size)
+    frequencies[-(-turned // 2) :] = 0
     if factors:
         frequencies = frequencies / torch.tensor(factors)
     factor, magnitude = rope.get("factor") or 1, 1.0
@@ -32,7 +68,7 @@ def rope_table(
     match rope["rope_type"]:
         case "default" | "dynamic":  # Dynamic scaling only starts past the length that is served.
             slowed = 0
-        case "linear":
+        case "linear" | "proportional":
             slowed = 1
         case "llama3":
             turns = frequencies * rope["original_max_position_embeddings"] / math.tau
@@ -40,9 +76,11 @@ def rope_table(
         case "yarn":
             factor = rope["factor"] or stated_length / rope["original_max_position_embeddings"]
             slowed, magnitude = _yarn_ramp(rope, head_size), _yarn_magnitude(rope, factor)
+        case "longrope" if factors:
+            slowed, magnitude = 0, _longrope_magnitude(rope, stated_length)
         case other:
             raise StartError(
-                f"RoPE scaling {other!r} is not supported; linear, dynamic, llama3 and yarn are"
+                f"RoPE scaling {other!r} is not supported for this model"
             )
     frequencies = frequencies * (1 - slowed) + frequencies / factor * slowed
     angles = torch.arange(positions)[:, None] * frequencies
@@ -72,3 +110,9 @@ def _yarn_magnitude(rope: Parameters, factor: float) -> float:
     if rope.get("mscale") and rope.get("mscale_all_dim"):
         return float((1 + gain * rope["mscale"]) / (1 + gain * rope["mscale_all_dim"]))
     return 1 + gain
+
+
+def _longrope_magnitude(rope: Parameters, stated_length: int) -> float:
+    original = rope["original_max_position_embeddings"]
+    factor = max(rope.get("factor") or stated_length / original, 1)
+    return float(rope.get("attention_factor") or math.sqrt(1 + math.log(factor, original)))

@@ -33,8 +33,6 @@ def _shared(
 class ExpertBuffers(NamedTuple):
     """A slot is one of a token's choices of expert."""
 
-    choices: Tensor  # [tokens, active]
-    topk_weights: Tensor  # the same
     groups: Groups
     projected: Tensor  # [slots, width], like the rest
     activated: Tensor
@@ -45,6 +43,7 @@ class Workspace:
     def __init__(self, tokens: int, draws: int, dtype: torch.dtype, place: torch.device) -> None:
         """For steps of so many tokens, of which `draws` may have logits at once."""
         self.draws = draws
+        self.adapters = torch.empty(0)  # each row's, as they were last chosen
         self._tokens, self._dtype, self._place = tokens, dtype, place
         self._buffers: dict[object, Any] = {}
 
@@ -67,6 +66,32 @@ class Workspace:
         return self.private(width)
 
     @_shared
+    def scores(self, width: int) -> Tensor:
+        """Float32. Lasts until the next `ColumnLinear` of scores."""
+        return self._empty(self._tokens, width, dtype=torch.float32)
+
+    @_shared
+    def scratch(self, purpose: str, width: int, each: int = 1) -> Tensor:
+        """So many rows for `each` token. Lasts until the next layer with the same purpose."""
+        return self._empty(self._tokens * each, width)
+
+    @_shared
+    def choices(self, active: int) -> tuple[Tensor, Tensor]:
+        """Each token's experts, and their weights. Lasts until the next routing."""
+        choices = self._empty(self._tokens, active, dtype=torch.int32)
+        return choices, torch.empty_like(choices, dtype=torch.float32)
+
+    @_shared
+    def head_numbers(self, heads: int) -> Tensor:
+        """Constant. With a slot for each token and head, it has each slot's head."""
+        return torch.arange(heads, dtype=torch.int32, device=self._place).repeat(self._tokens)
+
+    @_shared
+    def groups(self, purpose: str, count: int, each: int) -> Groups:
+        """For so many slots to `each` token. Lasts as `scratch` does."""
+        return self._groups(self._tokens * each, count)
+
+    @_shared
     def attended(self, width: int) -> Tensor:
         """Lasts until the next attention. Its padding stays as the step's first one left it."""
         return self.private(width)
@@ -78,7 +103,7 @@ class Workspace:
 
     @_shared
     def partial(self, width: int) -> Tensor:
-        """A rank's term of a sum. Lasts until the next `RowLinear` or mixture of experts."""
+        """A rank's term of a sum. Lasts until the next `RowLinear`."""
         return self.private(width)
 
     @_shared
@@ -96,8 +121,6 @@ class Workspace:
         """Within one mixture of experts."""
         slots = self._tokens * active
         return ExpertBuffers(
-            self._empty(self._tokens, active, dtype=torch.int32),
-            self._empty(self._tokens, active, dtype=torch.float32),
             self._groups(slots, count),
             *(self._empty(slots, width) for width in (2 * inner, inner, hidden)),
         )

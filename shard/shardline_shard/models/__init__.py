@@ -1,30 +1,56 @@
 """The supported architectures."""
 
+import logging
+
 from shardline_shard.errors import StartError
 from shardline_shard.models.gemma2 import Gemma2
 from shardline_shard.models.gpt2 import GPT2
 from shardline_shard.models.interface import Config, Model
 from shardline_shard.models.internlm2 import InternLM2
 from shardline_shard.models.llama import Llama
-from shardline_shard.models.mistral import Mistral
+from shardline_shard.models.mistral import Ministral3, Mistral
+from shardline_shard.models.deepseek_v3 import DeepSeekV3
+from shardline_shard.models.gemma3 import Gemma3
+from shardline_shard.models.gemma4 import Gemma4
+from shardline_shard.models.glm4_moe import Glm4Moe
+from shardline_shard.models.gpt_oss import GptOss
+from shardline_shard.models.llama4 import Llama4
+from shardline_shard.models.phi3 import Phi3
+from shardline_shard.models.qwen3_5 import Qwen3_5, Qwen3_5Moe, Qwen3Next
 from shardline_shard.models.mixtral import Mixtral
 from shardline_shard.models.opt import OPT
 from shardline_shard.models.qwen2 import Qwen2
 from shardline_shard.models.qwen3 import Qwen3, Qwen3Moe
 
+log = logging.getLogger(__name__)
+
 # By a config's `model_type`, with the name that its `architectures` has, if it has any.
 FAMILIES: dict[str, tuple[str, type[Model]]] = {
+    "deepseek_v3": ("DeepseekV3ForCausalLM", DeepSeekV3),
     "gemma2": ("Gemma2ForCausalLM", Gemma2),
+    "gemma3_text": ("Gemma3ForCausalLM", Gemma3),
+    "gemma4_text": ("Gemma4ForCausalLM", Gemma4),
+    "glm4_moe": ("Glm4MoeForCausalLM", Glm4Moe),
     "gpt2": ("GPT2LMHeadModel", GPT2),
+    "gpt_oss": ("GptOssForCausalLM", GptOss),
     "internlm2": ("InternLM2ForCausalLM", InternLM2),
     "llama": ("LlamaForCausalLM", Llama),
+    "llama4_text": ("Llama4ForCausalLM", Llama4),
+    "ministral3": ("Ministral3ForCausalLM", Ministral3),
     "mistral": ("MistralForCausalLM", Mistral),
     "mixtral": ("MixtralForCausalLM", Mixtral),
     "opt": ("OPTForCausalLM", OPT),
+    "phi3": ("Phi3ForCausalLM", Phi3),
     "qwen2": ("Qwen2ForCausalLM", Qwen2),
     "qwen3": ("Qwen3ForCausalLM", Qwen3),
     "qwen3_moe": ("Qwen3MoeForCausalLM", Qwen3Moe),
+    "qwen3_5_text": ("Qwen3_5ForCausalLM", Qwen3_5),
+    "qwen3_5_moe_text": ("Qwen3_5MoeForCausalLM", Qwen3_5Moe),
+    "qwen3_next": ("Qwen3NextForCausalLM", Qwen3Next),
 }
+# Multimodal models that, given text alone, do just what their text model does.
+WRAPPERS = "gemma3", "gemma4", "llama4", "llava", "mistral3", "qwen3_5", "qwen3_5_moe"
+TOWERS = r"(vision|visual|audio|multi_modal|embed_vision|embed_audio).*"
 # Transformers checks their types alone.
 _POSITIVE = (
     "hidden_size",
@@ -34,20 +60,37 @@ _POSITIVE = (
     "query_pre_attn_scalar",
     "attn_logit_softcapping",
     "final_logit_softcapping",
+    "linear_num_key_heads",
+    "linear_num_value_heads",
+    "linear_conv_kernel_dim",
+    "floor_scale",
 )
 
 
-def architecture_of(config: Config) -> type[Model]:
+def architecture_of(config: Config, implementation: str = "auto") -> type[Model]:
+    wrapper = getattr(config, "wrapper_type", None)
+    if wrapper and wrapper not in WRAPPERS:
+        raise StartError(
+            f"the multimodal model_type {wrapper!r} is not supported; these are, for text: "
+            f"{', '.join(WRAPPERS)}"
+        )
+    _check_common_fields(config)
     name, family = FAMILIES.get(config.model_type, (config.model_type, None))
     stated, *_ = config.architectures or [name]
-    if not family or stated.lower() != name.lower():  # The first Llamas were LLaMAs.
+    # The first Llamas were LLaMAs.
+    if family and stated.lower() == name.lower() and implementation != "transformers":
+        return family
+    if implementation == "native" or (family and implementation == "auto"):
         supported = ", ".join(name for name, _ in FAMILIES.values())
         raise StartError(
             f"the architecture {stated} is not supported for model_type {config.model_type!r}; "
             f"these are: {supported}"
         )
-    _check_common_fields(config)
-    return family
+    if implementation == "auto":
+        log.info("%s has no native family, so it runs on transformers' own code", config.model_type)
+    from shardline_shard.models.wrapped.model import TransformersModel  # It imports transformers.
+
+    return TransformersModel
 
 
 def _check_common_fields(config: Config) -> None:

@@ -11,9 +11,8 @@ from shardline_shard.layers.block import Block
 from shardline_shard.layers.caches import Cache
 from shardline_shard.layers.context import Rank
 from shardline_shard.layers.embedding import Embedding, Output, ends
-from shardline_shard.layers.mlp import MLP
 from shardline_shard.layers.norm import RMSNorm
-from shardline_shard.models.llama import GATED, Llama, window_by_layer_type
+from shardline_shard.models.llama import Llama, window_by_layer_type
 
 
 @dataclass
@@ -24,23 +23,24 @@ class Sandwich(Block):
 
     def __call__(self, residual: Tensor, _: Tensor | None, cache: Cache) -> None:
         partial = self.attention(self.attention_norm(residual, None), cache)
-        self._add(residual, partial, self.attention_result_norm)
-        self._add(residual, self.mlp(self.mlp_norm(residual, None)), self.mlp_result_norm)
+        self.add(residual, partial, self.attention_result_norm)
+        self.add(residual, self.mlp(self.mlp_norm(residual, None)), self.mlp_result_norm)
 
-    def _add(self, residual: Tensor, partial: Tensor, norm: RMSNorm) -> None:
+    def add(self, residual: Tensor, partial: Tensor, norm: RMSNorm) -> None:
         self.rank.collective.all_reduce(partial)
         self.rank.kernels.add(residual, norm(partial, None))
 
 
 class Gemma2(Llama):
+    norm_offset = 1
+
     def ends(self) -> tuple[Embedding, Output]:
         config, context = self.config, self.context
-        # Rounded as in training.
-        scale = torch.tensor(self.width**0.5, dtype=self.rank.dtype).item()
+        scale = self.embedding_scale(self.width)
         tied, cap = config.tie_word_embeddings, config.final_logit_softcapping
         return ends(context, self.end_names, config.vocab_size, self.width, tied, scale, cap)
 
-    def layer(self, name: str, index: int) -> Block:
+    def layer(self, name: str, index: int) -> Sandwich:
         return Sandwich(
             self.rms_norm(f"{name}.input_layernorm"),
             self.attention(f"{name}.self_attn", index),
@@ -60,11 +60,10 @@ class Gemma2(Llama):
     def window(self, index: int) -> int | None:
         return window_by_layer_type(self.config, index)
 
-    def mlp(self, layer: str, index: int) -> MLP:
-        config, names = self.config, [f"{layer}.mlp.{part}" for part in GATED]
-        return MLP(
-            self.context, names, self.width, config.intermediate_size, config.hidden_activation
-        )
+    @property
+    def activation(self) -> str:
+        return str(self.config.hidden_activation)
 
-    def rms_norm(self, name: str) -> RMSNorm:
-        return RMSNorm(self.context, name, self.width, self.config.rms_norm_eps, offset=1)
+    def embedding_scale(self, width: int) -> float:
+        """Rounded as in training."""
+        return torch.tensor(width**0.5, dtype=self.rank.dtype).item()

@@ -7,18 +7,24 @@ from types import SimpleNamespace
 from torch import Tensor
 
 from shardline_shard.layers.block import Block
-from shardline_shard.layers.caches import Cache
+from shardline_shard.layers.caches import Cache, CacheSpec
 from shardline_shard.layers.context import Context
 from shardline_shard.layers.embedding import Output
 from shardline_shard.layers.norm import Norm
+from shardline_shard.weights.checkpoint import Stored
+from shardline_shard.weights.stacks import Stacking
 
 Config = SimpleNamespace
 """A transformers config, as the router resolved it: every default is filled in."""
 
 
 class Model(ABC):
-    prefix = r"model\."  # a pattern that a checkpoint's names may or may not start with
-    ignorable = ""  # a pattern for tensors that it may hold to no purpose
+    # A pattern that a checkpoint's names may or may not start with, and one for tensors that it may
+    # hold to no purpose.
+    prefix, ignorable = r"(?:model\.)?(?:language_model\.)?(?:model\.)?", ""
+    stacking = Stacking()  # of its experts, where a checkpoint has one tensor for all
+    recordable = True  # whether a step calls nothing but kernels
+    short_tokens = 0  # If set, longer sequences take their RoPE from so far into its table.
 
     width: int  # of the residual
     layers: Sequence[Block]
@@ -31,6 +37,15 @@ class Model(ABC):
         adapters = len(context.weights.source.adapters)
         self._adapter_groups = context.workspace.adapter_groups(adapters) if adapters else None
 
+    @classmethod
+    def arrange(cls, checkpoint: Stored, config: Config) -> None:
+        """Gives tensors the names that its layers will ask for."""
+        checkpoint.unstack(cls.stacking)
+
+    @property
+    def cache_specs(self) -> list[CacheSpec]:
+        return [layer.attention.cache_spec for layer in self.layers]
+
     @abstractmethod
     def embed(self, ids: Tensor, positions: Tensor) -> tuple[Tensor, Tensor | None]:
         """The residual, and this rank's term of anything still to be added to it."""
@@ -38,10 +53,11 @@ class Model(ABC):
     def choose_adapters(self, choices: Tensor) -> None:
         """Says whose each row is in the matmuls that follow: an adapter's index, or -1."""
         if self._adapter_groups:
+            self.context.workspace.adapters = choices
             self.rank.kernels.group(choices, self._adapter_groups.of(len(choices)))
 
     def __call__(self, ids: Tensor, positions: Tensor, caches: list[Cache]) -> Tensor:
-        """Each token's last hidden state. It calls nothing but kernels, so it can be recorded."""
+        """Each token's last hidden state."""
         residual, partial = self.embed(ids, positions)
         for layer, cache in zip(self.layers, caches, strict=True):
             partial = layer(residual, partial, cache)

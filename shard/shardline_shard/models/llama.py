@@ -4,37 +4,28 @@ from torch import Tensor
 
 from shardline_shard.errors import StartError
 from shardline_shard.layers.attention import Attention
-from shardline_shard.layers.block import Block, Feed
+from shardline_shard.layers.block import Block, Feed, Mixer
 from shardline_shard.layers.context import Context
 from shardline_shard.layers.embedding import Embedding, Output, ends
-from shardline_shard.layers.linear import ColumnLinear, RowLinear
-from shardline_shard.layers.mlp import MLP
-from shardline_shard.layers.norm import RMSNorm
-from shardline_shard.layers.rope import rope_table
+from shardline_shard.layers.linear import ColumnLinear, Part, RowLinear
+from shardline_shard.layers.mlp import GATED, MLP
+from shardline_shard.layers.norm import HeadNorm, RMSNorm
+from shardline_shard.layers.rope import Parameters, Rope, rope_table
 from shardline_shard.models.interface import Config, Model
-from shardline_shard.weights.partitions import split_heads
-
-GATED = "gate_proj", "up_proj", "down_proj"
+from shardline_shard.weights.partitions import Heads, split_heads
 
 
 class Llama(Model):
     ignorable = r".*rotary_emb\.inv_freq"
     end_names = "embed_tokens", "lm_head"
+    attention_type = Attention
+    norm_offset = 0  # what its norms add to their stored weights
+    rotates_part = False  # whether it heeds a partial_rotary_factor
 
     def __init__(self, config: Config, context: Context) -> None:
         super().__init__(config, context)
-        rank, self.width = context.rank, config.hidden_size
-        queries, kv = config.num_attention_heads, config.num_key_value_heads
-        head_size = getattr(config, "head_dim", None) or self.width // queries
-        self.heads = split_heads(queries, kv, head_size, rank.index, rank.size)
-        self.rope = rope_table(
-            config.rope_parameters,
-            head_size,
-            context.sequence_tokens,
-            config.max_position_embeddings,
-            getattr(config, "rope_frequency_factors", None),
-        ).to(rank.place)
-
+        self.width = config.hidden_size
+        self._ropes: dict[str, Rope] = {}
         self.tokens, self.output = self.ends()
         self.layers = [self.layer(f"layers.{n}", n) for n in range(config.num_hidden_layers)]
         self.norm = self.rms_norm("norm")
@@ -49,20 +40,50 @@ class Llama(Model):
     def layer(self, name: str, index: int) -> Block:
         return Block(
             self.rms_norm(f"{name}.input_layernorm"),
-            self.attention(f"{name}.self_attn", index),
+            self.mixer(name, index),
             self.rms_norm(f"{name}.post_attention_layernorm"),
             self.mlp(name, index),
         )
 
+    def mixer(self, layer: str, index: int) -> Mixer:
+        return self.attention(f"{layer}.self_attn", index)
+
     def attention(self, name: str, index: int) -> Attention:
-        context, heads = self.context, self.heads
+        context, heads = self.context, self.heads(index)
         qkv_bias, out_bias = self.attention_biases()
-        partitions = {"q_proj": heads.queries, "k_proj": heads.kv, "v_proj": heads.kv}
-        parts = [(f"{name}.{part}", partition) for part, partition in partitions.items()]
-        qkv = ColumnLinear(context, parts, self.width, qkv_bias)
+        qkv = ColumnLinear(context, self.projections(name, index), self.width, qkv_bias)
         out = RowLinear(context, f"{name}.o_proj", heads.queries, self.width, out_bias)
         window, scales = self.window(index), context.weights.kv_scales(name)
-        return Attention(context, heads, qkv, out, self.rope, window=window, kv_scales=scales)
+        rope, norms = self.rope(index), self.head_norms(name, index)
+        return self.attention_type(context, heads, qkv, out, rope, window=window, norms=norms, kv_scales=scales)
+
+    def heads(self, index: int) -> Heads:
+        config, rank = self.config, self.rank
+        queries, kv = config.num_attention_heads, config.num_key_value_heads
+        size = getattr(config, "head_dim", None) or self.width // queries
+        return split_heads(queries, kv, size, rank.index, rank.size)
+
+    def projections(self, name: str, index: int) -> list[Part]:
+        heads = self.heads(index)
+        partitions = {"q_proj": heads.queries, "k_proj": heads.kv, "v_proj": heads.kv}
+        return [(f"{name}.{part}", partition) for part, partition in partitions.items()]
+
+    def head_norms(self, name: str, index: int) -> tuple[HeadNorm, ...]:
+        return ()
+
+    def rope(self, index: int) -> Rope | None:
+        return self.rope_for(self.config.rope_parameters, self.heads(index).size)
+
+    def rope_for(self, parameters: Parameters, head_size: int) -> Rope:
+        """Layers with the same parameters share a table."""
+        if parameters.get("partial_rotary_factor", 1) != 1 and not self.rotates_part:
+            raise StartError("a partial_rotary_factor other than 1 is not supported")
+        if (key := repr((parameters, head_size))) not in self._ropes:
+            lengths = self.context.sequence_tokens, self.config.max_position_embeddings
+            factors = getattr(self.config, "rope_frequency_factors", None)
+            table = rope_table(parameters, head_size, *lengths, factors)
+            self._ropes[key] = Rope(table.to(self.rank.place))
+        return self._ropes[key]
 
     def attention_biases(self) -> tuple[bool, bool]:
         """Whether q, k and v have them, and whether the output does."""
@@ -72,14 +93,22 @@ class Llama(Model):
         return None
 
     def mlp(self, layer: str, index: int) -> Feed:
-        config, names = self.config, [f"{layer}.mlp.{part}" for part in GATED]
-        bias = getattr(config, "mlp_bias", False)
-        return MLP(
-            self.context, names, self.width, config.intermediate_size, config.hidden_act, bias
-        )
+        return self.dense(f"{layer}.mlp", self.config.intermediate_size)
+
+    def dense(self, name: str, inner: int) -> MLP:
+        names, bias = [f"{name}.{part}" for part in GATED], getattr(self.config, "mlp_bias", False)
+        return MLP(self.context, names, self.width, inner, self.activation, bias)
+
+    @property
+    def activation(self) -> str:
+        return str(self.config.hidden_act)
 
     def rms_norm(self, name: str) -> RMSNorm:
-        return RMSNorm(self.context, name, self.width, self.config.rms_norm_eps)
+        return RMSNorm(self.context, name, self.width, self.config.rms_norm_eps, self.norm_offset)
+
+    def query_and_key_norms(self, name: str, index: int) -> tuple[HeadNorm, ...]:
+        form = self.heads(index).size, self.config.rms_norm_eps, self.norm_offset
+        return tuple(HeadNorm(self.context, f"{name}.{x}_norm", *form) for x in "qk")
 
 
 def window_by_layer_type(config: Config, index: int) -> int | None:

@@ -1,21 +1,13 @@
 """Qwen3: Llama with a norm on each head's query and key. Qwen3-MoE adds experts to that."""
 
-from dataclasses import replace
-
-from shardline_shard.layers.attention import Attention
 from shardline_shard.layers.block import Feed
 from shardline_shard.layers.experts import Experts
-from shardline_shard.layers.norm import HeadNorm
-from shardline_shard.models.llama import GATED, Llama, window_by_layer_type
+from shardline_shard.layers.routing import SoftmaxRouter
+from shardline_shard.models.llama import Llama, window_by_layer_type
 
 
 class Qwen3(Llama):
-    def attention(self, name: str, index: int) -> Attention:
-        q_norm, k_norm = (
-            HeadNorm(self.context, f"{name}.{part}", self.heads.size, self.config.rms_norm_eps)
-            for part in ("q_norm", "k_norm")
-        )
-        return replace(super().attention(name, index), norms=(q_norm, k_norm))
+    head_norms = Llama.query_and_key_norms
 
     def window(self, index: int) -> int | None:
         return window_by_layer_type(self.config, index)
@@ -30,14 +22,7 @@ class Qwen3Moe(Qwen3):
         config, count = self.config, self.config.num_local_experts
         if not count or index in config.mlp_only_layers or (index + 1) % config.decoder_sparse_step:
             return super().mlp(layer, index)
-        return Experts(
-            self.context,
-            f"{layer}.mlp",
-            GATED,
-            self.width,
-            config.moe_intermediate_size,
-            config.hidden_act,
-            count=count,
-            active=config.num_experts_per_tok,
-            normalize=config.norm_topk_prob,
-        )
+        name, active, normalize = f"{layer}.mlp", config.num_experts_per_tok, config.norm_topk_prob
+        router = SoftmaxRouter(self.context, f"{name}.gate", self.width, count, active, normalize)
+        sizes = self.width, config.moe_intermediate_size
+        return Experts(self.context, f"{name}.experts", router, *sizes, self.activation)

@@ -34,6 +34,8 @@ class Forward:
         self._model, self._device, self._rows = model, device, rows
         self._caches = list(zip(layout.by_layer(pages), layout.tables, strict=True))
         padding = {"starts": np.int32(0), "rows": np.int32(rows.spare), "adapters": np.int32(-1)}
+        if layout.recurrent:
+            padding |= {"sources": np.int32(0), "targets": np.int32(0)}
         self._chunks = Columns(device, capacity.rows + 1, **padding)
         self._inputs = rows.tokens.new_empty(len(fields(Inputs)), capacity.step_tokens)
         self._buckets = device.buckets(capacity)
@@ -50,7 +52,8 @@ class Forward:
         sequences, tokens = len(step.rows), int(step.ends[-1])
         starts = np.full(self._rows.spare + 1, tokens)
         starts[:sequences] = step.ends - step.counts
-        self._chunks.write(starts=starts, rows=step.rows, adapters=step.options["adapter"])
+        slots = {"sources": step.states[:, 0], "targets": step.states[:, 1]} if len(step.states) else {}
+        self._chunks.write(starts=starts, rows=step.rows, adapters=step.options["adapter"], **slots)
         exact = Bucket(tokens, sequences, decode_only=tokens == sequences)
         for bucket, replay in self._replays.items():
             if bucket.holds(exact):
@@ -70,13 +73,15 @@ class Forward:
         self._replays, self._prepared = {}, None
 
     def _run(self, bucket: Bucket) -> Tensor:
-        chunks = Chunks(**self._chunks.first(bucket.sequences + 1))
+        columns = self._chunks.first(bucket.sequences + 1)
+        chunks = Chunks(columns["starts"], columns["rows"], columns["adapters"])
+        states = (columns["sources"], columns["targets"]) if "sources" in columns else None
         inputs = Inputs(*self._inputs[:, : bucket.tokens])
         model, rows = self._model, self._rows
         model.rank.kernels.expand_chunks(chunks, rows.tokens, rows.lengths, inputs)
         model.choose_adapters(inputs.adapters)
         batches = [
-            Batch(inputs.positions, inputs.rows, pages, chunks.starts, bucket.decode_only)
+            Batch(inputs.positions, inputs.rows, pages, chunks.starts, bucket.decode_only, states, rows.rope_offsets)
             for pages in rows.pages
         ]
         caches = [Cache(data, batches[table]) for data, table in self._caches]

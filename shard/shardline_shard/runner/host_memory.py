@@ -18,21 +18,23 @@ from torch import Tensor
 
 from shardline_protos import wire_pb2 as wire
 from shardline_shard.holdings import describe, path_of
-from shardline_shard.runner.caches import CacheLayout, Pool
+from shardline_shard.runner.caches import CacheLayout, Counts, Pool
 
 _HEADER_BYTES = _ALIGNMENT = 1 << 16
-_STAMP = struct.Struct("16sQqqq")
+_STAMP = struct.Struct("16sQqqqqq")
 _FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length, pid
 
 
 class Stamp(NamedTuple):
     """What last wrote to a head."""
 
-    format: bytes  # a digest of all that decides what its bytes mean, but for the two sizes
+    format: bytes  # a digest of all that decides what its bytes mean, but for the sizes
     router: int
     epoch: int
     pages: int
+    states: int
     slots: int
+    state_slots: int
 
 
 def create() -> wire.OpenFile:
@@ -79,12 +81,13 @@ def is_claimed(memory: wire.OpenFile) -> bool:
 class Mapping:
     """A rank's heads. The host commits memory to them only as they are written."""
 
-    def __init__(self, fd: int, layout: CacheLayout, pages: int, slots: int) -> None:
+    def __init__(self, fd: int, layout: CacheLayout, resident: Counts, swapped: Counts) -> None:
         self.runs: list[Tensor] = []  # all of its memory, as bytes
         self.pages: Pool = {}
         self.slots: Pool = {}
-        count, start = pages + slots, _HEADER_BYTES
-        for entry, empty in layout.allocate(0).items():
+        start = _HEADER_BYTES
+        for entry, empty in layout.allocate(Counts(0)).items():
+            count = sum(counts := [resident.of(entry), swapped.of(entry)])
             depth, _, heads, *rest = empty.shape
             used = count * layout.head_bytes(entry)
             stride = used + -used % _ALIGNMENT
@@ -92,9 +95,9 @@ class Mapping:
             if not (heads and count):
                 continue
             self.runs.append(run := _map(fd, first, heads * stride))
-            by_head = run.view(heads, stride)[:, :used].view(layout.dtype)
+            by_head = run.view(heads, stride)[:, :used].view(empty.dtype)
             tensor = by_head.view(heads, depth, count, *rest).movedim(0, 2)
-            self.pages[entry], self.slots[entry] = tensor.split_with_sizes([pages, slots], dim=1)
+            self.pages[entry], self.slots[entry] = tensor.split_with_sizes(counts, dim=1)
 
 
 def _map(fd: int, start: int, size: int) -> Tensor:

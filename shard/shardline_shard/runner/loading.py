@@ -14,12 +14,12 @@ from shardline_shard.errors import StartError
 from shardline_shard.holdings import Holdings
 from shardline_shard.layers.context import Context, Rank
 from shardline_shard.layers.workspace import Workspace
-from shardline_shard.models import architecture_of
+from shardline_shard.models import TOWERS, architecture_of
 from shardline_shard.models.interface import Config, Model
 from shardline_shard.progress import Progress
-from shardline_shard.runner.caches import CacheLayout
+from shardline_shard.runner.caches import CacheLayout, Counts
 from shardline_shard.runner.runner import Runner
-from shardline_shard.runner.sizing import count_pages, count_slots
+from shardline_shard.runner.sizing import count_pages, count_slots, count_states
 from shardline_shard.runner.warm_up import warm_up_steps
 from shardline_shard.settings import ShardSettings
 from shardline_shard.weights.adapters import Adapter, adapter_config
@@ -59,7 +59,7 @@ class Loading:
             volatile=device.volatile,
         )
         self._config = config = Config(**json.loads(spec.config_json))
-        self._architecture = architecture_of(config)
+        self._architecture = architecture_of(config, settings.model_impl)
         self._readers = readers = Readers(spec, config, settings.quantization)
         for adapter in spec.adapters:
             adapter_config(adapter)
@@ -113,10 +113,11 @@ class Loading:
         ]
         device, checkpoint = self._device, self._random
         if not self._dummy:
-            checkpoint = self._readers.stored(files.of(0), prefix, device.kernels, device.place)
+            checkpoint = self._readers.stored(files.of(0), prefix, self._architecture.arrange, device.kernels, device.place)
         source = Source(checkpoint, adapters)
         model = self._build(source, device.kernels, device.place)
-        model.context.weights.fill(source, self._architecture.ignorable, self._progress.advance)
+        towers = TOWERS if hasattr(self._config, "wrapper_type") else ""
+        model.context.weights.fill(source, f"{model.ignorable}|{towers}", self._progress.advance)
         files.check()
         return model
 
@@ -128,15 +129,18 @@ class Loading:
 
         self._progress.enter(wire.PHASE_WARMING_UP)
         settings, device, capacity = self._settings, self._device, self._capacity
-        specs = [layer.attention.cache_spec for layer in model.layers]
-        dtype = self._precision.cache
-        layout = CacheLayout(specs, capacity.sequence_tokens, capacity.rows + 1, model.rank, dtype)
-        capacity.windows[:], capacity.recurrent = layout.windows, layout.recurrent
+        specs, dtype = model.cache_specs, self._precision.cache
+        layout = CacheLayout(specs, capacity.sequence_tokens, model.rank, dtype)
+        capacity.windows[:], capacity.short_tokens = layout.windows, model.short_tokens
         kept, shrunk = self._holdings.memory_bytes, self.rank.size < settings.tp
         room = max(0, device.cache_room(warm_up)) + (0 if device.volatile else kept)
+        capacity.states = count_states(layout, device, capacity, room)
+        room -= layout.bytes(Counts(0, capacity.states))
         capacity.pages = count_pages(layout, settings, device, capacity, room, shrunk)
         # A container's free memory does not show what its other shards hold, or are yet to load.
         others = (settings.local_shards - 1) * model.context.weights.bytes
         free = max(0, host.free_memory() + kept - (0 if device.volatile else others))
-        capacity.slots = count_slots(layout, settings, device, capacity.pages, free, shrunk)
-        return Runner(model, layout, device, capacity, settings.enforce_eager)
+        resident = Counts(capacity.pages, capacity.states)
+        slots = count_slots(layout, settings, device, resident, free, shrunk)
+        capacity.slots, capacity.state_slots = slots
+        return Runner(model, layout, device, capacity, settings.enforce_eager or not model.recordable)

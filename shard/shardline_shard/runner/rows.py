@@ -50,6 +50,7 @@ class HostChunks(NamedTuple):
     draws: Array
     ends: Array  # where in the step its tokens end
     options: Array  # of its row, as it stood before the step
+    states: Array  # pairs of slots, if the model has recurrent states
 
 
 class RowTable:
@@ -58,11 +59,13 @@ class RowTable:
     def __init__(self, capacity: wire.Capacity, device: Device) -> None:
         self.spare = capacity.rows
         rows, length, tables = capacity.rows + 1, capacity.sequence_tokens, len(capacity.windows)
-        shapes = (rows, length), (rows,), (max(tables, 1), rows, -(-length // PAGE_TOKENS))
+        shapes = (rows, length), (rows,), (max(tables, 1), rows, -(-length // PAGE_TOKENS)), (rows,)
         sizes = [*map(math.prod, shapes)]
-        # One allocation, so that one launch can write to all three.
+        # One allocation, so that one launch can write to them all.
         self._all = torch.empty(sum(sizes), dtype=torch.int32, device=device.place)
-        self.tokens, self.lengths, self.pages = map(Tensor.view, self._all.split(sizes), shapes)
+        self.tokens, self.lengths, self.pages, offsets = map(Tensor.view, self._all.split(sizes), shapes)
+        self._short_tokens = capacity.short_tokens
+        self.rope_offsets = offsets if capacity.short_tokens else None
         self._all[sizes[0] - length :].zero_()
         self.pad_with(capacity.pages)
         self.options = np.zeros(capacity.rows, _OPTIONS)
@@ -83,11 +86,12 @@ class RowTable:
         if step.admissions or step.new_pages:
             places, values = self._device.upload(*self._writes(step))
             self._all.put_(places, values)
-        shape = step.rows[:], step.counts[:], step.draws[:]
+        shape = step.rows[:], step.counts[:], step.draws[:], step.states[:]
         if self._decodes and self._decodes[0] == shape and not step.admissions:
             return self._decodes[1]
-        rows, counts, draws = np.array(shape, np.int32)
-        chunks = HostChunks(rows, counts, draws, counts.cumsum(), self.options.take(rows))
+        rows, counts, draws = np.array(shape[:3], np.int32)
+        states = np.array(shape[3], np.int32).reshape(-1, 2)
+        chunks = HostChunks(rows, counts, draws, counts.cumsum(), self.options.take(rows), states)
         self.options["sent_tokens"][rows] += counts
         if step.draft_token_ids:
             self._write_drafts(chunks, np.array(step.draft_token_ids, np.int32))
@@ -106,6 +110,9 @@ class RowTable:
                 (row * length, admission.token_ids),
                 (first_length + row, [admission.cached_tokens]),
             )
+            if short := self._short_tokens:
+                is_long = len(admission.token_ids) > short
+                runs.append((len(self._all) - rows + row, [short * is_long]))
             for table, run in enumerate(admission.pages):
                 runs.append((first_page + (table * rows + row) * width + run.first, run.pages))
         places: list[Array] = [np.arange(first, first + len(run)) for first, run in runs]

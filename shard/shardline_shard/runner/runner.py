@@ -8,7 +8,7 @@ from shardline_protos import wire_pb2 as wire
 from shardline_shard.collectives.interface import Collective
 from shardline_shard.devices.interface import Device
 from shardline_shard.models.interface import Model
-from shardline_shard.runner.caches import CacheLayout, Pool
+from shardline_shard.runner.caches import CacheLayout, Counts, Pool
 from shardline_shard.runner.forward import Forward
 from shardline_shard.runner.rows import RowTable
 from shardline_shard.runner.sampler import Sampled, Sampler
@@ -50,7 +50,7 @@ class Runner:
         self._rank, self._device = model.rank, device
         self._eager, self._recorded = eager, False
         self._rows = RowTable(capacity, device)
-        self._pages = layout.allocate(capacity.pages + 1)
+        self._pages = layout.allocate(Counts(capacity.pages + 1, max(capacity.states, 1)))
         self._forward = Forward(model, layout, self._pages, device, self._rows, capacity)
         self._swap: Swap | None = None
         self._sampler = Sampler(model, device, self._rows, capacity.draws)

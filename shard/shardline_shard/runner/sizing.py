@@ -1,13 +1,25 @@
-"""How many pages the KV cache has, and how many slots its swap space."""
+"""How many pages the KV cache has, how many recurrent states, and how many slots its swap space."""
 
 from shardline_protos import PAGE_TOKENS
 from shardline_protos import wire_pb2 as wire
 from shardline_shard.devices.interface import Device
 from shardline_shard.errors import StartError, format_bytes
-from shardline_shard.runner.caches import CacheLayout
+from shardline_shard.runner.caches import CacheLayout, Counts
 from shardline_shard.settings import ShardSettings
 
 _MOST_SLOTS_BY_DEFAULT = 1 << 16  # The router keeps a key for each, which tiny pages do not repay.
+_STATES_PER_ROW = 3  # the one that it works on, its last snapshot, and one for a prefix hit
+
+
+def count_states(layout: CacheLayout, device: Device, capacity: wire.Capacity, room: int) -> int:
+    """They take at most half of the cache's room."""
+    if not layout.recurrent:
+        return 0
+    state_bytes = layout.bytes(Counts(0, 1))
+    if (least := _STATES_PER_ROW * state_bytes) > room:
+        raise device.lacks_room("one sequence's recurrent states", least, room)
+    fitting = room // 2 // max(state_bytes, 1)
+    return max(min(_STATES_PER_ROW * capacity.rows, fitting), _STATES_PER_ROW)
 
 
 def count_pages(
@@ -40,24 +52,27 @@ def count_slots(
     layout: CacheLayout,
     settings: ShardSettings,
     device: Device,
-    pages: int,
+    resident: Counts,
     free: int,
     shrunk: bool,
-) -> int:
+) -> Counts:
     """`free` is the host memory that the caches of all its groups may take."""
-    if layout.recurrent or not (page_bytes := layout.whole_page_bytes):
-        return 0
     if settings.swap_space is None:
         groups = max(1, settings.local_shards // settings.tp)
-        spare = free // groups - (0 if device.volatile else pages * page_bytes)
-        return min(max(0, min(device.swap_bytes, spare // 4)) // page_bytes, _MOST_SLOTS_BY_DEFAULT)
-    slots = min(int(settings.swap_space * 2**30) // page_bytes, 2**30)
-    slot_bytes = layout.page_bytes * settings.local_shards  # on this host, if they are alike
-    if slots * slot_bytes <= free:
+        spare = free // groups - (0 if device.volatile else layout.bytes(resident, whole=True))
+        room, most = max(0, min(device.swap_bytes, spare // 4)), _MOST_SLOTS_BY_DEFAULT
+    else:
+        room, most = int(settings.swap_space * 2**30), 2**30
+    # States are copied only to outlive a GPU's shard, and have at most half of the room.
+    state_bytes, page_bytes = (layout.bytes(one, whole=True) for one in (Counts(0, 1), Counts(1)))
+    states = min(room // 2 // state_bytes, resident.states) if state_bytes and device.volatile else 0
+    slots = Counts(min((room - states * state_bytes) // page_bytes, most) if page_bytes else 0, states)
+    needed = layout.bytes(slots) * settings.local_shards  # on this host, if they are alike
+    if settings.swap_space is None or needed <= free:
         return slots
     if shrunk:
-        return free // slot_bytes
+        return Counts(*(count * free // needed for count in slots))
     raise StartError(
-        f"this host needs {format_bytes(slots * slot_bytes)} for its part of "
+        f"this host needs {format_bytes(needed)} for its part of "
         f"--swap-space {settings.swap_space:g}, and has {format_bytes(free)}"
     )

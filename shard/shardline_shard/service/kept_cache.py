@@ -13,6 +13,7 @@ from shardline_shard.devices.interface import Device
 from shardline_shard.errors import StartError
 from shardline_shard.holdings import Holdings, describe, same_file
 from shardline_shard.runner import host_memory
+from shardline_shard.runner.caches import Counts
 from shardline_shard.runner.host_memory import Mapping, Stamp
 from shardline_shard.runner.runner import Runner
 from shardline_shard.settings import ShardSettings
@@ -33,7 +34,7 @@ class KeptCache:
         facts = runner.weights, shapes, self._layout.tables, self._layout.windows, device.volatile
         flags = settings.kv_cache_tokens, settings.swap_space, self._wanted.sequence_tokens
         self._format = hashlib.blake2b(repr((facts, flags)).encode(), digest_size=16).digest()
-        self._mapped: tuple[int, int, int] | None = None  # its inode, pages and slots
+        self._mapped: tuple[int, ...] = ()  # its inode and sizes
         self._pinned, self._claimed = ExitStack(), ExitStack()
         self._device_epoch = wire.Epoch()  # the last to write to volatile pages
 
@@ -42,13 +43,13 @@ class KeptCache:
         memory = self._choose_memory(epoch)
         stamps = host_memory.read_stamps(memory.fd, self._layout)
         own = [stamps[head] for head in host_memory.own_heads(self._layout)]
-        pages, slots = self._agree_on_sizes(epoch, own or stamps)
+        sizes = self._agree_on_sizes(epoch, own or stamps)
         self._claimed.callback(os.close, host_memory.claim(memory))
-        if self._mapped != (memory.inode, pages, slots):
-            self._map(epoch, memory, pages, slots)
+        if self._mapped != (memory.inode, *sizes):
+            self._map(epoch, memory, Counts(*sizes[:2]), Counts(*sizes[2:]))
         exchange(epoch, "mapped", b"", LOADING_SECONDS)
 
-        self._stamp = Stamp(self._format, epoch.key.router, epoch.key.number, pages, slots)
+        self._stamp = Stamp(self._format, epoch.key.router, epoch.key.number, *sizes)
         ours = [s.epoch if s == self._stamp._replace(epoch=s.epoch) else 0 for s in own]
         on_host = min(ours, default=epoch.key.number)
         if not self._device.volatile:
@@ -91,21 +92,24 @@ class KeptCache:
                 self._holdings.hold_memory(own := describe(os.dup(best)))
         return own
 
-    def _agree_on_sizes(self, epoch: Epoch, stamps: list[Stamp]) -> tuple[int, int]:
+    def _agree_on_sizes(self, epoch: Epoch, stamps: list[Stamp]) -> list[int]:
         """Sizes follow free memory, which changes, so a cache that exists keeps its own."""
         wanted = self._wanted
-        sizes = 0 if self._device.volatile else wanted.pages + 1, wanted.slots
+        resident = (0, 0) if self._device.volatile else (wanted.pages + 1, wanted.states)
+        sizes = *resident, wanted.slots, wanted.state_slots
         if stamps and all(stamp.format == self._format for stamp in stamps):
-            sizes = min((stamp.pages, stamp.slots) for stamp in stamps)
-        offers = [each.split() for each in exchange(epoch, "sizes", b"%d %d" % sizes)]
-        return min(int(pages) for pages, _ in offers), min(int(slots) for _, slots in offers)
+            sizes = min((s.pages, s.states, s.slots, s.state_slots) for s in stamps)
+        offers = [each.split() for each in exchange(epoch, "sizes", b"%d %d %d %d" % sizes)]
+        return [min(map(int, each)) for each in zip(*offers, strict=True)]
 
-    def _map(self, epoch: Epoch, memory: wire.OpenFile, pages: int, slots: int) -> None:
+    def _map(self, epoch: Epoch, memory: wire.OpenFile, resident: Counts, swapped: Counts) -> None:
         self._pinned.close()
-        mapping = Mapping(memory.fd, self._layout, pages, slots)
+        mapping = Mapping(memory.fd, self._layout, resident, swapped)
         capacity = wire.Capacity()
         capacity.CopyFrom(self._wanted)
-        capacity.pages, capacity.slots = pages - 1 if pages else capacity.pages, slots
+        capacity.slots, capacity.state_slots = swapped
+        if resident.pages:
+            capacity.pages, capacity.states = resident.pages - 1, resident.states
         epoch.progress.enter(wire.PHASE_WARMING_UP)  # Pinning and compiling take long.
         try:
             for run in mapping.runs:
@@ -115,7 +119,7 @@ class KeptCache:
                 raise
             log.warning("%s; without it, the KV cache will not outlive a shard", error)
             self._pinned.close()
-            mapping.slots, capacity.slots = {}, 0
-        self._runner.use_memory(mapping.pages if pages else None, mapping.slots, capacity)
-        self._mapped = memory.inode, pages, slots
+            mapping.slots, capacity.slots, capacity.state_slots = {}, 0, 0
+        self._runner.use_memory(mapping.pages if resident.pages else None, mapping.slots, capacity)
+        self._mapped = memory.inode, *resident, *swapped
         epoch.progress.enter(wire.PHASE_FORMING)

@@ -4,21 +4,23 @@ import hashlib
 import re
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 from shardline_kernels import Format, IntegerFormat, IntegerRows
+from shardline_kernels.integers import dequantize
 from shardline_shard.errors import StartError
 from shardline_shard.weights.identity import WeightFile
 from shardline_shard.weights.mapping import MappedFiles
 from shardline_shard.weights.partitions import Partition, Slice, whole
 from shardline_shard.weights.quantized.encoding import FLOATS, AnyFormat, Encoding, Rows
+from shardline_shard.weights.stacks import Stacking
 
 # Activations are scaled token by token, if at all, and only an FP8 cache takes scales.
 _OPTIONAL = (
-    r".*\.((input|output|act|q|k|v|kv|prob)_(global_)?(scale(_ub)?|zero_point)|weight_shape)"
+    r".*\.((input|output|act|activation|q|k|v|kv|prob)_(global_)?(scale(_ub)?|zero_point)|weight_shape)"
 )
 # Where a layer's attention may have the scale of its keys or values.
 _KV_SCALES = "{}_scale", "{0}_proj.{0}_scale", "{}_proj.output_scale", "kv_scale"
@@ -40,6 +42,16 @@ class Checkpoint(ABC):
 
     @abstractmethod
     def rows(self, piece: Slice) -> Rows | IntegerRows: ...
+
+    def floats(self, piece: Slice) -> Tensor:
+        """A matrix's values in float32, however it is stored."""
+        format, rows, inputs = self.format(piece), self.rows(piece), len(piece.inputs)
+        if isinstance(rows, IntegerRows):
+            assert isinstance(format, IntegerFormat)
+            return dequantize(format, rows, inputs)
+        if rows.scales is None:
+            return rows.values.float()
+        return rows.values.float() * rows.scales.repeat_interleave(format.block, 1)[:, :inputs]
 
     def order(self, piece: Slice) -> Tensor | None:
         """See `Encoding.order`."""
@@ -68,11 +80,31 @@ class Stored(Checkpoint):
         title: str = "the checkpoint",
     ) -> None:
         """`prefix`, a pattern, is dropped from names: files come with and without it."""
-        self._encodings, self._title = encodings, title
+        self._encodings, self._title, self._prefix = encodings, title, prefix
         self._files = MappedFiles(files)
-        self.names = {re.sub(f"^(?:{prefix})", "", name): name for name in self._files.shapes}
-        self._unread = set(self.names)
+        self._name(self._files.shapes)
         self.fingerprint = fingerprint_of(files)
+
+    def unstack(self, stacking: Stacking) -> None:
+        for short, stack in list(self.names.items()):
+            for names, view in stacking.views(short, self._files.shapes[stack]):
+                self._files.unstack(stack, names, view)
+                self.names.pop(short, None)
+                self.names.update(zip(names, names, strict=True))
+                self._unread.discard(short)
+                self._unread.update(names)
+
+    def convert(self, change: Callable[[dict[str, Tensor]], dict[str, Tensor]]) -> None:
+        """Replaces its tensors by what `change` makes of them, given their names as stored."""
+        files = self._files
+        made = change({n: files.view(n, [*map(slice, s)]) for n, s in files.shapes.items()})
+        for name, tensor in made.items():
+            files.add(name, tensor)
+        self._name(made)
+
+    def _name(self, stored: Iterable[str]) -> None:
+        self.names = {re.sub(f"^(?:{self._prefix})", "", name): name for name in stored}
+        self._unread = set(self.names)
 
     def dtype(self, name: str) -> torch.dtype | None:
         return self._files.dtypes[self.names[name]] if name in self.names else None

@@ -98,6 +98,36 @@ class WeightLoader:
         self.on_fill(fill)
         return vector
 
+    def tensor(self, read: Callable[[Checkpoint], Tensor], *shape: int) -> Tensor:
+        """A small float32 one, which `read` works out from the checkpoint."""
+        tensor = torch.empty(shape, dtype=torch.float32, device=self._place)
+        self.bytes += tensor.nbytes
+
+        def fill(source: Source) -> None:
+            tensor.copy_(read(source.checkpoint))
+
+        self.on_fill(fill)
+        return tensor
+
+    def floats(self, read: Callable[[Source], Tensor], dtype: torch.dtype, *shape: int) -> Matrix:
+        """The same, as a matrix of `[count, outputs, inputs]`."""
+        count, outputs, inputs = shape
+        matrix = self.allocate(count, outputs, inputs, Format(dtype))
+
+        def fill(source: Source) -> None:
+            for index, weight in enumerate(read(source).to(dtype)):
+                self._kernels.fill(matrix, index, 0, weight, None)
+
+        self.on_fill(fill)
+        return matrix
+
+    def float_type(self, piece: Slice) -> torch.dtype:
+        """The narrowest that the kernels take and that holds a matrix's values."""
+        format = self._format_of(piece)
+        if isinstance(format, Format) and not format.block:
+            return format.dtype
+        return self.precision.activations
+
     def tie(self, table: Slice, head: Slice) -> bool:
         """For two matrices that the config says are one. Whether they are."""
         first = self.source.checkpoint

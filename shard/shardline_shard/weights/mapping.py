@@ -3,6 +3,7 @@
 import math
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pickle import UnpicklingError
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from shardline_shard.errors import StartError
 from shardline_shard.weights.identity import WeightFile
+from shardline_shard.weights.stacks import View
 
 # A page stays resident for as long as its mapping lives, so a file is mapped afresh before more
 # than this many elements have been read through it. Doing so for each small tensor would be slow.
@@ -22,21 +24,40 @@ class MappedFiles:
         self.sources: dict[str, WeightFile] = {}
         self.shapes: dict[str, list[int]] = {}
         self.dtypes: dict[str, torch.dtype] = {}
+        self._views: dict[str, Callable[[], Tensor]] = {}
         for file in files:
             self._file = _File(file)
             for name, tensor in self._file.tensors():
                 self.sources[name] = file
                 self.shapes[name], self.dtypes[name] = list(tensor.shape), tensor.dtype
 
+    def unstack(self, stack: str, names: list[str], view: View) -> None:
+        """Gives a name to each entry of a view of a tensor."""
+        whole, dtype = self._views.get(stack), self.dtypes[stack]
+        _, *shape = view(torch.empty(self.shapes[stack], device="meta")).shape
+
+        def entry(index: int) -> Tensor:
+            return view(whole() if whole else self._file.tensor(stack))[index]
+
+        for index, name in enumerate(names):
+            self.sources[name], self._views[name] = self.sources[stack], partial(entry, index)
+            self.shapes[name], self.dtypes[name] = shape, dtype
+
+    def add(self, name: str, tensor: Tensor) -> None:
+        """One that was made from those in the files."""
+        self.sources[name], self._views[name] = self._file.source, lambda: tensor
+        self.shapes[name], self.dtypes[name] = list(tensor.shape), tensor.dtype
+
     def view(self, name: str, slices: list[slice]) -> Tensor:
         shape = self.shapes[name]
-        touched = (slices[0].stop - slices[0].start) * math.prod(shape[1:]) if shape else 1
+        touched = len(range(shape[0])[slices[0]]) * math.prod(shape[1:]) if shape else 1
         full = self._file.mapped and self._file.touched + touched > _ELEMENTS_PER_MAPPING
         if self._file.source != self.sources[name] or (full and self._file.touched):
             del self._file  # first, so that two are never held
             self._file = _File(self.sources[name])
         self._file.touched += touched
-        return self._file.tensor(name)[tuple(slices)]
+        tensor = self._views[name]() if name in self._views else self._file.tensor(name)
+        return tensor[tuple(slices)]
 
 
 class _File:

@@ -30,8 +30,15 @@ class Partition:
 
     def in_block(self, index: int, blocks: int) -> "Partition":
         """The same range within one of several such dimensions that are stored end to end."""
-        offset = index * self.total
-        return Partition(offset + self.start, offset + self.stop, blocks * self.total)
+        return self.within(index * self.total, blocks * self.total)
+
+    def within(self, offset: int, total: int) -> "Partition":
+        """The same range, where its dimension is stored as a stretch of a longer one."""
+        return Partition(offset + self.start, offset + self.stop, total)
+
+    def each(self) -> list["Partition"]:
+        """One for each of its elements. If it has none, there is one empty one."""
+        return [Partition(n, n + 1, self.total) for n in range(self.start, self.stop)] or [self]
 
     def within_block(self, index: int, blocks: int) -> "Partition":
         """The reverse: what it has of one of the equal blocks that its dimension is made of."""

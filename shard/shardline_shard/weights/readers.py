@@ -1,6 +1,7 @@
 """Picks the reader for a model's weights, from its config and the settings."""
 
 import re
+from collections.abc import Callable
 from types import SimpleNamespace
 
 import torch
@@ -41,10 +42,16 @@ class Readers:
         return self._as_asked(RandomWeights(dtype, self._typical, place), kernels, place)
 
     def stored(
-        self, files: list[WeightFile], prefix: str, kernels: Kernels, place: torch.device
+        self,
+        files: list[WeightFile],
+        prefix: str,
+        arrange: Callable[[Stored, SimpleNamespace], None],
+        kernels: Kernels,
+        place: torch.device,
     ) -> Checkpoint:
         if not self._is_gguf:
-            return self._as_asked(Stored(files, prefix, self._encodings), kernels, place)
+            arrange(stored := Stored(files, prefix, self._encodings), self._config)
+            return self._as_asked(stored, kernels, place)
         from shardline_shard.weights.gguf import Gguf  # Its library takes time and memory.
 
         return self._as_asked(Gguf(files, self._config), kernels, place)
@@ -57,5 +64,5 @@ class Readers:
             format = Columns(ggml.TYPES[self._ggml_type][0], piece.inputs).format
             return None if piece.role == "delicate" else format
         # Published models keep what lies outside their numbered layers in 16 bits.
-        in_layer = re.search(r"\.\d+\.", piece.name)
+        in_layer = piece.role == "projection" and re.search(r"\.\d+\.", piece.name)
         return self._encodings[0].typical(piece) if self._encodings and in_layer else None

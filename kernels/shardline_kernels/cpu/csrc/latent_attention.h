@@ -131,9 +131,10 @@ struct LatentAttention {
                                 Scalar scalar) {
     for (Index first = 0; first < rows; first += kTileRows) {
       with_height(std::min<Index>(rows - first, kTileRows), [&](auto height) {
-        Tile<height(), Vectors> tile;
+        constexpr int kHeight = height();
+        Tile<kHeight, Vectors> tile;
         for (Index i = 0; i < depth; ++i) {
-          UNROLLED for (int r = 0; r < height(); ++r) tile.add(r, scalar(first + r, i), terms[i]);
+          UNROLLED for (int r = 0; r < kHeight; ++r) tile.add(r, scalar(first + r, i), terms[i]);
         }
         tile.write(reinterpret_cast<float*>(sums + first), kHeads);
       });

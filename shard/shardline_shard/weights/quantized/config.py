@@ -34,6 +34,8 @@ def encodings_of(config: Json | None) -> list[Encoding]:
             return [Fp8(_block(config.get("weight_block_size")))]
         case "fbgemm_fp8":
             return [Fp8()]
+        case "mxfp4":
+            return [Fp4(MXFP4)]
         case "modelopt":
             return _modelopt(config)
         case "awq":
@@ -47,7 +49,7 @@ def encodings_of(config: Json | None) -> list[Encoding]:
         case other:
             raise StartError(
                 f"quantization {other or config!r:.200} is not supported; these are: awq, gptq, "
-                "compressed-tensors, fp8, fbgemm_fp8, modelopt, and GGUF files"
+                "compressed-tensors, fp8, fbgemm_fp8, modelopt, mxfp4, and GGUF files"
             )
 
 
