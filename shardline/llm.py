@@ -128,11 +128,11 @@ class LLM:
 
     def get_tokenizer(self) -> Any:
         """The model's tokenizer, from transformers."""
-        from shardline_router.checkpoint.repository import Repository
+        from shardline_router.checkpoint.gguf.repository import open_model
         from shardline_router.checkpoint.tokenizer import find_tokenizer, load_tokenizer
 
         settings = self._settings
-        model = Repository(settings.model, "config.json", settings.revision)
+        model = open_model(settings.model, settings.revision)
         return load_tokenizer(find_tokenizer(settings, model), settings)
 
     def get_default_sampling_params(self) -> SamplingParams:

@@ -86,7 +86,7 @@ def shares_not_normalized(logits, normalize, choices, shares):
     reference.topk_softmax(logits, False, choices, shares)
 
 
-def cache_truncated(q, k, v, rope, batch, cache):
+def cache_truncated(q, k, v, rope, batch, cache, kv_scales):
     wide = cache.bfloat16()
     reference.rotate_and_cache(q, k, v, rope, batch, wide)
     cache.copy_(truncated(wide))

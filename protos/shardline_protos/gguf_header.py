@@ -25,12 +25,13 @@ class TensorInfo(NamedTuple):
 class Header(NamedTuple):
     metadata: dict[str, Any]
     tensors: dict[str, TensorInfo]
+    bytes: int
 
 
 def read_header(path: Path, title: str, arrays: bool = True) -> Header:
     """Without `arrays`, those in the metadata are left empty."""
     try:
-        reader = _Reader(path, arrays)
+        reader = _Reader(path, title, arrays)
         metadata = {name: reader.value_of(field) for name, field in reader.fields.items()}
     except OSError as error:
         raise GgufError(f"cannot read {title}: {error}") from None
@@ -44,10 +45,8 @@ def read_header(path: Path, title: str, arrays: bool = True) -> Header:
     tensors = {}
     for each in reader.tensors:
         kind, shape = each.tensor_type.name, tuple(each.shape.tolist()[::-1])
-        if kind not in (*BLOCK_TYPES, *FLOAT_TYPES):
-            raise unsupported(f"{each.name} in {title}", kind)
         tensors[each.name] = TensorInfo(each.name, kind, shape, each.data_offset, each.n_bytes)
-    return Header(metadata, tensors)
+    return Header(metadata, tensors, int(reader.data_offset))
 
 
 def unsupported(what: str, kind: str) -> GgufError:
@@ -58,14 +57,23 @@ def unsupported(what: str, kind: str) -> GgufError:
 class _Reader(gguf.GGUFReader):
     """The library makes an object of each element of an array: seconds, for a vocabulary."""
 
-    def __init__(self, path: Path, arrays: bool) -> None:
-        self._keeps_arrays = arrays
+    def __init__(self, path: Path, title: str, arrays: bool) -> None:
+        self._title, self._keeps_arrays = title, arrays
         super().__init__(path)
 
     def value_of(self, field: gguf.ReaderField) -> Any:
         if field.types[0] != gguf.GGUFValueType.ARRAY:
             return field.contents()
         return field.parts[-1].values
+
+    def _build_tensors(self, start_offs: int, fields: list[gguf.ReaderField]) -> None:
+        """The library would take a type that it does not know for damage."""
+        names = {kind.value: kind.name for kind in gguf.GGMLQuantizationType}
+        for field in fields:
+            number = int(field.parts[4][0])
+            if (kind := names.get(number, f"of type {number}")) not in (*BLOCK_TYPES, *FLOAT_TYPES):
+                raise unsupported(f"{field.name} in {self._title}", kind)
+        super()._build_tensors(start_offs, fields)
 
     def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
         if raw_type != gguf.GGUFValueType.ARRAY:
@@ -78,7 +86,7 @@ class _Reader(gguf.GGUFReader):
             for _ in range(count):
                 first, end = end + 8, end + 8 + _LENGTH(data, end)[0]
                 if self._keeps_arrays:
-                    values.append(str(data[first:end], "utf-8"))
+                    values.append(str(data[first:end], "utf-8", "replace"))
         else:
             numbers = self._get(end, self.gguf_scalar_to_np[gguf.GGUFValueType(kind)], count)
             end, values = end + numbers.nbytes, numbers.tolist() if self._keeps_arrays else []

@@ -9,8 +9,7 @@ from shardline_protos.inference_pb2 import Sampling
 from shardline_router.checkpoint.adapters import resolve_adapter
 from shardline_router.checkpoint.config import context_length, load_config, to_json
 from shardline_router.checkpoint.generation import default_sampling, end_token_ids
-from shardline_router.checkpoint.gguf.repository import GgufRepository, is_gguf
-from shardline_router.checkpoint.repository import Repository
+from shardline_router.checkpoint.gguf.repository import open_model
 from shardline_router.checkpoint.tokenizer import find_tokenizer, load_tokenizer
 from shardline_router.errors import FieldError, StartError
 from shardline_router.settings import RouterSettings
@@ -49,12 +48,7 @@ class ServedModel:
 
 def resolve_model(settings: RouterSettings) -> ServedModel:
     adapters = [resolve_adapter(name, path) for name, path in settings.lora.items()]
-    name, revision = settings.model, settings.revision
-    repository = (
-        GgufRepository(name, revision)
-        if is_gguf(name)
-        else Repository(name, "config.json", revision)
-    )
+    repository = open_model(settings.model, settings.revision)
     vocabulary = find_tokenizer(settings, repository)
 
     config = load_config(repository, settings.trust_remote_code)

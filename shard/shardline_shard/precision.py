@@ -20,14 +20,14 @@ class Precision(NamedTuple):
 def uniform(dtype: torch.dtype, settings: ComputeSettings) -> Precision:
     """For the GPU's kernels, which have one type for all but a cache of FP8."""
     name = str(dtype).removeprefix("torch.")
-    for flag, given, allowed in [
-        ("--activation-dtype", settings.activation_dtype, ["auto", name]),
-        ("--kv-cache-dtype", settings.kv_cache_dtype, ["auto", name, "fp8"]),
+    for flag, given, others in [
+        ("--activation-dtype", settings.activation_dtype, ["auto"]),
+        ("--kv-cache-dtype", settings.kv_cache_dtype, ["auto", "fp8"]),
     ]:
-        if given not in allowed:
+        if given not in (name, *others):
             raise StartError(
-                f"{flag} is {given}; the GPU's kernels compute in {name} here (--dtype), so it "
-                f"must be {' or '.join(allowed)}"
+                f"{flag} is {given}; the GPU's kernels compute in {name} here (--dtype), so use "
+                f"{' or '.join(others)}"
             )
     return Precision(
         dtype, dtype, torch.float8_e4m3fn if settings.kv_cache_dtype == "fp8" else dtype

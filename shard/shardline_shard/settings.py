@@ -6,6 +6,10 @@ from pydantic import BaseModel, Field
 
 from shardline_protos.access import MeshProtected, ShardSecret
 
+Quantization = Literal[
+    "int8", "int4", "fp8", "awq", "gptq", "gguf", "compressed-tensors", "fbgemm_fp8", "modelopt"
+]
+
 
 class ComputeSettings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
     """What `serve` gives to all of its shards alike."""
@@ -22,10 +26,10 @@ class ComputeSettings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=Fals
         description="The type of weights and, on a GPU, of activations. `auto` keeps the "
         "checkpoint's, except that a GPU narrows float32 to bfloat16.",
     )
-    quantization: Literal["int8", "int4", "fp8"] | None = Field(
+    quantization: Quantization | None = Field(
         None,
-        description="Quantize a 16-bit checkpoint as it loads. One that is already quantized "
-        "needs no flag.",
+        description="`int8`, `int4` or `fp8` quantizes a 16-bit checkpoint as it loads. One that "
+        "is already quantized needs no flag, but as in vLLM, the flag may name its method.",
     )
     activation_dtype: Literal["auto", "float32", "bfloat16", "int8"] = Field(
         "auto",

@@ -67,9 +67,13 @@ class _Handler(BaseHTTPRequestHandler):
             return self._answer(401, {"X-Error-Code": "GatedRepo"})
         if file not in files:
             return self._answer(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
+        data = files[file]
+        if part := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or ""):
+            start, end = int(part[1]), min(int(part[2]) + 1, len(data))
+            stretch = {"Content-Range": f"bytes {start}-{end - 1}/{len(data)}"}
+            return self._answer(206, stretch, data[start:end])
         if self.command == "GET":
             hub.downloads.append(f"{name}/{file}")
-        data = files[file]
         return self._answer(200, {"X-Repo-Commit": commit, "ETag": _digest(data)}, data)
 
     do_HEAD = do_GET

@@ -68,7 +68,7 @@ def _round(weight, bits, groups, symmetric):
         low = -high
     scales = ((high - low) / top).half()
     zeros = (
-        torch.full_like(low, (top + 1) / 2) if symmetric else (-low / scales).round().clamp(1, top)
+        torch.full_like(low, (top + 1) / 2) if symmetric else (-low / scales).round().clamp(0, top)
     )
     codes = (weight / scales[:, groups] + zeros[:, groups]).round().clamp(0, top)
     return codes, scales, zeros, scales[:, groups] * (codes - zeros[:, groups])
@@ -99,7 +99,7 @@ def save_gptq(
         codes, scales, zeros, plain = _round(weight, bits, groups, sym)
         return {
             "qweight": _words(codes, bits).T,
-            "qzeros": _words(zeros.T - int(version == "gptq"), bits),
+            "qzeros": _words((zeros.T - int(version == "gptq")) % (1 << bits), bits),
             "scales": scales.T,
             "g_idx": groups.int(),
             "bias": torch.zeros(len(weight)).half(),

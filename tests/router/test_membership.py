@@ -86,7 +86,7 @@ def test_a_rank_that_has_loaded_other_weights_is_refused(world):
     world.heartbeat()
     newcomer = world.start(1, weights=["new"])
     world.heartbeat()
-    assert "weight files or --dtype differ" in world.refusals[newcomer]
+    assert "its weight files, or its --dtype" in world.refusals[newcomer]
 
 
 def test_messages_of_an_old_epoch_have_no_sender(world):

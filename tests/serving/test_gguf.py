@@ -34,11 +34,13 @@ def test_a_tag_fetches_one_file_which_outlives_a_kill_and_the_hub(converter, tmp
     (folder := tmp_path / "published").mkdir()
     for name in "tiny-Q4_0", "tiny-Q8_0", "mmproj-tiny-Q4_0":
         converter.write(folder / f"{name}.gguf", name[-4:])
+    converter.write(folder / "tiny-F16.gguf", "F16", lambda w: w.add_rope_dimension_count(2))
     with Hub(tmp_path / "home") as hub:
         hub.publish("someone/tiny-GGUF", folder)
         for tag, message in [
             ("Q5_K_M", "one of these: .*tiny-Q4_0.gguf"),
             ("UD-IQ2_M", "is IQ2_M"),
+            ("F16", "rotates only part"),
         ]:
             with Process(
                 "serve", f"someone/tiny-GGUF:{tag}", "--port", 0, "--http-port", 0, env=hub.env
@@ -109,6 +111,21 @@ def test_a_sentencepiece_vocabulary_starts_with_its_bos_and_stops_at_a_turns_end
     assert (defaults["eos_token_id"], defaults["temperature"]) == ([2, 3], 0.5)
 
 
+def test_llama_3_starts_with_its_bos_unasked_and_a_letter_named_as_padding_stays_text():
+    given = {
+        "model": "gpt2",
+        "pre": "llama-bpe",
+        "tokens": ["!", "1", "11", "<|begin_of_text|>"],
+        "merges": ["1 1"],
+        "token_type": [1, 1, 1, 3],
+        "bos_token_id": 3,
+        "padding_token_id": 0,
+    }
+    tokenizer = tokenizer_of({f"tokenizer.ggml.{key}": value for key, value in given.items()})
+    assert tokenizer.encode("1111!") == [3, 2, 1, 1, 0]  # Digits go three at a time.
+    assert tokenizer.decode([3, 1, 0], skip_special_tokens=True) == "1!"
+
+
 @pytest.mark.full
 def test_a_real_model_answers_from_a_file_with_nothing_beside_it(tmp_path):
     folder = snapshot_download(SMOLLM, allow_patterns=["*.json", "model.safetensors"])
@@ -116,6 +133,11 @@ def test_a_real_model_answers_from_a_file_with_nothing_beside_it(tmp_path):
     chat = [{"role": "user", "content": "What is the capital of France?  1234 (be brief)"}]
     with LLM(path) as llm:
         [result] = llm.chat(chat, SamplingParams(temperature=0, max_tokens=60))
+        assert (
+            llm.get_tokenizer()
+            .decode(result.outputs[0].token_ids)
+            .startswith(result.outputs[0].text)
+        )
     original = transformers.AutoTokenizer.from_pretrained(SMOLLM)
     assert (
         result.prompt_token_ids

@@ -14,6 +14,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from shardline_kernels.integers import dequantize
 from shardline_protos.gguf_header import BLOCK_TYPES
+from shardline_router.checkpoint.gguf.files import find
 from shardline_router.errors import StartError as RouterError
 from shardline_shard.errors import StartError
 from shardline_shard.weights.quantized import ggml
@@ -164,6 +165,38 @@ def test_an_adapter_of_the_original_model_fits_its_gguf(converter, tmp_path):
     adapter = save_adapter(tmp_path / "adapter", converter.twin_of(path, tmp_path / "twin"))
     engine = LocalEngine(path, ranks=2, lora=[f"a={adapter}"], **EXACT)
     oracle.assert_agrees(adapter, PROMPT, engine.generate(PROMPT, model="a", **SCORED))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_an_adapter_of_the_head_fits_a_file_that_ties_it(tmp_path):
+    converter = Converter(FAMILIES["llama, tied"](tmp_path / "source"))
+    adapter = save_adapter(tmp_path / "a", converter.folder, target_modules=["q_proj", "lm_head"])
+    engine = LocalEngine(converter.write(tmp_path / "m.gguf", "F32"), lora=[f"a={adapter}"])
+    oracle.assert_agrees(adapter, PROMPT, engine.generate(PROMPT, model="a", **SCORED))
+
+
+@pytest.mark.parametrize(
+    ("tag", "expected"),
+    [
+        ("q4_k_m", "m-Q4_K_M"),
+        ("UD-Q4_K_M", "m-UD-Q4_K_M"),
+        ("F16", "m-fp16"),
+        ("x/m-Q8_0.gguf", "x/m-Q8_0"),
+    ],
+)
+def test_a_tag_picks_the_plainest_file(tmp_path, tag, expected):
+    (tmp_path / "x").mkdir()
+    for name in [
+        "m-Q4_K_M",
+        "m-UD-Q4_K_M",
+        "x/m-Q4_K_M-00001-of-00002",
+        "m-fp16",
+        "m-bf16",
+        "mmproj-f16",
+        "x/m-Q8_0",
+    ]:
+        (tmp_path / f"{name}.gguf").touch()
+    assert find(tmp_path, None, tag) == f"{expected}.gguf"
 
 
 def test_a_16_bit_file_can_be_quantized_as_it_loads(converter, tmp_path):

@@ -31,7 +31,8 @@ GREEDY = {"temperature": 0, "logprobs": 2, "ignore_eos": True}
 class LikeCuda(CpuDevice):
     """CudaDevice's types, buckets, uploads and warm-up. A "graph" is the same call made again."""
 
-    dtypes, buckets, draw_buckets = CudaDevice.dtypes, CudaDevice.buckets, CudaDevice.draw_buckets
+    precision = CudaDevice.precision
+    buckets, draw_buckets = CudaDevice.buckets, CudaDevice.draw_buckets
     upload, write = CudaDevice.upload, CudaDevice.write
     kernels = reference
 
@@ -52,7 +53,7 @@ class LikeCuda(CpuDevice):
 
 
 class PaddedDraws(LikeCuda):
-    dtypes, kernels = CpuDevice.dtypes, CpuDevice.kernels
+    precision, kernels = CpuDevice.precision, CpuDevice.kernels
 
 
 class Interpreted(LikeCuda):

@@ -13,7 +13,7 @@ from tests.rig import oracle
 from tests.rig.checkpoints import edit_config, edit_weights, save_gpt2, save_llama
 from tests.rig.families import FAMILIES, compressed_config, save_adapter, save_fp8
 from tests.rig.local import LocalEngine
-from tests.rig.quantized import QUANTIZED, dense, sparse
+from tests.rig.quantized import QUANTIZED, dense, save_gptq, sparse
 
 SCORED = {"temperature": 0, "logprobs": 3, "prompt_logprobs": 2}
 EXACT = {"activation_dtype": "float32"}
@@ -24,6 +24,11 @@ FULL = pytest.mark.full
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     return functools.cache(lambda kind: QUANTIZED[kind](tmp_path_factory.mktemp("quantized")))
+
+
+def assert_serves(folder, **settings):
+    engine = LocalEngine(folder, **EXACT, **settings)
+    oracle.assert_agrees(folder, PROMPT, engine.generate(PROMPT, **SCORED))
 
 
 def scores(engine, **options):
@@ -229,3 +234,50 @@ def test_an_older_gptq_file_has_its_config_beside_it(saved, tmp_path):
 def test_a_quantized_checkpoint_is_not_quantized_again(saved):
     with pytest.raises(StartError, match=r"already quantized \(awq\); leave the flag out"):
         LocalEngine(saved("awq"), quantization="int8")
+
+
+def test_the_flag_may_name_the_checkpoints_own_method_but_not_invent_one(saved, tmp_path):
+    assert_serves(saved("awq"), quantization="awq")
+    with pytest.raises(StartError, match="is gptq, and the checkpoint is not quantized"):
+        LocalEngine(dense(tmp_path), quantization="gptq")
+
+
+@pytest.mark.parametrize("quantizer", ["autogptq:0.7.1", "gptqmodel:5.8.0"])
+def test_a_zero_point_of_zero_is_read_as_its_tool_wrote_it(tmp_path, quantizer):
+    def save_with_a_positive_row(folder):
+        name = "model.layers.0.mlp.down_proj.weight"
+        edit_weights(dense(folder), lambda tensors: tensors[name][2].abs_().mul_(0.2))
+        return folder
+
+    def borrow(tensors):
+        for name in [name for name in tensors if name.endswith("qzeros")]:
+            fields = [((tensors[name] >> shift) + 1 & 15) << shift for shift in range(0, 32, 4)]
+            tensors[name] = sum(fields) - 0x11111111
+
+    folder = save_gptq(tmp_path, save_with_a_positive_row, sym=False)
+    stated = json.loads((folder / "config.json").read_text())["quantization_config"]
+    edit_config(folder, quantization_config=stated | {"meta": {"quantizer": [quantizer]}})
+    if quantizer.startswith("gptqmodel"):
+        edit_weights(folder, borrow)
+    assert_serves(folder)
+
+
+def test_the_older_places_of_weights_and_configs_are_found(tmp_path):
+    gptq, w8a16 = (QUANTIZED[kind](tmp_path / kind) for kind in ("gptq", "w8a16"))
+    stated = [
+        json.loads((f / "config.json").read_text())["quantization_config"] for f in (gptq, w8a16)
+    ]
+    edit_config(gptq, quantization_config=None)
+    (gptq / "quantize_config.json").write_text(json.dumps(stated[0]))
+    (gptq / "model.safetensors").rename(gptq / "gptq_model-4bit-32g.safetensors")
+    edit_config(w8a16, quantization_config=None, compression_config=stated[1])
+    assert_serves(gptq)
+    assert_serves(w8a16)
+
+
+def test_a_stray_config_changes_no_bit_of_a_plain_model(tmp_path):
+    plain = scores(LocalEngine(dense(tmp_path / "plain")))
+    for file, given in ("quant_config", {"other": 1}), ("quantize_config", {"bits": 4}):
+        folder = shutil.copytree(tmp_path / "plain", tmp_path / file)
+        (folder / f"{file}.json").write_text(json.dumps(given))
+        assert torch.equal(scores(LocalEngine(folder)), plain)

@@ -9,10 +9,11 @@ from shardline_router.errors import StartError
 
 # Transformers has no InternLM2. Its config is Llama's, but for these defaults.
 _INTERNLM2 = {"vocab_size": 103168, "pad_token_id": 0, "bias": True}
+# With each one's method, and a key that tells it from another tool's file of the same name.
 _QUANTIZATION_FILES = {
-    "hf_quant_config.json": "modelopt",
-    "quantize_config.json": "gptq",
-    "quant_config.json": "awq",
+    "hf_quant_config.json": ("modelopt", "quant_algo"),
+    "quantize_config.json": ("gptq", "bits"),
+    "quant_config.json": ("awq", "bits"),
 }
 _AWQ_SPELLINGS = {"w_bit": "bits", "q_group_size": "group_size"}
 
@@ -24,8 +25,8 @@ def load_config(repository: Repository, trust_remote_code: bool) -> Any:
             f"one, name its file or its type, as in {repository.name}:Q4_K_M"
         )
     raw = repository.read_json("config.json")
-    if not raw.get("quantization_config") and (beside := _quantization_beside(repository)):
-        raw["quantization_config"] = beside
+    if quantization := _quantization(raw, repository):
+        raw["quantization_config"] = quantization
     try:
         config = _build(raw, repository, trust_remote_code).get_text_config()
     except StartError:
@@ -61,13 +62,17 @@ def context_length(config: Any, wanted: int | None) -> int:
     return wanted or stated
 
 
-def _quantization_beside(repository: Repository) -> dict[str, Any] | None:
-    """ModelOpt, and GPTQ's and AWQ's older tools, describe it in a file of its own."""
-    repository.fetch(*_QUANTIZATION_FILES)
-    for file, method in _QUANTIZATION_FILES.items():
-        if given := repository.read_json(file):
-            given = given["quantization"] if isinstance(given.get("quantization"), dict) else given
-            spelled = {_AWQ_SPELLINGS.get(key, key): value for key, value in given.items()}
+def _quantization(raw: dict[str, Any], repository: Repository) -> Any:
+    """Older tools use other keys, or a file of their own."""
+    if stated := raw.get("quantization_config") or raw.get("compression_config"):
+        library = isinstance(stated, dict) and stated.get("quant_library")
+        return {"quant_method": library} | stated if library else stated
+    repository.fetch("config.json", *_QUANTIZATION_FILES)  # The hub warns where none matches.
+    for file, (method, key) in _QUANTIZATION_FILES.items():
+        given = repository.read_json(file)
+        given = given["quantization"] if isinstance(given.get("quantization"), dict) else given
+        spelled = {_AWQ_SPELLINGS.get(name, name): value for name, value in given.items()}
+        if key in spelled:
             return {"quant_method": method} | spelled
     return None
 

@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -49,15 +50,15 @@ class Repository:
             raise StartError(f"cannot read {path}: {error}") from None
 
 
-def download(
-    name: str, revision: str | None, files: list[str], ignoring: list[str] | None = None
-) -> Path:
+def download(name: str, revision: str | None, files: list[str]) -> Path:
+    with explaining_the_hub(name, revision):
+        return Path(snapshot_download(name, revision=revision, allow_patterns=files))
+
+
+@contextmanager
+def explaining_the_hub(name: str, revision: str | None) -> Iterator[None]:
     try:
-        return Path(
-            snapshot_download(
-                name, revision=revision, allow_patterns=files, ignore_patterns=ignoring
-            )
-        )
+        yield
     except hub_errors.GatedRepoError:
         raise StartError(
             f"{name} is a gated model: accept its terms at https://huggingface.co/{name}, "

@@ -11,7 +11,7 @@ from typing import Any
 import jinja2
 import jinja2.ext
 
-from shardline_router.checkpoint.gguf.repository import GgufRepository
+from shardline_router.checkpoint.gguf.repository import GgufRepository, open_model
 from shardline_router.checkpoint.gguf.tokenizer import tokenizer_of
 from shardline_router.checkpoint.remote_code import fetch_code
 from shardline_router.checkpoint.repository import Repository
@@ -34,7 +34,7 @@ def find_tokenizer(settings: RouterSettings, model: Repository) -> Repository:
     if not settings.tokenizer or settings.tokenizer == settings.model:
         return model
     try:
-        return Repository(settings.tokenizer, "config.json")
+        return open_model(settings.tokenizer)
     except StartError as error:
         raise StartError(f"--tokenizer: {error}") from None
 

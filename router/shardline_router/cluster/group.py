@@ -27,7 +27,8 @@ class Member:
         """Why it cannot work with the peers that have loaded, if it cannot."""
         for peer in self.group.members.values():
             if peer.report.weights and peer.report.weights != report.weights:
-                return f"its weight files or --dtype differ from those that {peer} has loaded"
+                flags = "--dtype, --quantization, --activation-dtype or --kv-cache-dtype"
+                return f"its weight files, or its {flags}, differ from those of {peer}"
             if peer.report.weights and peer.report.padding != report.padding:
                 ours, theirs = report.padding, peer.report.padding
                 return f"it has {ours!r:.100} and {peer} has {theirs!r:.100}; GPU ranks must agree"

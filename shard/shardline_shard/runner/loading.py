@@ -63,7 +63,7 @@ class Loading:
         self._readers = readers = Readers(spec, config, settings.quantization)
         for adapter in spec.adapters:
             adapter_config(adapter)
-        stored = getattr(torch, config.dtype or "float32")
+        self._stored = stored = getattr(torch, config.dtype or "float32")
         self._precision = precision = device.precision(stored, readers.integers)
         self._random = readers.made_up(precision.matrices or stored, device.kernels, device.place)
 
@@ -114,6 +114,8 @@ class Loading:
         device, checkpoint = self._device, self._random
         if not self._dummy:
             checkpoint = self._readers.stored(files.of(0), prefix, device.kernels, device.place)
+            if self._readers.integers and not checkpoint.has_integers:  # A stray file said so.
+                self._precision = device.precision(self._stored, integers=False)
         source = Source(checkpoint, adapters)
         model = self._build(source, device.kernels, device.place)
         model.context.weights.fill(source, self._architecture.ignorable, self._progress.advance)

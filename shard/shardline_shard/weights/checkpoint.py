@@ -29,6 +29,7 @@ class Checkpoint(ABC):
 
     fingerprint = ""
     made_up = False
+    has_integers = True  # unless it is known to have none
 
     @abstractmethod
     def read(self, name: str, *partitions: Partition) -> Tensor:
@@ -72,6 +73,7 @@ class Stored(Checkpoint):
         self._files = MappedFiles(files)
         self.names = {re.sub(f"^(?:{prefix})", "", name): name for name in self._files.shapes}
         self._unread = set(self.names)
+        self.has_integers = not all(each.is_floating_point for each in self._files.dtypes.values())
         self.fingerprint = fingerprint_of(files)
 
     def dtype(self, name: str) -> torch.dtype | None:

@@ -28,7 +28,7 @@ def weight_files(
     if isinstance(model, wire.Model) and model.gguf_files:
         return _named_files(model, model.gguf_files, on_progress, "the router was given")
     wanted = _MODEL_FILES if isinstance(model, wire.Model) else _ADAPTER_FILES
-    for name in wanted:
+    for name in *wanted, *_autogptq_files(model):
         index_name = f"{name}.index.json"
         if not _only_cached(model, index_name, name) and (one := _fetch(model, name, on_progress)):
             return {name: one}
@@ -38,6 +38,15 @@ def weight_files(
         f"{model.source} has no weights{_hint(model)}: it needs {' or '.join(wanted)}, "
         "whole or with an index"
     )
+
+
+def _autogptq_files(model: Repository) -> list[str]:
+    stated = json.loads(model.config_json or "{}").get("quantization_config") or {}
+    if stated.get("quant_method") != "gptq":
+        return []
+    usual = f"gptq_model-{stated.get('bits')}bit-{stated.get('group_size')}g"
+    stem = Path(str(stated.get("model_file_base_name") or usual)).name
+    return [f"{stem}.safetensors", f"{stem}.bin"]
 
 
 def _only_cached(model: Repository, name: str, other: str) -> bool:

@@ -79,6 +79,10 @@ class Gguf(Checkpoint):
         rows = ggml.decode(kind, self._bytes(stored, piece.outputs), piece.inputs.total)
         return check_finite(Columns(ggml.TYPES[kind][0], piece.inputs).take(rows), str(stored))
 
+    def tie(self, table: Slice, head: Slice) -> bool:
+        self._tensors.setdefault("output.weight", self._tensors["token_embd.weight"])
+        return True
+
     def check_all_read(self, ignorable: str) -> None:
         if extra := sorted(self._unread):
             raise StartError(
@@ -97,6 +101,8 @@ class Gguf(Checkpoint):
             self._names.get_name(each, try_suffixes=(".weight", ".bias")) for each in spellings
         )
         theirs = next(filter(None, found), name)
+        if expert and (apart := theirs.replace("_exps.", f".{expert[2]}.")) in self._tensors:
+            theirs, expert = apart, None  # as in the first files of Mixtral
         if theirs not in self._tensors:
             raise StartError(f"{self._title} has no tensor {theirs}, which its metadata calls for")
         stored = _Stored(*self._tensors[theirs], int(expert[2]) if expert else 0)

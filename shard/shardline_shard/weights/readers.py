@@ -8,6 +8,7 @@ import torch
 from shardline_kernels import Kernels
 from shardline_protos import wire_pb2 as wire
 from shardline_shard.errors import StartError
+from shardline_shard.settings import Quantization
 from shardline_shard.weights.checkpoint import Checkpoint, RandomWeights, Stored
 from shardline_shard.weights.identity import WeightFile
 from shardline_shard.weights.partitions import Slice
@@ -21,7 +22,9 @@ from shardline_shard.weights.quantizing import Method, Quantizing
 class Readers:
     """Refuses what it can before any file is fetched."""
 
-    def __init__(self, spec: wire.Model, config: SimpleNamespace, method: Method | None) -> None:
+    def __init__(
+        self, spec: wire.Model, config: SimpleNamespace, method: Quantization | None
+    ) -> None:
         stated = getattr(config, "quantization_config", None) or {}
         self._config, self._is_gguf = config, bool(spec.gguf_files)
         self._ggml_type = stated.get("type") if self._is_gguf else None
@@ -29,13 +32,7 @@ class Readers:
         self.integers = bool(self._ggml_type or method in ("int4", "int8")) or any(
             isinstance(each, IntegerEncoding) for each in self._encodings
         )
-        # As in vLLM, the flag may name what the checkpoint already is.
-        if stated and method and (self.integers or method != "fp8"):
-            raise StartError(
-                f"--quantization {method} is for a 16-bit checkpoint, and this one is already "
-                f"quantized ({stated['quant_method']}); leave the flag out"
-            )
-        self._method = None if stated else method
+        self._method = _to_apply(method, stated.get("quant_method"), self.integers)
 
     def made_up(self, dtype: torch.dtype, kernels: Kernels, place: torch.device) -> Checkpoint:
         return self._as_asked(RandomWeights(dtype, self._typical, place), kernels, place)
@@ -59,3 +56,19 @@ class Readers:
         # Published models keep what lies outside their numbered layers in 16 bits.
         in_layer = re.search(r"\.\d+\.", piece.name)
         return self._encodings[0].typical(piece) if self._encodings and in_layer else None
+
+
+def _to_apply(asked: Quantization | None, stored: str | None, integers: bool) -> Method | None:
+    if not asked or asked == stored or (stored and asked == "fp8" and not integers):
+        return None
+    if stored:
+        raise StartError(
+            f"--quantization is {asked}, and the checkpoint is already quantized ({stored}); leave "
+            "the flag out"
+        )
+    if asked not in ("int8", "int4", "fp8"):
+        raise StartError(
+            f"--quantization is {asked}, and the checkpoint is not quantized; int8, int4 and fp8 "
+            "can be made as it loads"
+        )
+    return asked

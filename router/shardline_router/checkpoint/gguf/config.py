@@ -5,12 +5,12 @@ leaves out what is added here.
 """
 
 from collections import Counter
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from shardline_protos.gguf_header import FLOAT_TYPES, Header
+from shardline_router.checkpoint.gguf.files import GgufFile
 from shardline_router.errors import StartError
 
 Json = dict[str, Any]
@@ -34,6 +34,12 @@ _MORE_NAMES = {
     "final_logit_softcapping": "final_logit_softcapping",
 }
 _GPT2_NAMES = {"context_length": "n_positions", "feed_forward_length": "n_inner"}
+_YARN_NAMES = {
+    "beta_fast": "beta_fast",
+    "beta_slow": "beta_slow",
+    "attention_factor": "attn_factor",
+    "truncate": "truncate",
+}
 _NEEDED = "block_count", "context_length", "embedding_length", "attention.head_count"
 _SAMPLING = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 # A file names one end token, or a few. llama.cpp also stops at these, and so files rely on it.
@@ -48,7 +54,7 @@ _ENDS = {
 _GEMMA2_27B_LAYERS = 46
 
 
-def config_of(header: Header, holders: dict[str, Path], title: str) -> Json:
+def config_of(header: Header, holders: dict[str, GgufFile], title: str) -> Json:
     from transformers.integrations.ggml import GGUF_CONFIG_MAPPING
 
     architecture, tensors = header.metadata.get("general.architecture"), header.tensors
@@ -130,7 +136,7 @@ def _defaults(kind: str, own: Json, header: Header) -> Json:
     return defaults
 
 
-def _rope(own: Json, header: Header, holders: dict[str, Path]) -> Json:
+def _rope(own: Json, header: Header, holders: dict[str, GgufFile]) -> Json:
     rope = {"rope_type": "default", "rope_theta": own.get("rope.freq_base", 10_000.0)}
     factor = own.get("rope.scaling.factor") or own.get("rope.scale_linear")
     if factor and (kind := own.get("rope.scaling.type", "linear")) != "none":
@@ -140,10 +146,10 @@ def _rope(own: Json, header: Header, holders: dict[str, Path]) -> Json:
             rope["original_max_position_embeddings"] = original
             rope |= {
                 name: own[key]
-                for name in ("beta_fast", "beta_slow")
-                if (key := f"rope.scaling.yarn_{name}") in own
+                for name, theirs in _YARN_NAMES.items()
+                if (key := f"rope.scaling.yarn_{theirs}") in own
             }
     if not (factors := header.tensors.get("rope_freqs.weight")):
         return {"rope_parameters": rope}
-    values = np.fromfile(holders[factors.name], "<f4", factors.bytes // 4, offset=factors.offset)
+    values = np.frombuffer(holders[factors.name].read(factors.offset, factors.bytes), "<f4")
     return {"rope_parameters": rope, "rope_frequency_factors": values.tolist()}

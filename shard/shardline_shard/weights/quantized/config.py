@@ -1,5 +1,6 @@
 """Reads a `quantization_config`, and refuses by name what no encoding can read."""
 
+import re
 from typing import Any
 
 import torch
@@ -67,7 +68,9 @@ def _gptq(config: Json) -> Encoding:
     layout = config.get("checkpoint_format") or config.get("format") or "gptq"
     _require({"checkpoint_format": layout}, "checkpoint_format", "gptq", "gptq_v2")
     stated = _integers(config["bits"], config.get("group_size"), config.get("sym") is False)
-    return Gptq(stated, zeros_less_one=layout == "gptq")
+    # GPTQModel up to 7.7 takes the ones from a whole word at once, so a field can borrow.
+    borrows = re.search(r"gptqmodel:([0-6]|7\.[0-7])\.", str(config.get("meta")))
+    return Gptq(stated, zeros_less_one=layout == "gptq", borrows=bool(borrows))
 
 
 def _compressed_tensors(config: Json) -> list[Encoding]:
@@ -123,4 +126,7 @@ def _block(given: Any) -> tuple[int, int] | None:
 
 def _require(config: Json, key: str, *supported: object) -> None:
     if config.get(key) not in supported:
-        raise StartError(f"quantization with {key} {config.get(key)!r:.80} is not supported")
+        choices = " or ".join(repr(each) for each in supported if each) or "unset"
+        raise StartError(
+            f"quantization with {key} {config.get(key)!r:.80} is not supported; only {choices} is"
+        )

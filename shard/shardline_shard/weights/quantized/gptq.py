@@ -74,9 +74,9 @@ class Awq(_ZeroPoints):
 
 
 class Gptq(_ZeroPoints):
-    def __init__(self, stated: IntegerFormat, zeros_less_one: bool) -> None:
+    def __init__(self, stated: IntegerFormat, zeros_less_one: bool, borrows: bool) -> None:
         super().__init__(stated)
-        self._zeros_less_one = zeros_less_one
+        self._zeros_less_one, self._borrows = zeros_less_one, borrows
 
     def bits(self, tensors: Tensors, piece: Slice) -> int:
         """A config's `dynamic` may give a layer another width."""
@@ -93,9 +93,9 @@ class Gptq(_ZeroPoints):
     ) -> Tensor:
         words, wanted = words_of(outputs, bits)
         stored = tensors.read(f"{name}.qzeros", groups, words, dtypes=_WORDS)
-        if self._zeros_less_one:  # To the whole word, as it was taken off.
-            stored = stored + (0x11111111 if bits == 4 else 0x01010101)
-        return unpack(stored, bits)[:, wanted]
+        if self._zeros_less_one and self._borrows:
+            return unpack(stored + (0x11111111 if bits == 4 else 0x01010101), bits)[:, wanted]
+        return (unpack(stored, bits)[:, wanted] + int(self._zeros_less_one)) & (1 << bits) - 1
 
     def order(self, tensors: Tensors, piece: Slice) -> Tensor | None:
         inputs = piece.inputs.total
@@ -107,6 +107,8 @@ def read_order(tensors: Tensors, name: str, inputs: int, block: int) -> Tensor |
     if not tensors.dtype(name):
         return None
     order = tensors.read(name, whole(inputs), dtypes=(torch.int32, torch.int64)).long()
+    if (order == -1).all():  # as compressed-tensors once wrote none
+        return None
     in_runs = torch.arange(inputs) // block
     if not torch.equal(order.sort().values, in_runs):
         raise StartError(f"{tensors.where(name)} is damaged: its groups are not of {block} inputs")
