@@ -21,7 +21,7 @@ class InternLM2(Llama):
         )
 
     def attention(self, name: str, index: int) -> Attention:
-        context, heads, bias = self.context, self.heads, self.config.bias
+        context, heads, bias = self.context, self.heads(index), self.config.bias
         count = self.config.num_key_value_heads
         queries = heads.queries.total // count
         stride = queries + 2 * heads.size
@@ -35,4 +35,4 @@ class InternLM2(Llama):
         parts = part(heads.queries, 0), part(heads.kv, queries), part(heads.kv, stride - heads.size)
         qkv = ColumnLinear(context, parts, self.width, bias)
         out = RowLinear(context, f"{name}.wo", heads.queries, self.width, bias)
-        return Attention(context, heads, qkv, out, self.rope)
+        return Attention(context, heads, qkv, out, self.rope(index))

@@ -63,7 +63,7 @@ class Loading:
         self._readers = readers = Readers(spec, config, settings.quantization)
         for adapter in spec.adapters:
             adapter_config(adapter)
-        stored = getattr(torch, config.dtype or "float32")
+        self._stored = stored = getattr(torch, config.dtype or "float32")
         self._precision = precision = device.precision(stored, readers.integers)
         self._random = readers.made_up(precision.matrices or stored, device.kernels, device.place)
 
@@ -113,7 +113,12 @@ class Loading:
         ]
         device, checkpoint = self._device, self._random
         if not self._dummy:
-            checkpoint = self._readers.stored(files.of(0), prefix, self._architecture.arrange, device.kernels, device.place)
+            arrange = self._architecture.arrange
+            checkpoint = self._readers.stored(
+                files.of(0), prefix, arrange, device.kernels, device.place
+            )
+            if self._readers.integers and not checkpoint.has_integers:  # A stray file said so.
+                self._precision = device.precision(self._stored, integers=False)
         source = Source(checkpoint, adapters)
         model = self._build(source, device.kernels, device.place)
         towers = TOWERS if hasattr(self._config, "wrapper_type") else ""

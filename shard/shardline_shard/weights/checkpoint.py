@@ -31,6 +31,7 @@ class Checkpoint(ABC):
 
     fingerprint = ""
     made_up = False
+    has_integers = True  # unless it is known to have none
 
     @abstractmethod
     def read(self, name: str, *partitions: Partition) -> Tensor:
@@ -83,6 +84,7 @@ class Stored(Checkpoint):
         self._encodings, self._title, self._prefix = encodings, title, prefix
         self._files = MappedFiles(files)
         self._name(self._files.shapes)
+        self.has_integers = not all(each.is_floating_point for each in self._files.dtypes.values())
         self.fingerprint = fingerprint_of(files)
 
     def unstack(self, stacking: Stacking) -> None:
