@@ -15,6 +15,7 @@ _QUANTIZATION_FILES = {
     "quantize_config.json": ("gptq", "bits"),
     "quant_config.json": ("awq", "bits"),
 }
+_STATED_ONCE = "quantization_config", "tie_word_embeddings", "eos_token_id"
 _AWQ_SPELLINGS = {"w_bit": "bits", "q_group_size": "group_size"}
 
 
@@ -28,14 +29,16 @@ def load_config(repository: Repository, trust_remote_code: bool) -> Any:
     if quantization := _quantization(raw, repository):
         raw["quantization_config"] = quantization
     try:
-        config = _build(raw, repository, trust_remote_code).get_text_config()
+        config = _text_model(_build(raw, repository, trust_remote_code), raw)
     except StartError:
         raise
     except Exception as error:
         raise StartError(f"{repository.where('config.json')} is not valid: {error}") from None
-    if not hasattr(config, "vocab_size") or not hasattr(config, "max_position_embeddings"):
+    stated = (getattr(config, name, None) for name in ("vocab_size", "max_position_embeddings"))
+    if raw.get("is_encoder_decoder") or not all(isinstance(n, int) and n > 0 for n in stated):
         raise StartError(
-            f"{repository.name} has an unsupported architecture: {raw.get('architectures')}"
+            f"{repository.name} has an unsupported architecture: {raw.get('architectures')}, "
+            f"model_type {raw.get('model_type')!r}"
         )
     return config
 
@@ -77,6 +80,21 @@ def _quantization(raw: dict[str, Any], repository: Repository) -> Any:
     return None
 
 
+def _text_model(whole: Any, raw: dict[str, Any]) -> Any:
+    """A multimodal config states some things once, for all of its parts."""
+    text = whole.get_text_config()
+    if text is whole or type(text) is type(whole):
+        return text
+    text.wrapper_type, text.architectures = whole.model_type, None
+    text.dtype = text.dtype or whole.dtype
+    for name in _STATED_ONCE:
+        if raw.get(name) is not None:
+            setattr(text, name, raw[name])
+    if "tie_word_embeddings" not in raw and getattr(whole, "tie_word_embeddings", False):
+        text.tie_word_embeddings = True
+    return text
+
+
 def _build(raw: dict[str, Any], repository: Repository, trust_remote_code: bool) -> Any:
     # This takes seconds, so it waits until the ports are bound and the model is found.
     import transformers
@@ -85,6 +103,8 @@ def _build(raw: dict[str, Any], repository: Repository, trust_remote_code: bool)
         raise TypeError("quantization_config must be an object")
     if raw.get("model_type") == "internlm2":
         return transformers.LlamaConfig(**_INTERNLM2 | raw)
+    if raw.get("model_type") == "kimi_k2":  # whose own code is a copy of DeepSeek's
+        raw = raw | {"model_type": "deepseek_v3"}
     if raw.get("model_type") in transformers.CONFIG_MAPPING:
         return transformers.AutoConfig.for_model(**raw)
     if reference := raw.get("auto_map", {}).get("AutoConfig"):

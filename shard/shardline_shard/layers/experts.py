@@ -9,7 +9,7 @@ from shardline_shard.layers.context import Context
 from shardline_shard.layers.fused import Fused
 from shardline_shard.layers.linear import ColumnLinear
 from shardline_shard.layers.mlp import GATED, MLP, activation_named
-from shardline_shard.layers.routing import Router
+from shardline_shard.layers.routing import Choice, Router
 from shardline_shard.weights.partitions import Slice, split_aligned, whole
 
 
@@ -20,16 +20,18 @@ class Experts:
         self,
         context: Context,
         name: str,
-        router: Router,
+        router: Router | Choice,
         hidden: int,
         inner: int,
         activation: str,
         projections: Sequence[str] = GATED,
     ) -> None:
-        """`projections` are what each expert calls its gate, up and down."""
-        rank, self.router = context.rank, router
+        """`projections` are what each expert calls its gate, up and down. With no router but a
+        `Choice`, it is for its caller to choose, and to call `run`."""
+        rank, self._router = context.rank, router
+        self.choice = router.choice if isinstance(router, Router) else router
         self.kernels, self._activation = rank.kernels, activation_named(activation)
-        self.names = [f"{name}.{index}" for index in range(router.count)]
+        self.names = [f"{name}.{index}" for index in range(self.choice.total)]
         self.inner, width = split_aligned(inner, rank.index, rank.size), whole(hidden)
         *gate_up, down = projections
         self._up = Fused(
@@ -38,11 +40,15 @@ class Experts:
         self._down = context.weights.matrix(
             *(Slice(f"{e}.{down}", width, self.inner) for e in self.names)
         )
-        self._room = context.workspace.experts(router.count, router.active, len(self.inner), hidden)
+        self._room = context.workspace.experts(*self.choice, len(self.inner), hidden)
         self._out = context.workspace.scratch("experts", hidden)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.run(x, *self.router(x))
+        return self.run(x, *self.route(x))
+
+    def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        assert isinstance(self._router, Router)
+        return self._router(x)
 
     def run(self, x: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
         room, slots, out = self._room, choices.numel(), self._out[: len(x)]

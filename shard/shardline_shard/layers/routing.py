@@ -1,6 +1,7 @@
 """Routers, which choose each token's experts. Every rank has the whole router."""
 
 from abc import ABC, abstractmethod
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -11,13 +12,20 @@ from shardline_shard.layers.linear import ColumnLinear
 from shardline_shard.weights.partitions import whole
 
 
+class Choice(NamedTuple):
+    """Each token takes so many `active` experts, out of `total`."""
+
+    total: int
+    active: int
+
+
 class Router(ABC):
     def __init__(
         self, context: Context, name: str, hidden: int, count: int, active: int, bias: bool = False
     ) -> None:
         if not 0 < active <= count:
             raise StartError(f"num_experts_per_tok is {active}, and there are {count} experts")
-        self.count, self.active, self._kernels = count, active, context.rank.kernels
+        self.choice, self._kernels = Choice(count, active), context.rank.kernels
         parts = [(name, whole(count))]
         self._logits = ColumnLinear(context, parts, hidden, bias, role="delicate", scores=True)
         self._choices, self._weights = context.workspace.choices(active)

@@ -5,7 +5,7 @@ import logging
 from shardline_shard.errors import StartError
 from shardline_shard.models.gemma2 import Gemma2
 from shardline_shard.models.gpt2 import GPT2
-from shardline_shard.models.interface import Config, Model
+from shardline_shard.models.interface import Config, Model, Origin
 from shardline_shard.models.internlm2 import InternLM2
 from shardline_shard.models.llama import Llama
 from shardline_shard.models.mistral import Ministral3, Mistral
@@ -67,7 +67,7 @@ _POSITIVE = (
 )
 
 
-def architecture_of(config: Config, implementation: str = "auto") -> type[Model]:
+def architecture_of(config: Config, implementation: str, origin: Origin) -> type[Model]:
     wrapper = getattr(config, "wrapper_type", None)
     if wrapper and wrapper not in WRAPPERS:
         raise StartError(
@@ -86,11 +86,12 @@ def architecture_of(config: Config, implementation: str = "auto") -> type[Model]
             f"the architecture {stated} is not supported for model_type {config.model_type!r}; "
             f"these are: {supported}"
         )
+    from shardline_shard.models.wrapped.model import family_for  # It imports transformers.
+
+    family = family_for(config, origin)
     if implementation == "auto":
         log.info("%s has no native family, so it runs on transformers' own code", config.model_type)
-    from shardline_shard.models.wrapped.model import TransformersModel  # It imports transformers.
-
-    return TransformersModel
+    return family
 
 
 def _check_common_fields(config: Config) -> None:

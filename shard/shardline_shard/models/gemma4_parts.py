@@ -76,11 +76,11 @@ class SideExperts(Experts):
             lambda source: source.checkpoint.read(scales, whole(count)).view(1, count, 1),
             context.rank.dtype, 1, count, 1,
         )  # fmt: skip
-        self._chosen_scales = context.workspace.scratch("experts' scales", 1, router.active)
+        self._chosen_scales = context.workspace.scratch("experts' scales", 1, self.choice.active)
 
     def add_to(self, residual: Tensor, update: Tensor) -> None:
         """Norms the MLP's whole `update` in place, and adds its own."""
-        routed = self.router(self._router_norm(residual, None))
+        routed = self.route(self._router_norm(residual, None))
         self._rank.collective.all_reduce(own := self.run(self._norm(residual, None), *routed))
         for norm, each in zip(self._result_norms, (update, own), strict=True):
             norm(each)

@@ -45,7 +45,7 @@ class BiasedExperts(Experts):
             return torch.cat([source.checkpoint.read(name, own) for name in names]).view(shape)
 
         context, shape = self._context, (1, len(self.names), len(own) * len(projections))
-        room = context.workspace.scratch("biases", shape[2], self.router.active)
+        room = context.workspace.scratch("biases", shape[2], self.choice.active)
         return context.weights.floats(read, context.rank.dtype, *shape), room
 
     def _add(self, table: Matrix, room: Tensor, choices: Tensor, x: Tensor) -> None:

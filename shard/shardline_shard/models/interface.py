@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from types import SimpleNamespace
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -16,6 +17,15 @@ from shardline_shard.weights.stacks import Stacking
 
 Config = SimpleNamespace
 """A transformers config, as the router resolved it: every default is filled in."""
+
+
+class Origin(NamedTuple):
+    """What the transformers back end needs, to find a model's code and to try it out."""
+
+    source: str
+    revision: str
+    trusted: bool  # whether the repository's own code may run
+    longest: int  # of its sequences
 
 
 class Model(ABC):

@@ -15,7 +15,7 @@ from shardline_shard.holdings import Holdings
 from shardline_shard.layers.context import Context, Rank
 from shardline_shard.layers.workspace import Workspace
 from shardline_shard.models import TOWERS, architecture_of
-from shardline_shard.models.interface import Config, Model
+from shardline_shard.models.interface import Config, Model, Origin
 from shardline_shard.progress import Progress
 from shardline_shard.runner.caches import CacheLayout, Counts
 from shardline_shard.runner.runner import Runner
@@ -59,7 +59,8 @@ class Loading:
             volatile=device.volatile,
         )
         self._config = config = Config(**json.loads(spec.config_json))
-        self._architecture = architecture_of(config, settings.model_impl)
+        origin = Origin(spec.source, spec.revision, settings.trust_remote_code, spec.max_model_len)
+        self._architecture = architecture_of(config, settings.model_impl, origin)
         self._readers = readers = Readers(spec, config, settings.quantization)
         for adapter in spec.adapters:
             adapter_config(adapter)

@@ -1,0 +1,1 @@
+"""The transformers back end: a model's own code, on our attention and matmuls."""
