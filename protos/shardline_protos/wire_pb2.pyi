@@ -521,9 +521,11 @@ class Capacity(google.protobuf.message.Message):
     SEQUENCE_TOKENS_FIELD_NUMBER: builtins.int
     DRAWS_FIELD_NUMBER: builtins.int
     WINDOWS_FIELD_NUMBER: builtins.int
-    RECURRENT_FIELD_NUMBER: builtins.int
+    STATES_FIELD_NUMBER: builtins.int
     SLOTS_FIELD_NUMBER: builtins.int
     VOLATILE_FIELD_NUMBER: builtins.int
+    STATE_SLOTS_FIELD_NUMBER: builtins.int
+    SHORT_TOKENS_FIELD_NUMBER: builtins.int
     pages: builtins.int
     """Pages in the KV cache, which all page tables draw on."""
     rows: builtins.int
@@ -534,14 +536,18 @@ class Capacity(google.protobuf.message.Message):
     """Tokens in one sequence."""
     draws: builtins.int
     """Tokens that one step may sample."""
-    recurrent: builtins.bool
-    """Whether a layer keeps a recurrent state. That cannot be shared or rolled back."""
+    states: builtins.int
+    """Slots for the states of its recurrent layers, or 0 if it has none."""
     slots: builtins.int
     """Slots in the swap space, each of which holds a copy of a page in host memory."""
     volatile: builtins.bool
     """Whether its pages die with the shard. They are then written through to slots as they fill.
     Otherwise a page is copied only as it is evicted.
     """
+    state_slots: builtins.int
+    """Slots in the swap space for copies of states."""
+    short_tokens: builtins.int
+    """If set, a sequence that is longer has other keys at every position, as under LongRoPE."""
     @property
     def windows(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """For each of a sequence's page tables, how many tokens its layers look back over, or 0 for all."""
@@ -555,11 +561,13 @@ class Capacity(google.protobuf.message.Message):
         sequence_tokens: builtins.int = ...,
         draws: builtins.int = ...,
         windows: collections.abc.Iterable[builtins.int] | None = ...,
-        recurrent: builtins.bool = ...,
+        states: builtins.int = ...,
         slots: builtins.int = ...,
         volatile: builtins.bool = ...,
+        state_slots: builtins.int = ...,
+        short_tokens: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["draws", b"draws", "pages", b"pages", "recurrent", b"recurrent", "rows", b"rows", "sequence_tokens", b"sequence_tokens", "slots", b"slots", "step_tokens", b"step_tokens", "volatile", b"volatile", "windows", b"windows"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["draws", b"draws", "pages", b"pages", "rows", b"rows", "sequence_tokens", b"sequence_tokens", "short_tokens", b"short_tokens", "slots", b"slots", "state_slots", b"state_slots", "states", b"states", "step_tokens", b"step_tokens", "volatile", b"volatile", "windows", b"windows"]) -> None: ...
 
 global___Capacity = Capacity
 
@@ -827,6 +835,9 @@ class Step(google.protobuf.message.Message):
     RECORDED_FIELD_NUMBER: builtins.int
     SWAP_OUT_FIELD_NUMBER: builtins.int
     SWAP_IN_FIELD_NUMBER: builtins.int
+    STATES_FIELD_NUMBER: builtins.int
+    STATES_OUT_FIELD_NUMBER: builtins.int
+    STATES_IN_FIELD_NUMBER: builtins.int
     number: builtins.int
     """Counts from 1 in each epoch."""
     traceparent: builtins.str
@@ -875,6 +886,20 @@ class Step(google.protobuf.message.Message):
     def swap_in(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Pages to fill from the swap space before the forward pass, in pairs: page, slot."""
 
+    @property
+    def states(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """With recurrent layers, a pair of slots for each chunk: the state that it starts from, and the
+        one that it leaves. They may be the same. The first is not read at position 0.
+        """
+
+    @property
+    def states_out(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """As swap_out, for states."""
+
+    @property
+    def states_in(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """As swap_in, for states."""
+
     def __init__(
         self,
         *,
@@ -890,8 +915,11 @@ class Step(google.protobuf.message.Message):
         recorded: builtins.bool = ...,
         swap_out: collections.abc.Iterable[builtins.int] | None = ...,
         swap_in: collections.abc.Iterable[builtins.int] | None = ...,
+        states: collections.abc.Iterable[builtins.int] | None = ...,
+        states_out: collections.abc.Iterable[builtins.int] | None = ...,
+        states_in: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["admissions", b"admissions", "counts", b"counts", "draft_token_ids", b"draft_token_ids", "draws", b"draws", "masks", b"masks", "new_pages", b"new_pages", "number", b"number", "recorded", b"recorded", "rows", b"rows", "swap_in", b"swap_in", "swap_out", b"swap_out", "traceparent", b"traceparent"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["admissions", b"admissions", "counts", b"counts", "draft_token_ids", b"draft_token_ids", "draws", b"draws", "masks", b"masks", "new_pages", b"new_pages", "number", b"number", "recorded", b"recorded", "rows", b"rows", "states", b"states", "states_in", b"states_in", "states_out", b"states_out", "swap_in", b"swap_in", "swap_out", b"swap_out", "traceparent", b"traceparent"]) -> None: ...
 
 global___Step = Step
 
