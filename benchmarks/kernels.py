@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 from torch.nn import functional
 
-from shardline_kernels import Batch, Draws, Groups, Matrix, cpu
+from shardline_kernels import Batch, Draws, Groups, IntegerFormat, Matrix, cpu
 from tests.rig.matrices import pack
 
 LAYERS, HIDDEN, MLP, VOCABULARY = 30, 576, 1536, 49152
@@ -41,12 +41,20 @@ def quantized(weight: torch.Tensor, block: int = 128) -> tuple[torch.Tensor, tor
     return weight.to(torch.float8_e4m3fn), scales, block
 
 
+def in_integers(weight: torch.Tensor, bits: int):
+    format = IntegerFormat(bits, 32)
+    matrix = cpu.new_integer_matrix(1, *weight.shape, format, weight.device, torch.int8)
+    cpu.fill_integers(matrix, 0, 0, cpu.quantize(weight, bits))
+    return matrix
+
+
 def matmuls() -> None:
     narrow = [torch.randn(shape).bfloat16() for shape in MATRICES]
     wide = [weight.float() for weight in narrow]
     print(f"\nFilling: {best_ms(lambda: [pack(cpu, weight) for weight in narrow]):.0f} ms")
     packed = [pack(cpu, weight) for weight in narrow]
-    fp8 = [pack(cpu, *quantized(weight)) for weight in narrow]
+    smaller = {"FP8": [pack(cpu, *quantized(weight)) for weight in narrow]}
+    smaller |= {f"{bits} bits": [in_integers(weight, bits) for weight in wide] for bits in (8, 4)}
     parameters = sum(weight.numel() for weight in narrow)
 
     def time_ours(tokens: int, weights: list[Matrix]) -> float:
@@ -64,13 +72,14 @@ def matmuls() -> None:
         outs = {outputs: torch.empty(tokens, outputs, dtype=dtype) for outputs, _ in set(MATRICES)}
         return best_ms(lambda: [torch.mm(xs[w.shape[1]], w.T, out=outs[len(w)]) for w in weights])
 
-    heading("Tokens", "Matmuls", "GB/s", "GFLOP/s", "FP8", "torch float32", "torch bfloat16")
+    heading("Tokens", "Matmuls", "GB/s", "GFLOP/s", *smaller, "torch float32", "torch bfloat16")
     for tokens in (1, 4, 16, 64, 256):
         ours = time_ours(tokens, packed)
         rate = 2 * parameters / ours / 1e6
+        others = [versus(ours, time_ours(tokens, weights)) for weights in smaller.values()]
         print(
             f"| {tokens} | {ours:.1f} ms | {rate:.1f} | {rate * tokens:.0f} "
-            f"| {versus(ours, time_ours(tokens, fp8))} "
+            f"| {' | '.join(others)} "
             f"| {versus(ours, time_torch(tokens, wide))} "
             f"| {versus(ours, time_torch(tokens, narrow))} |"
         )

@@ -94,9 +94,8 @@ class Speeds:
         itemsize = {"bfloat16": 2, "FP8": 1, "int4": 0.5 + 2 / INT4["group_size"]}[weights]
         self._weight_bytes = itemsize * parameters + 2 * config.vocab_size * hidden
         self._token_bytes = 2 * 2 * layers * keys
-        self._token_operations = (
-            1 if weights == "FP8" else 2
-        ) * parameters  # FP8 is twice as fast.
+        # FP8 units are twice as fast.
+        self._token_operations = parameters if weights == "FP8" else 2 * parameters
         self._pair_operations = 4 * layers * queries  # of a query and a key
 
     def measure(self):

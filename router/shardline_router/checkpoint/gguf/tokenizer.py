@@ -51,7 +51,7 @@ def tokenizer_of(metadata: dict[str, Any]) -> Any:
             if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)
         ]
     )
-    ids = {ours: given.get(f"{theirs}_token_id") for ours, theirs in _SPECIAL.items()}
+    ids = {ours: given.get(f"{theirs}_token_id", -1) for ours, theirs in _SPECIAL.items()}
     starts = model == "llama" or given.get("pre") in _WHOLE_WORDS_FIRST
     return transformers.TokenizersBackend(
         tokenizer_object=backend,
