@@ -33,6 +33,13 @@ MeshProtected = Annotated[
         "off loopback."
     ),
 ]
+TrustRemoteCode = Annotated[
+    bool,
+    Field(
+        description="Run a repository's own code: its config and tokenizer in the router, and in "
+        "the shards a model that transformers lacks."
+    ),
+]
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, SecretStr, ValidationInfo
 
-from shardline_protos.access import MeshProtected, Secret, ShardSecret
+from shardline_protos.access import MeshProtected, Secret, ShardSecret, TrustRemoteCode
 
 
 def _fit_for_a_header(key: SecretStr) -> SecretStr:
@@ -52,9 +52,7 @@ class RouterSettings(
         None,
         description="A Hugging Face name or a folder to read the tokenizer from. Default: MODEL.",
     )
-    trust_remote_code: bool = Field(
-        False, description="Let the router run a repository's own config and tokenizer code."
-    )
+    trust_remote_code: TrustRemoteCode = False
     served_model_name: str | None = Field(
         None, description="The name that clients know the model by. Default: MODEL."
     )

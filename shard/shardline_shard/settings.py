@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from shardline_protos.access import MeshProtected, ShardSecret
+from shardline_protos.access import MeshProtected, ShardSecret, TrustRemoteCode
 
 Quantization = Literal[
     "int8", "int4", "fp8", "awq", "gptq", "gguf", "compressed-tensors", "fbgemm_fp8", "modelopt"
@@ -41,6 +41,7 @@ class ComputeSettings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=Fals
         description="Whose code runs the model. `auto` is Shardline's where it has the family, and "
         "else that of transformers.",
     )
+    trust_remote_code: TrustRemoteCode = False
     load_format: Literal["auto", "dummy"] = Field(
         "auto", description="`dummy` makes up random weights, for measuring speed."
     )

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from shardline_protos import PAGE_TOKENS
 from shardline_router.scheduling.scheduler import Scheduler
-from shardline_router.scheduling.tiers import open_tiers
+from shardline_router.scheduling.tiers import open_stores
 from tests.rig.simulation import (
     WEIGHTS,
     Guesser,
@@ -53,13 +53,15 @@ class Bench:
         self.plan()
         self.group.die(self.sent)
         self.sent.clear()
-        interrupted, last = self.scheduler.interrupt(), self.scheduler.cache.tiers
+        interrupted, last = self.scheduler.interrupt(), self.scheduler.cache.stores
         if not kept_pages:
             self.group.slots.clear()
+            self.group.states.clear()
         if not kept_swap:
             self.group.swap.clear()
-        pools = last.pages if kept_pages else None, last.slots if kept_swap else None
-        self.scheduler = Scheduler(self.capacity, WEIGHTS, open_tiers(self.capacity, *pools))
+            self.group.swapped_states.clear()
+        stores = open_stores(self.capacity, last, kept_pages, kept_swap)
+        self.scheduler = Scheduler(self.capacity, WEIGHTS, stores)
         for each in interrupted:
             self.scheduler.add(each)
 
@@ -72,9 +74,11 @@ class Bench:
             assert len(self.steps) < 20_000, "no end in sight"
             self.turn()
             self.plan()
-        tiers = self.scheduler.cache.tiers
-        assert tiers.pages.available == self.capacity.pages
-        assert tiers.slots.available == self.capacity.slots
+        for tiers in self.scheduler.cache.stores:
+            assert (tiers.pages.available, tiers.slots.available) == (
+                tiers.pages.size,
+                tiers.slots.size,
+            )
 
     def audit(self):
         rows = list(self.scheduler.running.values())

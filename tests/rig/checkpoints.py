@@ -79,11 +79,19 @@ _TOKENS = {"vocab_size": VOCABULARY, "bos_token_id": END, "eos_token_id": END}
 def _save(kind, options, folder, dtype, max_shard_size, spread):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(kind, **_TOKENS | options)
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    return save_random(
+        transformers.AutoModelForCausalLM.from_config(config), folder, dtype, max_shard_size, spread
+    )
+
+
+def save_random(model, folder, dtype=torch.float32, max_shard_size="1GB", spread=0.2):
     # Transformers starts norms at one and biases at zero, which would hide their being ignored.
-    for name, parameter in model.named_parameters():
-        is_gain = parameter.ndim == 1 and name.endswith("weight") and kind != "gemma2"
+    for parameter in model.parameters():
+        is_gain = parameter.ndim == 1 and bool((parameter == 1).all())
         parameter.data.normal_(mean=float(is_gain), std=spread)
+    for name, buffer in model.named_buffers():
+        if name.endswith(("e_score_correction_bias", "layer_scalar")):
+            buffer += spread * torch.randn(buffer.shape)
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
     byte_level_tokenizer().save_pretrained(folder)
     return folder

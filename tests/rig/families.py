@@ -9,7 +9,7 @@ from functools import partial
 
 import torch
 
-from tests.rig.checkpoints import edit_config, edit_weights, save_gpt2, save_llama
+from tests.rig.checkpoints import VOCABULARY, edit_config, edit_weights, save_gpt2, save_llama
 
 WINDOW = 11
 FP8 = torch.float8_e4m3fn
@@ -80,6 +80,27 @@ def save_fp8(folder, save, config, tile, suffix="weight_scale", shape=None, **op
     return folder
 
 
+def save_mxfp4(folder, save, **options):
+    """Random experts as gpt-oss is published. transformers' own decoder makes the twin's."""
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    shutil.copytree(save(folder, **options), folder / "twin")
+    plain = {}
+
+    def pack(tensors):
+        for name in [name for name in tensors if re.search(r"experts\.\w+_proj$", name)]:
+            experts, inputs, outputs = tensors.pop(name).shape
+            shape = experts, outputs, inputs // 32
+            blocks = tensors[f"{name}_blocks"] = torch.randint(256, (*shape, 16), dtype=torch.uint8)
+            scales = tensors[f"{name}_scales"] = torch.randint(121, 125, shape, dtype=torch.uint8)
+            plain[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+
+    edit_weights(folder, pack)
+    edit_weights(folder / "twin", lambda tensors: tensors.update(plain))
+    edit_config(folder, quantization_config={"quant_method": "mxfp4"})
+    return folder
+
+
 def fp8_config(scheme="dynamic", **more):
     return {"quant_method": "fp8", "activation_scheme": scheme, **more}
 
@@ -114,6 +135,56 @@ _qwen3 = partial(save_llama, kind="qwen3", head_dim=16, tie_word_embeddings=True
 _qwen3_moe = partial(
     save_llama, kind="qwen3_moe", num_experts=5, num_experts_per_tok=3, moe_intermediate_size=40
 )
+_MIXED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": WINDOW}
+_gemma4 = partial(save_llama, kind="gemma4_text", head_dim=8, global_head_dim=16, **_MIXED)
+_YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 64}
+_GROUPED = {
+    "n_routed_experts": 8,
+    "n_group": 4,
+    "topk_group": 2,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 24,
+    "first_k_dense_replace": 1,
+    "routed_scaling_factor": 1.5,
+}
+_deepseek = partial(
+    save_llama,
+    kind="deepseek_v3",
+    num_attention_heads=5,
+    num_key_value_heads=5,
+    kv_lora_rank=32,
+    q_lora_rank=48,
+    qk_rope_head_dim=8,
+    qk_nope_head_dim=16,
+    v_head_dim=16,
+    **_GROUPED,
+)
+_delta = partial(
+    save_llama,
+    layer_types=["linear_attention", "full_attention"],
+    head_dim=16,
+    linear_num_key_heads=2,
+    linear_num_value_heads=4,
+    linear_key_head_dim=16,
+    linear_value_head_dim=24,
+)
+_SHARED = {
+    "num_experts": 5,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 24,
+    "shared_expert_intermediate_size": 40,
+}
+_gpt_oss = partial(
+    save_llama,
+    kind="gpt_oss",
+    hidden_size=64,
+    intermediate_size=96,
+    head_dim=16,
+    num_local_experts=5,
+    num_experts_per_tok=2,
+    rope_parameters=_YARN | {"truncate": False, "rope_theta": 1000.0},
+    **_MIXED,
+)
 
 FAMILIES = {
     "llama": save_llama,
@@ -138,6 +209,84 @@ FAMILIES = {
     "opt, norms after": partial(save_opt, do_layer_norm_before=False, word_embed_proj_dim=40),
     "internlm2": save_internlm2,
     "internlm2, biases": partial(save_internlm2, bias=True, num_key_value_heads=1),
+    "gemma3": partial(
+        save_llama,
+        kind="gemma3_text",
+        head_dim=16,
+        query_pre_attn_scalar=7,
+        rope_parameters={
+            "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+            "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e4},
+        },
+        **_MIXED,
+    ),
+    "gemma4, shared kv": partial(
+        _gemma4,
+        num_hidden_layers=4,
+        layer_types=_MIXED["layer_types"] * 2,
+        num_kv_shared_layers=2,
+        use_double_wide_mlp=True,
+        hidden_size_per_layer_input=20,
+        vocab_size_per_layer_input=VOCABULARY,
+        final_logit_softcapping=5.0,
+    ),
+    "gemma4, experts": partial(
+        _gemma4,
+        hidden_size_per_layer_input=0,
+        attention_k_eq_v=True,
+        num_global_key_value_heads=1,
+        enable_moe_block=True,
+        num_experts=5,
+        top_k_experts=2,
+        moe_intermediate_size=24,
+    ),
+    "glm4 moe": partial(
+        save_llama, kind="glm4_moe", head_dim=16, use_qk_norm=True, attention_bias=True, **_GROUPED
+    ),
+    "phi3": partial(
+        save_llama,
+        kind="phi3",
+        pad_token_id=None,
+        original_max_position_embeddings=64,
+        rope_parameters={
+            "rope_type": "longrope",
+            "partial_rotary_factor": 0.75,
+            "short_factor": [1.0, 1.2, 1.5],
+            "long_factor": [1.5, 4.0, 9.0],
+        },
+    ),
+    "llama4": partial(
+        save_llama,
+        kind="llama4_text",
+        head_dim=16,
+        intermediate_size=40,
+        intermediate_size_mlp=101,
+        num_local_experts=4,
+        interleave_moe_layer_step=2,
+        no_rope_layer_interval=2,
+        attention_chunk_size=WINDOW,
+        floor_scale=5,
+    ),
+    "ministral3": partial(
+        save_llama,
+        kind="ministral3",
+        head_dim=16,
+        rope_parameters=_YARN | {"llama_4_scaling_beta": 0.3, "mscale": 1.0, "mscale_all_dim": 1.0},
+    ),
+    "gpt-oss": _gpt_oss,
+    "gpt-oss mxfp4": partial(save_mxfp4, save=_gpt_oss),
+    "deepseek": partial(_deepseek, q_lora_rank=None, rope_interleave=False),
+    "deepseek fp8, yarn": partial(
+        save_fp8,
+        save=_deepseek,
+        config=fp8_config(weight_block_size=[16, 16]),
+        tile=(16, 16),
+        suffix="weight_scale_inv",
+        rope_parameters=_YARN | {"mscale": 1.0, "mscale_all_dim": 1.0},
+    ),
+    "qwen3.5": partial(_delta, kind="qwen3_5_text"),
+    "qwen3.5 moe": partial(_delta, kind="qwen3_5_moe_text", **_SHARED),
+    "qwen3 next": partial(_delta, kind="qwen3_next", mlp_only_layers=[1], **_SHARED),
     "mixtral fp8, static": partial(
         save_fp8, save=_mixtral, config=fp8_config("static"), tile=(None, None), shape=()
     ),

@@ -57,19 +57,20 @@ def _copy(pairs, source, target):
 class SimulatedGroup:
     def __init__(self, windows=(0,), volatile=False):
         self.windows, self.rows, self.lengths, self.pages, self.slots = windows, {}, {}, {}, {}
-        self.volatile, self.swap = volatile, {}
+        self.volatile, self.swap, self.states, self.swapped_states = volatile, {}, {}, {}
 
     def run(self, step):
         """Volatile pages are copied beside the forward pass, so perhaps after it."""
         if not self.volatile:
-            _copy(step.swap_out, self.slots, self.swap)
-        _copy(step.swap_in[::-1], self.swap, self.slots)
+            self._swap_out(step, self.slots, self.states)
+        self._swap_in(step, self.swap, self.swapped_states)
         before = dict(self.slots) if step.swap_in else self.slots
         result = self._compute(step)
         written = {page for (page, _), _ in self.slots.items() - before.items()}
         assert written.isdisjoint(step.swap_in[::2]), "a peer may still be filling it"
+        assert set(step.states_in[::2]).isdisjoint(step.states[1::2])
         if self.volatile:
-            _copy(step.swap_out, self.slots, self.swap)
+            self._swap_out(step, self.slots, self.states)
         return result
 
     def die(self, steps):
@@ -79,8 +80,29 @@ class SimulatedGroup:
             self.run(step)
         self.slots |= dict.fromkeys(place for place, _ in self.slots.items() - before.items())
         for step in steps:
-            _copy(step.swap_out, {}, self.swap)
-            _copy(step.swap_in[::-1], {}, self.slots)
+            self._swap_out(step, {}, {})
+            self._swap_in(step, {}, {})
+            self.states |= {(slot, 0): None for slot in step.states[1::2]}
+
+    def _swap_out(self, step, pages, states):
+        _copy(step.swap_out, pages, self.swap)
+        _copy(step.states_out, states, self.swapped_states)
+
+    def _swap_in(self, step, pages, states):
+        _copy(step.swap_in[::-1], pages, self.slots)
+        _copy(step.states_in[::-1], states, self.states)
+
+    def _recur(self, step):
+        """A state is just the tokens that were applied to it."""
+        sources, targets = step.states[::2], step.states[1::2]
+        assert len(set(targets)) == len(targets)
+        for index, count, source, target in zip(
+            step.rows, step.counts, sources, targets, strict=True
+        ):
+            assert source == target or source not in targets
+            tokens = self.rows[index].token_ids[: self.lengths[index]]
+            assert len(tokens) == count or self.states[source, 0] == tokens[:-count]
+            self.states[target, 0] = tokens
 
     def _compute(self, step):
         for admission in step.admissions:
@@ -97,6 +119,8 @@ class SimulatedGroup:
             self.lengths[index] += count
             assert bool(draws) == (self.lengths[index] == len(self.rows[index].token_ids))
             self.slots.update(self._entries(index, count, with_context=False))
+        if step.states:
+            self._recur(step)
         for index, count, draws in chunks:
             assert self._entries(index, count, with_context=True).items() <= self.slots.items()
             row, end = self.rows[index], self.lengths[index]

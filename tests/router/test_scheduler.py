@@ -13,7 +13,7 @@ MOVES = st.lists(SEQUENCES | st.just("turn") | st.integers(0, 20), min_size=8, m
 @settings(max_examples=300)
 @given(MOVES, WINDOWS, st.integers(4, 12), st.integers(1, 6), st.integers(1, 48))
 def test_any_load_on_any_pool_finishes_with_the_right_tokens(moves, windows, pages, rows, budget):
-    sizes = {"pages": pages * len(windows), "windows": windows, "recurrent": not windows}
+    sizes = {"pages": pages * len(windows), "windows": windows, "states": 0 if windows else pages}
     bench, live = Bench(rows=rows, step_tokens=budget, **sizes), []
     for move in moves:
         if move == "turn":
@@ -153,13 +153,29 @@ def test_right_drafts_save_steps_with_two_in_flight():
     assert (fast.tokens, len(bench.steps)) == (expected_tokens(fast.request, 4096), 11)
 
 
-def test_a_recurrent_state_takes_no_drafts_and_no_cached_prefix():
-    bench = Bench(recurrent=True)
+def test_a_recurrent_state_takes_no_drafts_and_starts_from_a_snapshot():
+    bench = Bench(states=8)
     sequences = [drafted([1] * 40, (3, 1000)) for _ in range(2)]
     for each in sequences:
         bench.run(each)
-    assert [each.cached_tokens for each in sequences] == [0, 0]
+    assert [each.cached_tokens for each in sequences] == [0, 32]
     assert not any(step.draft_token_ids for step in bench.steps)
+
+
+def test_a_recurrent_state_is_kept_where_two_prompts_part():
+    bench, sequences = Bench(states=16), [sequence([1] * 100 + [n] * 60) for n in (2, 3, 4)]
+    for each in sequences:
+        bench.run(each)
+    assert [each.cached_tokens for each in sequences] == [0, 0, 96]
+
+
+def test_a_sequence_that_becomes_long_is_computed_anew_and_shares_only_with_long_ones():
+    bench = Bench(short_tokens=48)
+    growing, short, long = sequence([1] * 40, max_tokens=20), sequence([1] * 40), sequence([1] * 60)
+    bench.run(growing)
+    assert bench.computed == 48 + 59
+    bench.run(short, long)
+    assert_all_right(bench, [growing, short, long])
 
 
 def test_a_quarantined_sequence_runs_alone_and_one_step_at_a_time_until_it_gets_further():

@@ -5,17 +5,19 @@ import random
 import pytest
 
 from shardline_protos import PAGE_TOKENS
-from shardline_router.scheduling.tiers import open_tiers
+from shardline_router.scheduling.tiers import open_stores
 from tests.rig.bench import Bench, assert_all_right, drafted
 from tests.rig.simulation import capacity, sequence
 
 either_device = pytest.mark.parametrize("volatile", [False, True], ids=["cpu", "gpu"])
 
 
-def random_history(dice, volatile):
+def random_history(dice, volatile, recurrent):
     windows = dice.choice([[0], [0], [0], [17], [5, 0], [16, 40, 0]])
     pages, slots = (len(windows) * dice.randint(*ends) for ends in ((6, 14), (0, 24)))
     sizes = {"rows": dice.randint(1, 6), "step_tokens": dice.choice([3, 16, 48])}
+    if recurrent:
+        sizes |= {"states": dice.randint(3, 12), "state_slots": dice.randint(0, 9) * volatile}
     bench, live = Bench(pages=pages, slots=slots, windows=windows, volatile=volatile, **sizes), []
     for _ in range(60):
         move = dice.choice(["arrive"] * 3 + ["turn"] * 5 + ["kill"] * 2 + ["cancel"])
@@ -41,9 +43,10 @@ def random_history(dice, volatile):
 @pytest.mark.parametrize(
     "seeds", [range(60), pytest.param(range(60, 1000), marks=pytest.mark.full)]
 )
-def test_no_death_at_any_moment_leaves_a_wrong_page(volatile, seeds):
-    swapped_in = [random_history(random.Random(seed), volatile) for seed in seeds]
-    assert sum(map(bool, swapped_in)) > len(seeds) / 2
+@pytest.mark.parametrize("recurrent", [False, True], ids=["pages", "states"])
+def test_no_death_at_any_moment_leaves_a_wrong_page_or_state(volatile, recurrent, seeds):
+    swapped_in = [random_history(random.Random(seed), volatile, recurrent) for seed in seeds]
+    assert sum(map(bool, swapped_in)) > len(seeds) / (8 if recurrent else 2)
 
 
 @either_device
@@ -99,6 +102,17 @@ def test_volatile_pages_come_back_from_the_swap_space_but_for_the_newest():
     assert (0 < recomputed < 3 * 2 * PAGE_TOKENS, cached) == (True, 96)
 
 
+def test_a_recurrent_state_goes_on_from_its_last_snapshot():
+    recomputed, cached = interrupt_streams(Bench(pages=80, states=16))
+    assert (recomputed < 3 * PAGE_TOKENS, cached) == (True, 96)
+
+
+def test_a_volatile_snapshot_comes_back_from_the_swap_space():
+    bench = Bench(pages=80, slots=80, states=16, state_slots=16, volatile=True)
+    recomputed, cached = interrupt_streams(bench, kept_pages=False)
+    assert (recomputed < 3 * 3 * PAGE_TOKENS, cached) == (True, 96)
+
+
 def test_a_small_swap_space_goes_to_the_start_of_running_streams():
     bench = Bench(pages=80, slots=20, volatile=True)
     recomputed, cached = interrupt_streams(bench, kept_pages=False)
@@ -117,7 +131,7 @@ def test_the_scores_of_a_prompt_go_on_from_where_they_stood():
 
 
 def test_a_page_that_changes_hands_before_its_step_is_not_swapped_in():
-    tiers = open_tiers(capacity(pages=1, slots=2))
+    tiers = open_stores(capacity(pages=1, slots=2)).pages
     tiers.publish(page := tiers.allocate(), b"key")
     tiers.release([page])
     tiers.release([tiers.allocate()])

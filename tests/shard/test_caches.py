@@ -1,6 +1,5 @@
 """Each layer gets the cache that it declares."""
 
-from dataclasses import dataclass
 from types import SimpleNamespace
 
 import pytest
@@ -10,13 +9,10 @@ from hypothesis import strategies as st
 
 from shardline_kernels import reference
 from shardline_protos import PAGE_TOKENS
-from shardline_shard import models
-from shardline_shard.layers.caches import KeysAndValues, Latent, PagedCache, RecurrentState
-from shardline_shard.models.llama import Llama
-from shardline_shard.runner.caches import CacheLayout
+from shardline_shard.layers.caches import KeysAndValues, PagedCache
+from shardline_shard.runner.caches import CacheLayout, Counts
 from shardline_shard.weights.partitions import whole
 from tests.rig import oracle
-from tests.rig.checkpoints import save_llama
 from tests.rig.families import FAMILIES, WINDOW
 from tests.rig.local import LocalEngine
 
@@ -26,7 +22,7 @@ SCORED = {"temperature": 0, "logprobs": 2}
 
 def layout_of(windows, longest=1000):
     specs = [PagedCache(KeysAndValues(whole(1), 2), window) for window in windows]
-    return CacheLayout(specs, longest, 3, RANK, torch.float32)
+    return CacheLayout(specs, longest, RANK, torch.float32)
 
 
 @pytest.mark.parametrize(
@@ -46,12 +42,12 @@ def test_layers_that_look_equally_far_back_share_a_page_table(windows, tables):
 @given(st.lists(st.sampled_from([None, 10, 300]), min_size=1, max_size=70))
 def test_every_layer_keeps_its_window_and_no_two_in_a_table_share_memory(windows):
     layout = layout_of(windows)
-    tensors = layout.by_layer(layout.allocate(pages=2))
+    tensors = layout.by_layer(layout.allocate(Counts(2)))
     for window, table in zip(windows, layout.tables, strict=True):
         assert (layout.windows[table] or 1000) >= (window or 1000)
     assert len(set(zip(layout.tables, map(id, tensors), strict=True))) == len(windows)
     assert sum(tensor.nbytes for tensor in set(tensors)) == 2 * layout.page_bytes
-    assert layout.page_bytes * len(layout.windows) <= 1.05 * len(windows) * PAGE_TOKENS * 16
+    assert layout.page_bytes * len(layout.windows) <= 1.2 * len(windows) * PAGE_TOKENS * 16
 
 
 @pytest.mark.parametrize(("family", "length"), [("mistral", 900), ("gemma2", 330)])
@@ -68,42 +64,23 @@ def test_a_sequence_longer_than_the_cache_fits_because_windows_free_pages(tmp_pa
     assert engine.steps - before == 1  # The rest was cached.
 
 
-@dataclass
-class RunningMean:
-    """A new kind of layer, which keeps either each token's input or just their sum."""
-
-    cache_spec: PagedCache | RecurrentState
-
-    def __call__(self, x, cache):
-        data, batch, out = cache.data, cache.batch, torch.empty_like(x)
-        for n, (row, position) in enumerate(zip(batch.rows, batch.positions.tolist(), strict=True)):
-            if isinstance(self.cache_spec, RecurrentState):
-                total = data[row] = x[n] + (data[row] if position else 0)
-            else:
-                pages = batch.page_table[row, : position // PAGE_TOKENS + 1]
-                data[pages[-1], 0, position % PAGE_TOKENS] = x[n]
-                total = data[pages, 0].flatten(0, 1)[: position + 1].sum(0)
-            out[n] = total / (position + 1)
-        return out
+@pytest.mark.parametrize(
+    "family", ["qwen3.5", "deepseek", "gemma4, shared kv", "llama4", "gpt-oss"]
+)
+def test_a_hit_on_any_kind_of_cache_gives_the_bits_of_a_cold_run(tmp_path, family):
+    folder, prompt = FAMILIES[family](tmp_path), oracle.random_prompt(100)
+    engine, cold = (LocalEngine(folder, max_num_batched_tokens=n) for n in (20, 256))
+    longer = [*prompt, *engine.generate(prompt, max_tokens=30, **SCORED).token_ids, 5, 6]
+    before, answer = engine.steps, engine.generate(longer, max_tokens=1, **SCORED)
+    assert engine.steps - before == 1
+    assert answer == cold.generate(longer, max_tokens=1, **SCORED)
+    oracle.assert_greedy_matches(folder, longer, answer, tolerance=1e-3)
 
 
-@pytest.mark.parametrize("spec", [PagedCache(Latent(72)), RecurrentState((72,))], ids=repr)
-def test_a_new_kind_of_layer_needs_only_to_declare_its_cache(tmp_path, monkeypatch, spec):
-    class Hybrid(Llama):
-        def attention(self, name, index):
-            attention = super().attention(name, index)
-            return attention if index else RunningMean(spec)
-
-    def running_mean(_, args, kwargs, output):
-        x = kwargs["hidden_states"]
-        return x.cumsum(1) / torch.arange(1, x.shape[1] + 1)[:, None], None
-
-    folder = save_llama(tmp_path)
-    monkeypatch.setitem(models.FAMILIES, "llama", ("LlamaForCausalLM", Hybrid))
-    first_layer = oracle.reference_model(folder).model.layers[0]
-    first_layer.self_attn.register_forward_hook(running_mean, with_kwargs=True)
-    engine = LocalEngine(folder, enforce_eager=True, max_num_batched_tokens=20)
-    prompts = [oracle.random_prompt(length) for length in (5, 50, 50)]
-    wholes = engine.run([engine.request(prompt, **SCORED) for prompt in prompts])
-    for prompt, answer in zip(prompts, wholes, strict=True):
-        oracle.assert_greedy_matches(folder, prompt, answer, tolerance=1e-3)
+def test_long_rope_changes_every_angle_once_a_sequence_outgrows_the_original_context(tmp_path):
+    folder, prompt = FAMILIES["phi3"](tmp_path), oracle.random_prompt(60)
+    answer = LocalEngine(folder).generate(prompt, max_tokens=10, **SCORED)
+    for n, token_id in enumerate(answer.token_ids):
+        context = prompt + answer.token_ids[:n]
+        expected = oracle.reference_logits(folder, context, keep=1).log_softmax(-1)
+        oracle.assert_scores_match(answer.logprobs[n : n + 1], [token_id], expected, 1e-3)

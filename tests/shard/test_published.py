@@ -3,7 +3,6 @@
 Each file in published/ names its public sources, and says what was derived from them.
 """
 
-import itertools
 import json
 import math
 import struct
@@ -20,21 +19,45 @@ from shardline_shard.weights.checkpoint import Stored
 from tests.rig.checkpoints import byte_level_tokenizer
 from tests.rig.local import LocalEngine
 
-CODES = {"bfloat16": "BF16", "float16": "F16", "float32": "F32", "float8_e4m3fn": "F8_E4M3"}
+CODES = {
+    "bfloat16": "BF16",
+    "float16": "F16",
+    "float32": "F32",
+    "float8_e4m3fn": "F8_E4M3",
+    "uint8": "U8",
+}
 
 
 def published(name):
     return json.loads((Path(__file__).parent / "published" / f"{name}.json").read_text())
 
 
-def tensors_of(model, config):
+def tensors_of(model, config, used_only=False):
     """By name: its layer, shape and dtype."""
-    counts = range(config["num_hidden_layers"]), range(config.get("num_local_experts", 1))
+    config = config.get("text_config", config)
+    every, experts = (
+        range(config["num_hidden_layers"]),
+        model.get("experts") or config.get("num_local_experts", 1),
+    )
     return {
-        pattern.format(layer=layer, expert=expert): (layer, tensor["shape"], tensor["dtype"])
-        for pattern, tensor in model["tensors"].items()
-        for layer, expert in itertools.product(*counts)
+        pattern.format(layer=layer, expert=expert): (layer, form["shape"], form["dtype"])
+        for pattern, forms in model["tensors"].items()
+        for form in (forms if isinstance(forms, list) else [forms])
+        if not (used_only and form.get("unused"))
+        for layer in form.get("layers", every)
+        for expert in range(experts if "{expert}" in pattern else 1)
     }
+
+
+def save_hollow(folder, model):
+    tensors = tensors_of(model, model["config"])
+    total = sum(size_of(*form) for _, *form in tensors.values())
+    elements = sum(math.prod(shape) for _, shape, _ in tensors.values())
+    assert (model.get("total_bytes", total), model.get("parameters", elements)) == (total, elements)
+    write_hollow(folder, "model", tensors)
+    byte_level_tokenizer().save_pretrained(folder)
+    (folder / "config.json").write_text(json.dumps(model["config"]))
+    return tensors, total
 
 
 def size_of(shape, dtype):
@@ -74,7 +97,7 @@ class Hollow(CpuDevice):
         return 1 << 40
 
     def cache_room(self, warm_up):
-        return 1 << 30
+        return 1 << 36
 
 
 @pytest.mark.parametrize(
@@ -96,13 +119,7 @@ class Hollow(CpuDevice):
 )
 def test_a_published_model_maps_completely_and_evenly(tmp_path, monkeypatch, name, ranks, adapters):
     model, folder = published(name), tmp_path / name
-    tensors = tensors_of(model, model["config"])
-    total = sum(size_of(*form) for _, *form in tensors.values())
-    elements = sum(math.prod(shape) for _, shape, _ in tensors.values())
-    assert (model.get("total_bytes", total), model.get("parameters", elements)) == (total, elements)
-    write_hollow(folder, "model", tensors)
-    byte_level_tokenizer().save_pretrained(folder)
-    (folder / "config.json").write_text(json.dumps(model["config"]))
+    tensors, total = save_hollow(folder, model)
     for each in adapters:
         adapter = published(each)
         write_hollow(tmp_path / each, "adapter_model", tensors_of(adapter, model["config"]))
@@ -125,3 +142,37 @@ def test_a_published_model_maps_completely_and_evenly(tmp_path, monkeypatch, nam
     for tensor, (_, shape, _) in tensors.items():
         if not tensor.endswith(("input_scale", "inv_freq")):
             assert sum(seen[tensor].values()) == math.prod(shape), tensor
+
+
+FLAGSHIPS = {
+    "deepseek-v3": 8,
+    "gemma-3-27b-it": 2,
+    "gemma-4-26b-a4b-it": 2,
+    "gemma-4-31b-it": 2,
+    "gemma-4-e4b-it": 1,
+    "glm-4.5": 8,
+    "gpt-oss-120b": 2,
+    "kimi-k2-instruct": 16,
+    "llama-4-scout-17b-16e-instruct": 8,
+    "ministral-3-8b-instruct": 1,
+    "mistral-small-3.2-24b-instruct": 2,
+    "phi-4-mini-instruct": 2,
+    "qwen3-next-80b-a3b-instruct": 4,
+    "qwen3.5-27b": 2,
+    "qwen3.5-397b-a17b": 8,
+}
+
+
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=() if n == "qwen3.5-27b" else pytest.mark.full) for n in FLAGSHIPS],
+)
+def test_a_flagship_loads_with_a_fair_share_on_its_last_rank(tmp_path, name):
+    """Loading refuses a missing, extra or misshapen tensor."""
+    model, ranks = published(name), FLAGSHIPS[name]
+    save_hollow(tmp_path / name, model)
+    engine = LocalEngine(tmp_path / name, Hollow, tp=ranks, rank=ranks - 1, enforce_eager=True)
+    used = tensors_of(model, model["config"], used_only=True).values()
+    share = sum(size_of(*form) for _, *form in used) / ranks
+    assert 0.97 * share < engine.runner.model.context.weights.bytes < 1.2 * share

@@ -75,7 +75,7 @@ def test_rounded_activations_stay_close_and_keep_their_bits_in_any_batch(
     folder = saved(kind) if kind else dense(tmp_path, dtype=torch.bfloat16)
     alone = LocalEngine(folder, ranks=2, activation_dtype=mode)
     assert 1e-4 < distance(scores(alone), scores(LocalEngine(folder, **EXACT))) < 0.15
-    assert alone.runner.layout.dtype == torch.float16
+    assert alone.runner.layout._dtype == torch.float16
 
     prompts = [oracle.random_prompt(length) for length in (3, 40, 300)]
     chunked = {"max_num_batched_tokens": 7, "enforce_eager": True, "activation_dtype": mode}

@@ -67,7 +67,12 @@ def _causal_conv(
     real, tile = channels < WIDTH, tl.arange(0, TOKENS)[:, None]
     states += channels // HEAD_WIDTH * head_stride + channels % HEAD_WIDTH
     source = states + tl.load(sources + sequence).to(tl.int64) * slot_stride
-    inputs = x + start.to(tl.int64) * x_stride + channels, x_stride, source, tl.load(positions + start)
+    inputs = (
+        x + start.to(tl.int64) * x_stride + channels,
+        x_stride,
+        source,
+        tl.load(positions + start),
+    )
 
     for first in range(0, count, TOKENS):
         tokens, total = first + tile, tl.zeros([TOKENS, CHANNELS], tl.float32)
@@ -188,4 +193,6 @@ def _gated_delta_rule(
         results = out + token * out_stride + head * VALUE_SIZE + columns
         tl.store(results, tl.sum(state * q[None, :], 1), columns < VALUE_SIZE)
 
-    tl.store(states + tl.load(targets + sequence).to(tl.int64) * slot_stride + places, state, inside)
+    tl.store(
+        states + tl.load(targets + sequence).to(tl.int64) * slot_stride + places, state, inside
+    )

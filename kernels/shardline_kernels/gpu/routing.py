@@ -146,7 +146,12 @@ def group(choices: Tensor, groups: Groups) -> None:
 
 @triton.jit(do_not_specialize=["choices", "count", "order", "bounds"])
 def _group(
-    choices: tl.tensor, count: tl.tensor, order: tl.tensor, bounds: tl.tensor, REPEATS: tl.constexpr, SLOTS: tl.constexpr
+    choices: tl.tensor,
+    count: tl.tensor,
+    order: tl.tensor,
+    bounds: tl.tensor,
+    REPEATS: tl.constexpr,
+    SLOTS: tl.constexpr,
 ) -> None:
     """A program counts the slots of the groups before its own, then lists its own after them."""
     index = tl.program_id(0)

@@ -93,14 +93,18 @@ def add_keys(
         keys = widen(tl.load(slots + dims, present, other=0.0), queries.dtype)
         if TAIL:
             values, rest = keys, tl.arange(0, tails.shape[1])[None, :]
-            ends = tl.load(slots + HEAD_SIZE + rest, (key < end)[:, None] & (rest < TAIL), other=0.0)
+            ends = tl.load(
+                slots + HEAD_SIZE + rest, (key < end)[:, None] & (rest < TAIL), other=0.0
+            )
         else:
             values = tl.load(slots + PAGE_TOKENS * HEAD_SIZE + dims, present, other=0.0)
             values = widen(values, queries.dtype)
 
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
         if TAIL:
-            scores = tl.dot(tails, tl.trans(widen(ends, tails.dtype)), scores, input_precision="ieee")
+            scores = tl.dot(
+                tails, tl.trans(widen(ends, tails.dtype)), scores, input_precision="ieee"
+            )
         if softcap is not None:
             scores = 1 - 2 / (1 + tl.exp2(scores * (2 * _LOG2_E * scale / softcap)))  # tanh
         if MASKED:

@@ -71,6 +71,8 @@ def _fit(table: list[Tile], q: Tensor, cache: Tensor) -> Tile:
     for tile in *table, _WIDEST:
         if dims <= tile.dims:
             if q.itemsize == 4:  # twice the bytes, and no tensor cores
-                tile = tile._replace(queries=min(tile.queries, 32), keys=min(tile.keys, 32), stages=1)
+                tile = tile._replace(
+                    queries=min(tile.queries, 32), keys=min(tile.keys, 32), stages=1
+                )
             return tile._replace(dims=dims)
     raise ValueError(f"the head size is {head_size}; the limit on a GPU is {_WIDEST.dims}")

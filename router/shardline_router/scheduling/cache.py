@@ -14,8 +14,8 @@ from itertools import takewhile
 from shardline_protos import PAGE_TOKENS, STEPS_IN_FLIGHT
 from shardline_protos import wire_pb2 as wire
 from shardline_router.scheduling.sequence import Sequence
-from shardline_router.scheduling.tiers import Stores
 from shardline_router.scheduling.states import Trail
+from shardline_router.scheduling.tiers import Stores
 
 # A GPU copies each snapshot to the host, so it takes few. On CPU one costs nothing.
 _VOLATILE_SNAPSHOT_TOKENS = 256
@@ -54,7 +54,11 @@ class KvCache:
         """The length of its longest prefix that every kind of layer can serve."""
         count = self._in_tables(sequence, sequence.reusable_pages)
         while self._capacity.states and count:
-            has_state = (n for n in range(count, 0, -1) if self.stores.states.has(self._state_key(sequence, n)))
+            has_state = (
+                n
+                for n in range(count, 0, -1)
+                if self.stores.states.has(self._state_key(sequence, n))
+            )
             if (latest := next(has_state, 0)) == count:
                 break
             count = self._in_tables(sequence, latest)
@@ -92,7 +96,9 @@ class KvCache:
         wanted = [key for each in keys for key in each]
         if not self._can_spare(running, sum(ends) - cached * len(ends) + self.tiers.cost(wanted)):
             return None
-        if (states := self.stores.states.pages).size and (states.available < 2 or 2 * running + 3 > states.size):
+        if (states := self.stores.states.pages).size and (
+            states.available < 2 or 2 * running + 3 > states.size
+        ):
             return None  # Each needs a state and a snapshot, and one at a time needs a third.
         trail = self._start_trail(sequence, cached) if states.size else None
         tails = self._take_tails(sequence, cached)
@@ -148,7 +154,11 @@ class KvCache:
     def _start_trail(self, sequence: Sequence, cached: int) -> Trail:
         """It stops where it parts from an earlier sequence, and where a later one may from it."""
         last = len(sequence.tokens) - 1
-        pages = self._in_tables(sequence, sequence.reusable_pages), last // PAGE_TOKENS, (last - _TEMPLATE_TOKENS) // PAGE_TOKENS
+        pages = (
+            self._in_tables(sequence, sequence.reusable_pages),
+            last // PAGE_TOKENS,
+            (last - _TEMPLATE_TOKENS) // PAGE_TOKENS,
+        )
         stops = {n * PAGE_TOKENS for n in pages if sequence.high_water_mark < last}
         key = self._state_key(sequence, cached) if cached else None
         interval = _VOLATILE_SNAPSHOT_TOKENS if self._capacity.volatile else PAGE_TOKENS

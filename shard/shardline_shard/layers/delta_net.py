@@ -62,7 +62,9 @@ class GatedDeltaNet:
         weights, values, channels = context.weights, heads.values, sum(heads.sizes)
         self._kernels, (self._inputs, self._strengths) = context.rank.kernels, projections
         self._taps = weights.tensor(read_taps, taps, len(heads.keys) * channels)
-        self._rate = weights.tensor(lambda c: c.read(f"{name}.A_log", values).float().exp(), len(values))
+        self._rate = weights.tensor(
+            lambda c: c.read(f"{name}.A_log", values).float().exp(), len(values)
+        )
         self._bias = weights.tensor(lambda c: c.read(f"{name}.dt_bias", values), len(values))
         self._norm = HeadNorm(context, f"{name}.norm", heads.value_size, eps)
         self._out = RowLinear(context, f"{name}.out_proj", values * heads.value_size, hidden, False)

@@ -105,4 +105,6 @@ def ends(
     partition = split_padded(entries, context.rank.index, context.rank.size)
     tied = tied and context.weights.tie(*(Slice(name, partition, whole(width)) for name in names))
     tokens = Embedding(context, names[0], entries, width, scale, role="vocabulary")
-    return tokens, Output(context, names[1], entries, width, tokens.table if tied else None, softcap)
+    return tokens, Output(
+        context, names[1], entries, width, tokens.table if tied else None, softcap
+    )

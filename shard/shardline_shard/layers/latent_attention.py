@@ -41,7 +41,9 @@ class Expansion:
         self._numbers = context.workspace.head_numbers(count)
         self._by_head = context.workspace.groups("heads", count, count)
 
-        def by_head(read: Callable[[Source], Tensor], dtype: torch.dtype, width: int) -> list[Matrix]:
+        def by_head(
+            read: Callable[[Source], Tensor], dtype: torch.dtype, width: int
+        ) -> list[Matrix]:
             def parts(source: Source) -> list[Tensor]:
                 each = read(source).unflatten(0, (count, heads.unrotated + heads.value))
                 return [*each.split_with_sizes([heads.unrotated, heads.value], dim=1)]
@@ -52,14 +54,18 @@ class Expansion:
             ]
 
         dtype = weights.float_type(piece)
-        self._keys, self._values = by_head(lambda s: s.checkpoint.floats(piece), dtype, heads.latent)
+        self._keys, self._values = by_head(
+            lambda s: s.checkpoint.floats(piece), dtype, heads.latent
+        )
 
         # All adapters' second factors stand side by side, and each first factor meets only its own.
         adapters, dtype = weights.source.adapters, context.rank.dtype
         self._rank = sum(adapter.width(name, "projection") for adapter in adapters)
         self._rank += -self._rank % 16
         if self._rank:
-            self._low_keys, self._low_values = by_head(lambda s: self._factors(s)[1], dtype, self._rank)
+            self._low_keys, self._low_values = by_head(
+                lambda s: self._factors(s)[1], dtype, self._rank
+            )
             shape = len(adapters), self._rank, heads.latent
             self._down = weights.floats(lambda s: self._factors(s)[0], dtype, *shape)
             shape = len(adapters), heads.latent, self._rank
@@ -81,9 +87,13 @@ class Expansion:
         kernels.grouped_linear(latents, self._values, by_head := self._by_head.of(slots), out)
         if self._rank:  # A slot with no adapter is in no group, so it must start as zero.
             kernels.activate("identity", self._zeros.expand(slots, -1), None, self._low[:slots])
-            self._add((latents, self._down, self._by_adapter.of(slots)), self._low_values, by_head, out)
+            self._add(
+                (latents, self._down, self._by_adapter.of(slots)), self._low_values, by_head, out
+            )
 
-    def _add(self, first: tuple[Tensor, Matrix, Groups], second: Matrix, by: Groups, out: Tensor) -> None:
+    def _add(
+        self, first: tuple[Tensor, Matrix, Groups], second: Matrix, by: Groups, out: Tensor
+    ) -> None:
         self._kernels.grouped_linear(*first, low := self._low[: len(out)])
         self._kernels.grouped_linear(low, second, by, out, accumulate=True)
 
@@ -119,7 +129,9 @@ class LatentAttention:
 
     def __call__(self, x: Tensor, cache: Cache) -> Tensor:
         kernels, heads, batch = self.context.rank.kernels, self.heads, cache.batch
-        absorbed, attended, values = (b[: len(x)] for b in (self._absorbed, self._attended, self._values))
+        absorbed, attended, values = (
+            b[: len(x)] for b in (self._absorbed, self._attended, self._values)
+        )
         latents, *compressed = self.compress(x)
         self.latent_norm(latents[:, : heads.latent])
         self.rope(kernels, latents[:, heads.latent :], heads.rotated, batch)

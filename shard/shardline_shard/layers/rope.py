@@ -79,9 +79,7 @@ def rope_table(
         case "longrope" if factors:
             slowed, magnitude = 0, _longrope_magnitude(rope, stated_length)
         case other:
-            raise StartError(
-                f"RoPE scaling {other!r} is not supported for this model"
-            )
+            raise StartError(f"RoPE scaling {other!r} is not supported for this model")
     frequencies = frequencies * (1 - slowed) + frequencies / factor * slowed
     angles = torch.arange(positions)[:, None] * frequencies
     return torch.cat([angles.cos(), angles.sin()], dim=1) * magnitude

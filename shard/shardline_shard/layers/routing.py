@@ -60,11 +60,22 @@ class SoftmaxRouter(Router):
 
 class SigmoidRouter(Router):
     def __init__(
-        self, context: Context, name: str, hidden: int, count: int, active: int, rule: SigmoidRouting
+        self,
+        context: Context,
+        name: str,
+        hidden: int,
+        count: int,
+        active: int,
+        rule: SigmoidRouting,
     ) -> None:
         super().__init__(context, name, hidden, count, active)
         size, spare = divmod(count, max(rule.groups, 1))
-        if spare or not 0 < rule.kept <= rule.groups or rule.kept * size < active or size < 2 <= count:
+        if (
+            spare
+            or not 0 < rule.kept <= rule.groups
+            or rule.kept * size < active
+            or size < 2 <= count
+        ):
             raise StartError(
                 f"n_group is {rule.groups} and topk_group is {rule.kept}, which cannot give "
                 f"{active} of {count} experts"

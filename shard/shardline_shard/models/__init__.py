@@ -3,24 +3,24 @@
 import logging
 
 from shardline_shard.errors import StartError
-from shardline_shard.models.gemma2 import Gemma2
-from shardline_shard.models.gpt2 import GPT2
-from shardline_shard.models.interface import Config, Model, Origin
-from shardline_shard.models.internlm2 import InternLM2
-from shardline_shard.models.llama import Llama
-from shardline_shard.models.mistral import Ministral3, Mistral
 from shardline_shard.models.deepseek_v3 import DeepSeekV3
+from shardline_shard.models.gemma2 import Gemma2
 from shardline_shard.models.gemma3 import Gemma3
 from shardline_shard.models.gemma4 import Gemma4
 from shardline_shard.models.glm4_moe import Glm4Moe
+from shardline_shard.models.gpt2 import GPT2
 from shardline_shard.models.gpt_oss import GptOss
+from shardline_shard.models.interface import Config, Model, Origin
+from shardline_shard.models.internlm2 import InternLM2
+from shardline_shard.models.llama import Llama
 from shardline_shard.models.llama4 import Llama4
-from shardline_shard.models.phi3 import Phi3
-from shardline_shard.models.qwen3_5 import Qwen3_5, Qwen3_5Moe, Qwen3Next
+from shardline_shard.models.mistral import Ministral3, Mistral
 from shardline_shard.models.mixtral import Mixtral
 from shardline_shard.models.opt import OPT
+from shardline_shard.models.phi3 import Phi3
 from shardline_shard.models.qwen2 import Qwen2
 from shardline_shard.models.qwen3 import Qwen3, Qwen3Moe
+from shardline_shard.models.qwen3_5 import Qwen3_5, Qwen3_5Moe, Qwen3Next
 
 log = logging.getLogger(__name__)
 

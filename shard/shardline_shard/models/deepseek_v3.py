@@ -58,7 +58,9 @@ class DeepSeekV3(DeepSeekMoe):
         own = split(config.num_attention_heads, self.rank.index, self.rank.size)
         sizes = config.qk_nope_head_dim, config.qk_rope_head_dim
         heads = LatentHeads(own, config.kv_lora_rank, *sizes, config.v_head_dim)
-        compressed: list[Part] = [(f"{name}.kv_a_proj_with_mqa", whole(heads.latent + heads.rotated))]
+        compressed: list[Part] = [
+            (f"{name}.kv_a_proj_with_mqa", whole(heads.latent + heads.rotated))
+        ]
         if rank := config.q_lora_rank:
             compressed.append((f"{name}.q_a_proj", whole(rank)))
         queries = f"{name}.q_b_proj" if rank else f"{name}.q_proj", own * sum(sizes)

@@ -62,7 +62,9 @@ class Gemma4(Gemma3):
 
     def __init__(self, config: Config, context: Context) -> None:
         self._first_sharing = config.num_hidden_layers - config.num_kv_shared_layers
-        self._inputs = PerLayerInputs(config, context) if config.hidden_size_per_layer_input else None
+        self._inputs = (
+            PerLayerInputs(config, context) if config.hidden_size_per_layer_input else None
+        )
         super().__init__(config, context)
         sharing = "|".join(map(str, range(self._first_sharing, config.num_hidden_layers)))
         self.ignorable = rf"layers\.({sharing})\.self_attn\.(k_proj|v_proj|k_norm)\..*"
@@ -75,15 +77,19 @@ class Gemma4(Gemma3):
 
     def layer(self, name: str, index: int) -> Layer:
         config, context, scalar = self.config, self.context, (f"{name}.layer_scalar", whole(1))
+        inputs = self._inputs
         return Layer(
             **vars(super().layer(name, index)),
             experts=SideExperts(config, context, name) if config.enable_moe_block else None,
-            own_input=self._inputs and LayerInput(config, context, name, index, self._inputs),
+            own_input=LayerInput(config, context, name, index, inputs) if inputs else None,
             scalar=context.weights.tensor(lambda checkpoint: checkpoint.read(*scalar), self.width),
         )
 
     def attention(self, name: str, index: int) -> Attention:
-        attention, kinds = replace(Llama.attention(self, name, index), scale=1), self.config.layer_types
+        attention, kinds = (
+            replace(Llama.attention(self, name, index), scale=1),
+            self.config.layer_types,
+        )
         if index < self._first_sharing:
             return attention
         source = max(n for n in range(self._first_sharing) if kinds[n] == kinds[index])

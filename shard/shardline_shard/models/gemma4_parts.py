@@ -28,7 +28,9 @@ class PerLayerInputs:
         )
         parts = [("per_layer_model_projection", whole(width))]
         self._projection = ColumnLinear(context, parts, hidden, bias=False)
-        self._norm = HeadNorm(context, "per_layer_projection_norm", size, config.rms_norm_eps * hidden)
+        self._norm = HeadNorm(
+            context, "per_layer_projection_norm", size, config.rms_norm_eps * hidden
+        )
 
     def compute(self, ids: Tensor, embedded: Tensor) -> None:
         self.vectors, [projected] = self._table(ids), self._projection(embedded)
@@ -70,7 +72,8 @@ class SideExperts(Experts):
         self._router_norm = RMSNorm(context, gains, hidden, eps)
         self._norm = RMSNorm(context, f"{layer}.pre_feedforward_layernorm_2", hidden, eps)
         self._result_norms = [
-            HeadNorm(context, f"{layer}.post_feedforward_layernorm_{n}", hidden, eps) for n in (1, 2)
+            HeadNorm(context, f"{layer}.post_feedforward_layernorm_{n}", hidden, eps)
+            for n in (1, 2)
         ]
         self._scales = weights.floats(
             lambda source: source.checkpoint.read(scales, whole(count)).view(1, count, 1),

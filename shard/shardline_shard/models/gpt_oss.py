@@ -21,7 +21,9 @@ class BiasedExperts(Experts):
     def __init__(self, config: Config, context: Context, name: str) -> None:
         hidden, choice = config.hidden_size, (config.num_local_experts, config.num_experts_per_tok)
         router = SoftmaxRouter(context, f"{name}.router", hidden, *choice, bias=True)
-        super().__init__(context, f"{name}.experts", router, hidden, config.intermediate_size, "silu")
+        super().__init__(
+            context, f"{name}.experts", router, hidden, config.intermediate_size, "silu"
+        )
         self._form = getattr(config, "swiglu_alpha", 1.702), getattr(config, "swiglu_limit", 7.0)
         self._context = context
         self._up_biases = self._biases(self.inner, "gate_proj", "up_proj")
@@ -59,7 +61,9 @@ class GptOss(Llama):
     def attention(self, name: str, index: int) -> Attention:
         attention = super().attention(name, index)
         own = attention.heads.queries // attention.heads.size
-        sinks = self.context.weights.tensor(lambda stored: stored.read(f"{name}.sinks", own), len(own))
+        sinks = self.context.weights.tensor(
+            lambda stored: stored.read(f"{name}.sinks", own), len(own)
+        )
         return replace(attention, sinks=sinks)
 
     def window(self, index: int) -> int | None:

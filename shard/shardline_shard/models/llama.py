@@ -55,7 +55,9 @@ class Llama(Model):
         out = RowLinear(context, f"{name}.o_proj", heads.queries, self.width, out_bias)
         window, scales = self.window(index), context.weights.kv_scales(name)
         rope, norms = self.rope(index), self.head_norms(name, index)
-        return self.attention_type(context, heads, qkv, out, rope, window=window, norms=norms, kv_scales=scales)
+        return self.attention_type(
+            context, heads, qkv, out, rope, window=window, norms=norms, kv_scales=scales
+        )
 
     def heads(self, index: int) -> Heads:
         config, rank = self.config, self.rank

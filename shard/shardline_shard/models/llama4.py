@@ -37,7 +37,11 @@ class Llama4(Llama):
     def attention(self, name: str, index: int) -> Attention:
         tuned = self.config.attn_temperature_tuning and not self.rope(index)
         temperature = self.temperature if tuned else None
-        return replace(super().attention(name, index), chunked=bool(self.window(index)), temperature=temperature)
+        return replace(
+            super().attention(name, index),
+            chunked=bool(self.window(index)),
+            temperature=temperature,
+        )
 
     def window(self, index: int) -> int | None:
         is_chunked = self.config.layer_types[index] == "chunked_attention"

@@ -31,7 +31,11 @@ class Phi3(Mistral):
     def long_rope(self) -> Rope:
         """A sequence that outgrows the original context takes other angles at every position."""
         config, longest = self.config, self.context.sequence_tokens
-        rope, size, stated = config.rope_parameters, self.heads(0).size, config.max_position_embeddings
+        rope, size, stated = (
+            config.rope_parameters,
+            self.heads(0).size,
+            config.max_position_embeddings,
+        )
         original = rope["original_max_position_embeddings"]
         tables = [rope_table(rope, size, min(original, longest), stated, rope["short_factor"])]
         if longest > original:

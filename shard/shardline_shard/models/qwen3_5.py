@@ -60,13 +60,19 @@ class Qwen3_5(Llama):
 class Qwen3_5Moe(Qwen3_5):
     def mlp(self, layer: str, index: int) -> Feed:
         config, context, name = self.config, self.context, f"{layer}.mlp"
-        choice = config.num_experts, config.num_experts_per_tok, getattr(config, "norm_topk_prob", True)
+        choice = (
+            config.num_experts,
+            config.num_experts_per_tok,
+            getattr(config, "norm_topk_prob", True),
+        )
         router = SoftmaxRouter(context, f"{name}.gate", self.width, *choice)
         sizes, gate = (self.width, config.moe_intermediate_size), f"{name}.shared_expert_gate"
         return SharedExpert(
             Experts(context, f"{name}.experts", router, *sizes, self.activation),
             self.dense(f"{name}.shared_expert", config.shared_expert_intermediate_size),
-            ColumnLinear(context, [(gate, whole(1))], self.width, False, role="delicate", scores=True),
+            ColumnLinear(
+                context, [(gate, whole(1))], self.width, False, role="delicate", scores=True
+            ),
         )
 
 
@@ -87,6 +93,12 @@ def _by_head(name: str, heads: Partition, sizes: list[int]) -> list[Part]:
     """The results of a projection that stores, for each head in turn, a stretch of each."""
     step, total = sum(sizes), heads.total * sum(sizes)
     return [
-        (name, *(whole(len(h) * size).within(h.start * step + sum(sizes[:n]) * len(h), total) for h in heads.each()))
+        (
+            name,
+            *(
+                whole(len(h) * size).within(h.start * step + sum(sizes[:n]) * len(h), total)
+                for h in heads.each()
+            ),
+        )
         for n, size in enumerate(sizes)
     ]

@@ -52,7 +52,9 @@ class Forward:
         sequences, tokens = len(step.rows), int(step.ends[-1])
         starts = np.full(self._rows.spare + 1, tokens)
         starts[:sequences] = step.ends - step.counts
-        slots = {"sources": step.states[:, 0], "targets": step.states[:, 1]} if len(step.states) else {}
+        slots = (
+            {"sources": step.states[:, 0], "targets": step.states[:, 1]} if len(step.states) else {}
+        )
         self._chunks.write(starts=starts, rows=step.rows, adapters=step.options["adapter"], **slots)
         exact = Bucket(tokens, sequences, decode_only=tokens == sequences)
         for bucket, replay in self._replays.items():
@@ -81,7 +83,15 @@ class Forward:
         model.rank.kernels.expand_chunks(chunks, rows.tokens, rows.lengths, inputs)
         model.choose_adapters(inputs.adapters)
         batches = [
-            Batch(inputs.positions, inputs.rows, pages, chunks.starts, bucket.decode_only, states, rows.rope_offsets)
+            Batch(
+                inputs.positions,
+                inputs.rows,
+                pages,
+                chunks.starts,
+                bucket.decode_only,
+                states,
+                rows.rope_offsets,
+            )
             for pages in rows.pages
         ]
         caches = [Cache(data, batches[table]) for data, table in self._caches]

@@ -63,7 +63,9 @@ class RowTable:
         sizes = [*map(math.prod, shapes)]
         # One allocation, so that one launch can write to them all.
         self._all = torch.empty(sum(sizes), dtype=torch.int32, device=device.place)
-        self.tokens, self.lengths, self.pages, offsets = map(Tensor.view, self._all.split(sizes), shapes)
+        self.tokens, self.lengths, self.pages, offsets = map(
+            Tensor.view, self._all.split(sizes), shapes
+        )
         self._short_tokens = capacity.short_tokens
         self.rope_offsets = offsets if capacity.short_tokens else None
         self._all[sizes[0] - length :].zero_()

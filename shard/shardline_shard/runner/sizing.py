@@ -65,8 +65,12 @@ def count_slots(
         room, most = int(settings.swap_space * 2**30), 2**30
     # States are copied only to outlive a GPU's shard, and have at most half of the room.
     state_bytes, page_bytes = (layout.bytes(one, whole=True) for one in (Counts(0, 1), Counts(1)))
-    states = min(room // 2 // state_bytes, resident.states) if state_bytes and device.volatile else 0
-    slots = Counts(min((room - states * state_bytes) // page_bytes, most) if page_bytes else 0, states)
+    states = (
+        min(room // 2 // state_bytes, resident.states) if state_bytes and device.volatile else 0
+    )
+    slots = Counts(
+        min((room - states * state_bytes) // page_bytes, most) if page_bytes else 0, states
+    )
     needed = layout.bytes(slots) * settings.local_shards  # on this host, if they are alike
     if settings.swap_space is None or needed <= free:
         return slots

@@ -1,4 +1,4 @@
-"""Carries out a step's copies between the cache's pages or states and the slots of the swap space."""
+"""Carries out a step's copies between the cache's pages or states and the swap space's slots."""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -42,7 +42,9 @@ class Swap:
 
         return finish
 
-    def _upload(self, pages: Sequence[int], states: Sequence[int], keep_empty: bool = False) -> _Copies:
+    def _upload(
+        self, pages: Sequence[int], states: Sequence[int], keep_empty: bool = False
+    ) -> _Copies:
         return {
             of_states: self._device.upload(*np.array(pairs, np.int32).reshape(-1, 2).T)
             for of_states, pairs in ((False, pages), (True, states))

@@ -19,9 +19,8 @@ from shardline_shard.weights.quantized.encoding import FLOATS, AnyFormat, Encodi
 from shardline_shard.weights.stacks import Stacking
 
 # Activations are scaled token by token, if at all, and only an FP8 cache takes scales.
-_OPTIONAL = (
-    r".*\.((input|output|act|activation|q|k|v|kv|prob)_(global_)?(scale(_ub)?|zero_point)|weight_shape)"
-)
+_SCALED = "input|output|act|activation|q|k|v|kv|prob"
+_OPTIONAL = rf".*\.(({_SCALED})_(global_)?(scale(_ub)?|zero_point)|weight_shape)"
 # Where a layer's attention may have the scale of its keys or values.
 _KV_SCALES = "{}_scale", "{0}_proj.{0}_scale", "{}_proj.output_scale", "kv_scale"
 

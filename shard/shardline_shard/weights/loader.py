@@ -98,7 +98,9 @@ class WeightLoader:
         self.on_fill(fill)
         return vector
 
-    def tensor(self, read: Callable[[Checkpoint], Tensor], *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    def tensor(
+        self, read: Callable[[Checkpoint], Tensor], *shape: int, dtype: torch.dtype = torch.float32
+    ) -> Tensor:
         """A small one, which `read` works out from the checkpoint."""
         tensor = torch.empty(shape, dtype=dtype, device=self._place)
         self.bytes += tensor.nbytes

@@ -25,7 +25,9 @@ class GatheredLinear:
         piece = Slice(name, self._own, whole(linear.inputs), linear.transposed, role)
         self._weight = context.weights.matrix(piece)
         self._bias = context.weights.vector((f"{name}.bias", self._own)) if linear.bias else None
-        self._lora = Lora(context, [piece]) if by_token and context.weights.source.adapters else None
+        self._lora = (
+            Lora(context, [piece]) if by_token and context.weights.source.adapters else None
+        )
 
     def __call__(self, x: Tensor) -> Tensor:
         rank, rows = self._rank, x.reshape(-1, x.shape[-1]).to(self._rank.dtype).contiguous()

@@ -45,8 +45,10 @@ class TransformersModel(Model):
         for name, linear in skeleton.linears.items():
             ours = GatheredLinear(context, name, linear, name in found.by_token)
             skeleton.replace(linear.module, ours)
-        for name, (module, count, *form) in skeleton.stacks.items():
-            experts = Experts(context, name, Choice(count, found.active[name]), *form)
+        for name, (module, count, hidden, inner, activation) in skeleton.stacks.items():
+            experts = Experts(
+                context, name, Choice(count, found.active[name]), hidden, inner, activation
+            )
             skeleton.replace(module, partial(run_experts, context, experts))
         skeleton.fill_the_rest(self._copied)
         ignored = getattr(skeleton.net, "_keys_to_ignore_on_load_unexpected", None) or ()
@@ -92,7 +94,9 @@ class TransformersModel(Model):
         context, rank, skeleton, head = self.context, self.rank, self._skeleton, self._skeleton.head
         names = skeleton.names[skeleton.tokens], skeleton.head_name
         own, scale = split_padded(head.outputs, rank.index, rank.size), self.found.logit_scale
-        tied = skeleton.tied and context.weights.tie(*(Slice(n, own, whole(self.width)) for n in names))
+        tied = skeleton.tied and context.weights.tie(
+            *(Slice(n, own, whole(self.width)) for n in names)
+        )
         entries = skeleton.tokens.num_embeddings
         self._tokens = Embedding(context, names[0], entries, self.width, role="vocabulary")
         skeleton.replace(skeleton.tokens, lambda ids: self.embed(ids, ids)[0])
@@ -100,7 +104,9 @@ class TransformersModel(Model):
         bias = None
         if head.bias:
             name = f"{names[1]}.bias"
-            bias = context.weights.tensor(lambda stored: stored.read(name, own).float() * scale, len(own))
+            bias = context.weights.tensor(
+                lambda stored: stored.read(name, own).float() * scale, len(own)
+            )
         table, cap = self._tokens.table if tied else None, self.found.logit_cap
         self.output = Output(context, names[1], head.outputs, head.inputs, table, cap, bias)
 

@@ -43,13 +43,14 @@ class Skeleton:
     """Its parts are known by the names that a checkpoint gives them."""
 
     def __init__(self, kind: Any, config: Any, dtype: torch.dtype, place: torch.device) -> None:
-        with nn.modules.module.register_module_parameter_registration_hook(_without_memory):
+        hook: Any = _without_memory
+        with nn.modules.module.register_module_parameter_registration_hook(hook):
             net = kind._from_config(config, dtype=dtype, attn_implementation=IMPLEMENTATION)
         self.net, self._place = net.eval(), place
         self.names = {module: shortened(name) for name, module in net.named_modules()}
         self.tokens = net.get_input_embeddings()
         self.linears = {name: each for m, name in self.names.items() if (each := _as_linear(m))}
-        self.stacks = {name: each for m, name in self.names.items() if (each := _as_stack(m))}
+        self.stacks = {name: stack for m, name in self.names.items() if (stack := _as_stack(m))}
         self.head_name = self.names.get(net.get_output_embeddings(), "")
         if self.head_name not in self.linears or not isinstance(self.tokens, nn.Embedding):
             raise TypeError("it has no plain embedding and head")
@@ -81,7 +82,9 @@ class Skeleton:
                 delattr(module, attribute)
                 module.register_buffer(attribute, tensor)
 
-    def logits(self, attend: Callable[..., Tensor], ids: Tensor, positions: Tensor | None) -> Tensor:
+    def logits(
+        self, attend: Callable[..., Tensor], ids: Tensor, positions: Tensor | None
+    ) -> Tensor:
         handler.set(attend)
         with torch.inference_mode():
             result = self.net(
@@ -147,9 +150,10 @@ def _as_stack(module: Any) -> Stack | None:
         return None
     if any(getattr(module, each, False) for each in unusual) or not module.has_gate:
         return None
-    shape, ramp = module.down_proj.shape, torch.linspace(-4, 4, 17)
+    (count, hidden, inner), ramp = module.down_proj.shape, torch.linspace(-4, 4, 17)
     with suppress(RuntimeError):  # An activation with weights of its own has none yet.
         for name, known in _ACTIVATIONS.items():
             if torch.allclose(module.act_fn(ramp), known(ramp), atol=1e-6):
-                return Stack(module, *shape, name) if len(module.gate_up_proj) == shape[0] else None
+                is_plain = len(module.gate_up_proj) == count
+                return Stack(module, count, hidden, inner, name) if is_plain else None
     return None

@@ -1,8 +1,8 @@
 """Finds out what a model's code asks of attention, and proves that we can serve it.
 
 A step packs the tokens of many sequences into one row, and only attention may look across them. So
-the model is run twice, on made-up weights that take no memory: once on a short sequence with its own
-attention, and once as a step would run it, out of order and beside a stranger. All must agree.
+the model is run twice, on made-up weights that take no memory: once on a short sequence with its
+own attention, and once as a step would run it, out of order and beside a stranger. All must agree.
 """
 
 import sys
@@ -37,7 +37,7 @@ class Survey:
 
 
 def survey(skeleton: Skeleton, longest: int) -> Survey:
-    """For sequences of up to `longest` tokens. Raises an error that says why it cannot be served."""
+    """For sequences of up to `longest` tokens. Raises an error if it cannot be served."""
     if any(isinstance(module, nn.Conv1d) for module in skeleton.names):
         raise TypeError("it has convolutions or recurrent layers")
     if getattr(skeleton.net.config, "attn_temperature_tuning", False):
