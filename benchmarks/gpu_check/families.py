@@ -25,6 +25,7 @@ CASES = FAMILIES | {
     "awq": QUANTIZED["awq"],
     "gptq, 8 bits": QUANTIZED["gptq, 8 bits by row"],
     "gptq experts, act-order": QUANTIZED["gptq experts, act-order"],
+    "mxfp4, gpt-oss": QUANTIZED["mxfp4, gpt-oss"],
     "lora": save_llama,
     "fp8 cache": save_llama,
 }

@@ -61,6 +61,11 @@ def save_gpt2(folder, dtype=torch.float32, spread=0.2, **overrides):
     return _save("gpt2", shape | overrides, folder, dtype, "1GB", spread)
 
 
+def auto_class(config):
+    has_eyes = hasattr(config, "vision_config")
+    return getattr(transformers, f"AutoModelFor{'ImageTextToText' if has_eyes else 'CausalLM'}")
+
+
 def edit_config(folder, file="config.json", **changes):
     path = folder / file
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))

@@ -80,27 +80,6 @@ def save_fp8(folder, save, config, tile, suffix="weight_scale", shape=None, **op
     return folder
 
 
-def save_mxfp4(folder, save, **options):
-    """Random experts as gpt-oss is published. transformers' own decoder makes the twin's."""
-    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
-
-    shutil.copytree(save(folder, **options), folder / "twin")
-    plain = {}
-
-    def pack(tensors):
-        for name in [name for name in tensors if re.search(r"experts\.\w+_proj$", name)]:
-            experts, inputs, outputs = tensors.pop(name).shape
-            shape = experts, outputs, inputs // 32
-            blocks = tensors[f"{name}_blocks"] = torch.randint(256, (*shape, 16), dtype=torch.uint8)
-            scales = tensors[f"{name}_scales"] = torch.randint(121, 125, shape, dtype=torch.uint8)
-            plain[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
-
-    edit_weights(folder, pack)
-    edit_weights(folder / "twin", lambda tensors: tensors.update(plain))
-    edit_config(folder, quantization_config={"quant_method": "mxfp4"})
-    return folder
-
-
 def fp8_config(scheme="dynamic", **more):
     return {"quant_method": "fp8", "activation_scheme": scheme, **more}
 
@@ -274,7 +253,6 @@ FAMILIES = {
         rope_parameters=_YARN | {"llama_4_scaling_beta": 0.3, "mscale": 1.0, "mscale_all_dim": 1.0},
     ),
     "gpt-oss": _gpt_oss,
-    "gpt-oss mxfp4": partial(save_mxfp4, save=_gpt_oss),
     "deepseek": partial(_deepseek, q_lora_rank=None, rope_interleave=False),
     "deepseek fp8, yarn": partial(
         save_fp8,

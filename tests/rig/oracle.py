@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 
-from tests.rig.checkpoints import VOCABULARY
+from tests.rig.checkpoints import VOCABULARY, auto_class
 
 
 @functools.lru_cache(maxsize=2)
@@ -25,9 +25,7 @@ def load_reference(source, dtype):
         base = load_reference(json.loads(adapter.read_text())["base_model_name_or_path"], dtype)
         return peft.PeftModel.from_pretrained(base, str(source)).eval()
     source = twin if (twin := Path(source, "twin")).exists() else source
-    has_eyes = hasattr(transformers.AutoConfig.from_pretrained(source), "vision_config")
-    kind = "AutoModelForImageTextToText" if has_eyes else "AutoModelForCausalLM"
-    model = getattr(transformers, kind).from_pretrained(
+    model = auto_class(transformers.AutoConfig.from_pretrained(source)).from_pretrained(
         source,
         dtype=dtype,
         experts_implementation="eager",  # which alone takes any shape

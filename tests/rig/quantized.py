@@ -5,12 +5,14 @@ are packed here, a field at a time.
 """
 
 import json
+import re
 import shutil
 from functools import partial
 
 import torch
 
 from tests.rig.checkpoints import edit_config, edit_weights, save_llama
+from tests.rig.families import FAMILIES
 
 # Three ranks get a KV head each, which ends within a group. Inner widths do not divide evenly.
 SHAPE = {
@@ -160,6 +162,27 @@ def save_modelopt_nvfp4(folder, **options):
     return folder
 
 
+def save_gpt_oss(folder, **options):
+    """Random experts as gpt-oss is published. transformers' own decoder makes the twin's."""
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    shutil.copytree(FAMILIES["gpt-oss"](folder, **options), folder / "twin")
+    plain = {}
+
+    def pack(tensors):
+        for name in [name for name in tensors if re.search(r"experts\.\w+_proj$", name)]:
+            experts, inputs, outputs = tensors.pop(name).shape
+            shape = experts, outputs, inputs // 32
+            blocks = tensors[f"{name}_blocks"] = torch.randint(256, (*shape, 16), dtype=torch.uint8)
+            scales = tensors[f"{name}_scales"] = torch.randint(121, 125, shape, dtype=torch.uint8)
+            plain[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+
+    edit_weights(folder, pack)
+    edit_weights(folder / "twin", lambda tensors: tensors.update(plain))
+    edit_config(folder, quantization_config={"quant_method": "mxfp4"})
+    return folder
+
+
 QUANTIZED = {
     "awq": save_awq,
     "awq experts": partial(save_awq, save=sparse),
@@ -172,6 +195,7 @@ QUANTIZED = {
     "w8a16": partial(save_compressed, preset="W8A16"),
     "w8a8 experts": partial(save_compressed, preset="W8A8", save=sparse),
     "mxfp4 experts": partial(save_compressed, preset="MXFP4A16", save=sparse),
+    "mxfp4, gpt-oss": save_gpt_oss,
     "nvfp4": partial(save_compressed, preset="NVFP4"),
     "nvfp4, modelopt": save_modelopt_nvfp4,
 }

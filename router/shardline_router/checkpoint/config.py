@@ -28,6 +28,12 @@ def load_config(repository: Repository, trust_remote_code: bool) -> Any:
     raw = repository.read_json("config.json")
     if quantization := _quantization(raw, repository):
         raw["quantization_config"] = quantization
+    unsupported = StartError(
+        f"{repository.name} has an unsupported architecture: {raw.get('architectures')}, "
+        f"model_type {raw.get('model_type')!r}"
+    )
+    if raw.get("is_encoder_decoder"):
+        raise unsupported
     try:
         config = _text_model(_build(raw, repository, trust_remote_code), raw)
     except StartError:
@@ -35,11 +41,8 @@ def load_config(repository: Repository, trust_remote_code: bool) -> Any:
     except Exception as error:
         raise StartError(f"{repository.where('config.json')} is not valid: {error}") from None
     stated = (getattr(config, name, None) for name in ("vocab_size", "max_position_embeddings"))
-    if raw.get("is_encoder_decoder") or not all(isinstance(n, int) and n > 0 for n in stated):
-        raise StartError(
-            f"{repository.name} has an unsupported architecture: {raw.get('architectures')}, "
-            f"model_type {raw.get('model_type')!r}"
-        )
+    if not all(isinstance(size, int) and size > 0 for size in stated):
+        raise unsupported
     return config
 
 
@@ -80,6 +83,13 @@ def _quantization(raw: dict[str, Any], repository: Repository) -> Any:
     return None
 
 
+def known_config(raw: dict[str, Any]) -> Any:
+    """Of a `model_type` that transformers has."""
+    from transformers import AutoConfig, PreTrainedConfig
+
+    return AutoConfig.for_model(**PreTrainedConfig._decode_special_floats(raw))
+
+
 def _text_model(whole: Any, raw: dict[str, Any]) -> Any:
     """A multimodal config states some things once, for all of its parts."""
     text = whole.get_text_config()
@@ -106,7 +116,7 @@ def _build(raw: dict[str, Any], repository: Repository, trust_remote_code: bool)
     if raw.get("model_type") == "kimi_k2":  # whose own code is a copy of DeepSeek's
         raw = raw | {"model_type": "deepseek_v3"}
     if raw.get("model_type") in transformers.CONFIG_MAPPING:
-        return transformers.AutoConfig.for_model(**raw)
+        return known_config(raw)
     if reference := raw.get("auto_map", {}).get("AutoConfig"):
         fetch_code(repository, reference, trust_remote_code)
         return transformers.AutoConfig.from_pretrained(repository.folder, trust_remote_code=True)

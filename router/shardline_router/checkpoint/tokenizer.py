@@ -11,6 +11,7 @@ from typing import Any
 import jinja2
 import jinja2.ext
 
+from shardline_router.checkpoint.config import known_config
 from shardline_router.checkpoint.gguf.repository import GgufRepository, open_model
 from shardline_router.checkpoint.gguf.tokenizer import tokenizer_of
 from shardline_router.checkpoint.remote_code import fetch_code
@@ -98,7 +99,7 @@ def _build(repository: Repository, trust_remote_code: bool) -> Any:
     # The model's type picks the class where none is named, and that takes no code to read.
     raw, config = repository.read_json("config.json"), transformers.PreTrainedConfig()
     if raw.get("model_type") in transformers.CONFIG_MAPPING:
-        config = transformers.AutoConfig.for_model(**raw)
+        config = known_config(raw)
     with _without_byte_order_marks(repository) as folder:
         return transformers.AutoTokenizer.from_pretrained(
             folder, config=config, trust_remote_code=trust_remote_code

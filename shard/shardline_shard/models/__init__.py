@@ -49,7 +49,16 @@ FAMILIES: dict[str, tuple[str, type[Model]]] = {
     "qwen3_next": ("Qwen3NextForCausalLM", Qwen3Next),
 }
 # Multimodal models that, given text alone, do just what their text model does.
-WRAPPERS = "gemma3", "gemma4", "llama4", "llava", "mistral3", "qwen3_5", "qwen3_5_moe"
+WRAPPERS = (
+    "gemma3",
+    "gemma4",
+    "gemma4_unified",
+    "llama4",
+    "llava",
+    "mistral3",
+    "qwen3_5",
+    "qwen3_5_moe",
+)
 TOWERS = r"(vision|visual|audio|multi_modal|embed_vision|embed_audio).*"
 # Transformers checks their types alone.
 _POSITIVE = (

@@ -107,7 +107,7 @@ struct IntegerTile {
 
   static INLINE void add_span(Totals& totals, const QuantizedSpan<Span>* x, const PanelView& panel,
                               int first_step, int first_vector) {
-    asm("" : "+r"(x));  // or GCC keeps every broadcast for the next vector, on the stack
+    asm volatile("" : "+r"(x));  // or GCC keeps every broadcast for the next vector, on the stack
     Words sums[Height][kTileVectors];  // a column for each vector and digit
     UNROLLED for (int r = 0; r < Height; ++r) {
       UNROLLED for (int c = 0; c < kTileVectors; ++c) {

@@ -64,12 +64,17 @@ class TransformersModel(Model):
         """Where transformers would rename or fuse tensors as it loads them, it is left to."""
         checkpoint.unstack(cls.stacking)
         skeleton = cls.skeleton(torch.float32, _META)
-        skeleton.replace(skeleton.tokens, skeleton.tokens)
-        wanted = {shortened(name).rpartition(".")[0] for name in skeleton.net.state_dict()}
-        wanted = {f"{name}.0.gate_proj" if name in skeleton.stacks else name for name in wanted}
-        wanted |= {skeleton.head_name} if skeleton.head.bias else set()
-        has = {name.rpartition(".")[0] for name in checkpoint.names}
-        if not wanted | {skeleton.names[skeleton.tokens]} <= has:
+        matrices = {*skeleton.linears, skeleton.names[skeleton.tokens]}
+        matrices |= {f"{name}.0.gate_proj" for name in skeleton.stacks}
+        matrices |= set() if skeleton.tied else {skeleton.head_name}
+        rest = {
+            name
+            for name in map(shortened, skeleton.net.state_dict())
+            if name.rpartition(".")[0] not in (*matrices, *skeleton.stacks)
+        }
+        # A quantized matrix's tensors have other endings.
+        stored = {*checkpoint.names, *(name.rpartition(".")[0] for name in checkpoint.names)}
+        if not matrices | rest <= stored:
             checkpoint.convert(cls._converted)
             checkpoint.unstack(cls.stacking)
 
@@ -144,11 +149,14 @@ def family_for(config: Config, origin: Origin) -> type[Model]:
         stated, *_ = config.architectures or [kind.__name__]
         if stated.lower() != kind.__name__.lower():
             raise TypeError(f"its architecture is {stated}, and not {kind.__name__}")
+        if not kind._can_set_attn_implementation():
+            raise TypeError("it does not use the attention interface")
         found = survey(Skeleton(kind, deepcopy(own_config), torch.float32, _CPU), origin.longest)
     except StartError:
         raise
     except Exception as error:  # Code that meets what it cannot work with raises anything.
         why = str(error) if type(error) is TypeError else f"{type(error).__name__}: {error}"
+        why = "it makes masks of its own" if "'Mask'" in why else why
         raise StartError(
             f"the model_type {config.model_type!r} is not supported: on the transformers back end, "
             f"{why:.300}"
@@ -158,7 +166,7 @@ def family_for(config: Config, origin: Origin) -> type[Model]:
 
 
 def _classes(config: Config, origin: Origin) -> tuple[Any, Any]:
-    fields = deepcopy(vars(config))
+    fields = transformers.PreTrainedConfig._decode_special_floats(deepcopy(vars(config)))
     for ours in "quantization_config", "wrapper_type":
         fields.pop(ours, None)
     if config.model_type in transformers.CONFIG_MAPPING:

@@ -174,6 +174,8 @@ class _Surveyor:
         return x * (weights * choices.cos()).sum(1, keepdim=True)
 
     def _made_up(self, name: str, like: Tensor) -> Tensor:
+        if like.ndim > 2 and "experts" in name:
+            raise TypeError("its experts are not plain gated MLPs")
         self._copied += like.numel()
         if self._copied > _MOST_COPIED:
             raise TypeError(f"it has large weights, such as {name}, that no matmul of ours takes")
