@@ -1,10 +1,19 @@
 """Whole steps on meta tensors, for tests of what is launched rather than of what it computes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
-from shardline_kernels import Batch, Draws, Format, Groups, IntegerFormat, gpu
+from shardline_kernels import (
+    Batch,
+    DeltaGates,
+    Draws,
+    Format,
+    Groups,
+    IntegerFormat,
+    SigmoidRouting,
+    gpu,
+)
 
 
 @dataclass(frozen=True)
@@ -150,6 +159,34 @@ def swapping(model, step):
     slots = empty(model.kv_heads, 32, 500, *block, dtype=dtype).movedim(0, 2)
     gpu.copy_pages(pages, indices, slots, indices)
     gpu.copy_pages(slots, indices, pages, indices)
+
+
+def recent(model, step):
+    """The ops that came after Llama, at the sizes of DeepSeek-V3, Qwen3.5 and gpt-oss."""
+
+    def buffer(*shape, dtype=model.dtype):
+        return empty(step.tokens, *shape, dtype=dtype)
+
+    f32, slots = torch.float32, step.column(step.sequences + 1)
+    batch = replace(step.batch_of(), states=(slots, slots))
+    latents = empty(1000, 1, 16, 576, dtype=torch.float8_e4m3fn if model.fp8_cache else model.dtype)
+    gpu.cache_latents(buffer(576), batch, latents)
+    gpu.latent_attention(buffer(16 * 576), latents, batch, 0.1, buffer(16 * 512))
+    gpu.rotate(buffer(16, 64), empty(8192, 64, dtype=f32), batch, True, buffer(16, 64))
+    rule = SigmoidRouting(empty(256, dtype=f32), 8, 4, True, 2.5)
+    gpu.topk_sigmoid(
+        buffer(256, dtype=f32), rule, buffer(8, dtype=torch.int32), buffer(8, dtype=f32)
+    )
+
+    memory, inputs = empty(9, 16, 34816, dtype=f32)[..., :34304].split([32768, 1536], dim=2)
+    gpu.causal_conv(buffer(8192), empty(4, 8192, dtype=f32), inputs, batch, buffer(8192))
+    gates = DeltaGates(*[buffer(32, dtype=f32)] * 2, *[empty(32, dtype=f32)] * 2)
+    gpu.gated_delta_rule(buffer(8192), gates, memory, batch, buffer(4096))
+
+    cache, q = gpu.new_cache(1000, 16, 8, 64, model.dtype, slots.device), buffer(4096)
+    gpu.paged_attention(q, cache, batch, 0.1, q, window=128, sinks=empty(64, dtype=f32))
+    gpu.paged_attention(q, cache, batch, 0.1, q, window=8192, chunked=True)
+    gpu.clamped_swiglu(buffer(2880), buffer(2880), 1.702, 7.0, buffer(2880))
 
 
 def whole(model, step):

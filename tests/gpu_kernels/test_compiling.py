@@ -137,3 +137,10 @@ def test_integer_matmuls_compile_to_tensor_cores_without_spills(capability):
     for kernel in matmuls:
         assert ("wgmma.mma_async" if capability == 90 else "mma.sync") in kernel.ptx, kernel
         assert "cp.async" in kernel.ptx, kernel
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("capability", [80, 90])
+def test_recent_families_ops_compile_without_spills(capability):
+    assert_all_fit(capability, steps.recent, [Model()])
+    assert_all_fit(capability, steps.attention, [Model(kv_heads=4, head_size=512)])  # Gemma 4's

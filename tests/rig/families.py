@@ -279,3 +279,17 @@ FAMILIES = {
         save_fp8, save=save_llama, config=compressed_config("channel"), tile=(1, None)
     ),
 }
+RECENT = [
+    "gemma3",
+    "gemma4, shared kv",
+    "gemma4, experts",
+    "glm4 moe",
+    "phi3",
+    "llama4",
+    "ministral3",
+    "gpt-oss",
+    "deepseek",
+    "qwen3.5",
+    "qwen3 next",
+]
+"""One of each kind of layer that Llama's generation lacked."""

@@ -3,14 +3,24 @@
 import functools
 
 import pytest
+import torch
 
 from shardline.outputs import join
 from shardline_shard.models.interface import Model
 from tests.rig import oracle
 from tests.rig.checkpoints import save_llama
-from tests.rig.families import FAMILIES, WINDOW, compressed_config, fp8_config, save_fp8, save_opt
+from tests.rig.families import (
+    FAMILIES,
+    RECENT,
+    WINDOW,
+    compressed_config,
+    fp8_config,
+    save_fp8,
+    save_opt,
+)
 from tests.rig.faults import FaultyServer
 from tests.rig.local import LocalEngine
+from tests.rig.tiny import save_tiny
 
 SCORED = {"temperature": 0, "logprobs": 3, "prompt_logprobs": 2}
 
@@ -56,7 +66,9 @@ def test_the_triton_kernels_agree_with_transformers(saved, family, ranks):
     oracle.assert_agrees(saved(family), prompt, engine.generate(prompt, max_tokens=2, **SCORED))
 
 
-@pytest.mark.parametrize("family", ["gemma2", "mixtral", "qwen3 moe fp8, blocks"])
+@pytest.mark.parametrize(
+    "family", ["gemma2", "mixtral", "qwen3 moe fp8, blocks", "qwen3.5", "deepseek", "llama4"]
+)
 def test_bits_do_not_depend_on_the_batch_or_on_chunks(saved, family):
     prompts = [oracle.random_prompt(length) for length in (3, 40, 300)]
     alone = [LocalEngine(saved(family)).generate(prompt, **SCORED) for prompt in prompts]
@@ -100,10 +112,31 @@ def test_an_fp8_cache_rounds_but_stays_close(tmp_path):
     assert whole.logprobs[0].logprob != pytest.approx(expected[0].max().item(), abs=1e-5)
 
 
+@pytest.mark.parametrize(
+    "kind", ["qwen3_5", *(pytest.param(k, marks=pytest.mark.full) for k in ("llava", "mistral3"))]
+)
+def test_a_multimodal_checkpoint_serves_as_its_text_model(tmp_path, kind):
+    folder, prompt = save_tiny(tmp_path, kind), oracle.random_prompt(20)
+    oracle.assert_agrees(folder, prompt, LocalEngine(folder, ranks=2).generate(prompt, **SCORED))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("family", RECENT)
+def test_a_recent_family_is_quantized_alike_at_any_rank_count(saved, family):
+    def scores(**settings):
+        engine = LocalEngine(saved(family), activation_dtype="float32", **settings)
+        whole = engine.generate(oracle.random_prompt(40), max_tokens=1, prompt_logprobs=0)
+        return torch.tensor([entry.logprob for entry in whole.prompt_logprobs])
+
+    one, three = (scores(ranks=ranks, quantization="int8") for ranks in (1, 3))
+    assert (one - three).abs().max() < 1e-3 < (one - scores()).abs().median() < 0.1
+
+
 @pytest.mark.full
 @pytest.mark.parametrize(
     ("family", "ranks"),
-    [("mixtral fp8, static", 4), ("opt, norms after", 2), ("internlm2", 2), ("gemma2", 3)],
+    [("mixtral fp8, static", 4), ("opt, norms after", 2), ("internlm2", 2), ("gemma2", 3)]
+    + [(family, 2) for family in RECENT],
 )
 def test_a_server_agrees_with_transformers_across_a_kill(saved, family, ranks):
     prompt = oracle.random_prompt(40)
