@@ -65,7 +65,7 @@ bench: $(VENV)/installed-dev
 	$(if $(LLAMA_CPP_PYTHON),$(BIN)/python -m benchmarks.widths $(filter-out --avx2,$(BENCH)) \
 		--llama-cpp $(LLAMA_CPP_PYTHON) $(if $(OPENVINO_PYTHON),--openvino $(OPENVINO_PYTHON)))
 	$(BIN)/python -m benchmarks.features $(BENCH)
-	for name in kernels all_reduce experts router_feed router_scaling recovery memory; do \
+	for name in kernels all_reduce experts families router_feed router_scaling recovery memory; do \
 		$(BIN)/python -m benchmarks.$$name || exit; done
 
 lint: $(VENV)/installed-dev

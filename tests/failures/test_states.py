@@ -19,7 +19,7 @@ def test_a_kill_applies_no_token_twice_and_computes_few_again(tmp_path, env):
         tripwire = server.arm(117, 1)
         killed = outcome(server.client.generate(PROMPT, **GREEDY))
         assert not tripwire.exists()
-        assert server.metric("shardline_recomputed_tokens_total") < (48 if env else 16)
+        assert server.metrics()["recomputed_tokens_total",] < (48 if env else 16)
         again = join(server.client.generate(PROMPT, **GREEDY))
     assert (again.usage.cached_tokens, outcome([again])) == (80, killed)
     oracle.assert_greedy_matches(tmp_path, PROMPT, killed, 1e-3)
@@ -33,7 +33,7 @@ def test_a_stream_goes_on_through_a_shrink_and_the_group_grows_back(tmp_path, fa
         server.arm(117, 1)
         shrunk = join(server.client.generate(PROMPT, **GREEDY))
         server.wait_for_ranks(0, 2)
-        assert server.metric("shardline_recomputed_tokens_total") < 16
+        assert server.metrics()["recomputed_tokens_total",] < 16
         server.start(1)
         server.wait_for_ranks(0, 1, 2)
         grown = join(server.client.generate(PROMPT, **GREEDY))

@@ -9,6 +9,7 @@ starts with "always". `$FAULTS/free_memory` sets how many bytes shards find free
 import os
 import signal
 import socket
+import sys
 import time
 from functools import partial
 from pathlib import Path
@@ -64,14 +65,15 @@ def tear(method):
     """The fault falls in the middle of the copy, so that its targets are garbage."""
     original = getattr(Swap, method)
 
-    def copy(self, pages, slots):
+    def copy(self, copies):
         point = method.lstrip("_")
-        if len(pages) and Path(os.environ["FAULTS"], f"{point}.{self._rank.index}").exists():
-            pool, indices = (self._slots, slots) if point == "swap_out" else (self._pages, pages)
-            for tensor in pool.values():
+        if Path(os.environ["FAULTS"], f"{point}.{self._rank.index}").exists():
+            targets = [each[2:] if point == "swap_out" else each[:2] for each in self._each(copies)]
+            for tensor, indices in targets:
                 tensor[:, indices] = float("nan")
-            trip({point}, self._rank.index)
-        original(self, pages, slots)
+            if any(len(indices) for _, indices in targets):
+                trip({point}, self._rank.index)
+        original(self, copies)
 
     setattr(Swap, method, copy)
 
@@ -79,6 +81,13 @@ def tear(method):
 def free_memory(real):
     path = Path(os.environ["FAULTS"], "free_memory")
     return int(path.read_text()) if path.exists() else real()
+
+
+def forget_transformers(*_):
+    """The fork server has it as a router does, without torch."""
+    if "shardline_shard.models.wrapped" not in sys.modules:
+        for name in [name for name in sys.modules if name.partition(".")[0] == "transformers"]:
+            del sys.modules[name]
 
 
 if __name__ == "__main__":
@@ -90,6 +99,7 @@ if __name__ == "__main__":
     from shardline_shard.service import worker
 
     wrap(worker.Worker, "_load", lambda self, _: trip({"load"}, self._settings.rank))
+    wrap(worker.Worker, "_load", forget_transformers)
     wrap(worker.Worker, "_form", lambda self, *_: trip({"form"}, self._settings.rank))
     wrap(worker.Worker, "_run", lambda self, _, step: trip(positions(step), self._settings.rank))
     wrap(

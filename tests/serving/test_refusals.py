@@ -129,10 +129,10 @@ FREE_PORTS = ("--port", 0, "--http-port", 0)
 def test_an_unsupported_architecture_is_named_once_for_all_ranks(llama, tmp_path):
     folder = shutil.copytree(llama, tmp_path / "model")
     config = json.loads((folder / "config.json").read_text())
-    config |= {"architectures": ["OlmoForCausalLM"], "model_type": "olmo"}
+    config |= {"architectures": ["LlamaForSequenceClassification"]}
     (folder / "config.json").write_text(json.dumps(config))
     line = failure_of("serve", folder, "--tp", 2, *FREE_PORTS)
-    assert "the architecture OlmoForCausalLM is not supported" in line
+    assert "the architecture LlamaForSequenceClassification is not supported" in line
 
 
 def test_a_truncated_weight_file_is_named(llama, tmp_path):

@@ -66,6 +66,19 @@ def test_adapters_and_the_base_in_one_batch_agree_with_peft(llama, adapters, ker
         ("opt, norms after", ["v_proj", "fc1", "project_in", "project_out"]),
         ("mixtral", ["q_proj", "o_proj"]),
         ("llama fp8, channels", "all-linear"),
+        (
+            "deepseek fp8, yarn",
+            ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj", "o_proj"],
+        ),
+        ("qwen3 next", ["in_proj_qkvz", "in_proj_ba", "out_proj", "q_proj"]),
+        pytest.param("qwen3.5", "all-linear", marks=FULL),
+        pytest.param("phi3", "all-linear", marks=FULL),
+        pytest.param("gemma3", "all-linear", marks=FULL),
+        pytest.param("gemma4, shared kv", "all-linear", marks=FULL),
+        pytest.param("gemma4, experts", ["k_proj", "o_proj"], marks=FULL),
+        pytest.param("gpt-oss", ["q_proj", "o_proj"], marks=FULL),
+        pytest.param("glm4 moe", ["v_proj", "o_proj"], marks=FULL),
+        pytest.param("llama4", ["q_proj", "up_proj"], marks=FULL),
     ],
 )
 def test_adapters_of_other_families_agree_with_peft(tmp_path, family, targets):

@@ -15,7 +15,10 @@ import torch
 from shardline_kernels import reference
 from shardline_shard.devices.cpu import CpuDevice
 from shardline_shard.precision import Precision
+from shardline_shard.weights import checkpoint, identity
 from shardline_shard.weights.checkpoint import Stored
+from shardline_shard.weights.mapping import MappedFiles
+from shardline_shard.weights.partitions import Slice
 from tests.rig.checkpoints import byte_level_tokenizer
 from tests.rig.local import LocalEngine
 
@@ -65,9 +68,10 @@ def size_of(shape, dtype):
 
 
 def write_hollow(folder, name, tensors):
-    files, weight_map = defaultdict(dict), {}
-    for tensor, (layer, *form) in tensors.items():
-        weight_map[tensor] = f"{layer}.safetensors"
+    files, weight_map, written = defaultdict(dict), {}, 0
+    for tensor, (_, *form) in sorted(tensors.items()):
+        weight_map[tensor] = f"{written >> 32}.safetensors"
+        written += size_of(*form)
         files[weight_map[tensor]][tensor] = form
     folder.mkdir()
     for file, forms in files.items():
@@ -81,6 +85,23 @@ def write_hollow(folder, name, tensors):
             out.write(struct.pack("<Q", len(text)) + text)
             out.truncate(8 + len(text) + end)
     (folder / f"{name}.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+
+
+@pytest.fixture(autouse=True)
+def _skip_the_holes(monkeypatch):
+    """Hashing or unpacking a terabyte of zeros would take hours."""
+    view = MappedFiles.view
+
+    def sized(self, name, slices):
+        if "experts" not in name:
+            return view(self, name, slices)
+        shape = [len(range(n)[part]) for n, part in zip(self.shapes[name], slices, strict=True)]
+        return torch.empty(shape, dtype=self.dtypes[name], device="meta")
+
+    monkeypatch.setattr(MappedFiles, "view", sized)
+    monkeypatch.setattr(identity, "_digest", lambda file, tick: "holes")
+    monkeypatch.setattr(checkpoint, "check_finite", lambda rows, _: rows)
+    monkeypatch.setattr(Slice, "in_parts", lambda self: [self])
 
 
 class Hollow(CpuDevice):
@@ -163,7 +184,6 @@ FLAGSHIPS = {
 }
 
 
-@pytest.mark.timeout(1800)
 @pytest.mark.parametrize(
     "name",
     [pytest.param(n, marks=() if n == "qwen3.5-27b" else pytest.mark.full) for n in FLAGSHIPS],
