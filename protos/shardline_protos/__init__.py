@@ -14,6 +14,9 @@ MAX_LOGPROBS = 20
 STEPS_IN_FLIGHT = 2
 """The most steps that a group has been sent and has not answered."""
 
+STATES_PER_SEQUENCE = 3
+"""With recurrent layers: the state that it works on, its last snapshot, and room for the next."""
+
 LOADING_PATIENCE = 5
 """How many time-outs a loading shard may be silent for. A slow disk can hold its GIL."""
 

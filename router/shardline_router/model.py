@@ -52,13 +52,12 @@ def resolve_model(settings: RouterSettings) -> ServedModel:
     vocabulary = find_tokenizer(settings, repository)
 
     config = load_config(repository, settings.trust_remote_code)
-    config_json, ends = to_json(config), end_token_ids(repository, config)
-    pretrained = load_tokenizer(vocabulary, settings)
+    config_json, pretrained = to_json(config), load_tokenizer(vocabulary, settings)
     if settings.tokenizer and pretrained.vocab_size > config.vocab_size:
         raise StartError(
             f"--tokenizer has {pretrained.vocab_size:,} tokens; the model has {config.vocab_size:,}"
         )
-    tokenizer = Tokenizer(pretrained)
+    tokenizer, ends = Tokenizer(pretrained), end_token_ids(repository, config, pretrained)
     return ServedModel(
         name=settings.served_model_name or settings.model,
         spec=wire.Model(

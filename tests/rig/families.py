@@ -263,7 +263,7 @@ FAMILIES = {
         rope_parameters=_YARN | {"mscale": 1.0, "mscale_all_dim": 1.0},
     ),
     "qwen3.5": partial(_delta, kind="qwen3_5_text"),
-    "qwen3.5 moe": partial(_delta, kind="qwen3_5_moe_text", **_SHARED),
+    "qwen3.5 moe": partial(_delta, kind="qwen3_5_moe_text", norm_topk_prob=False, **_SHARED),
     "qwen3 next": partial(_delta, kind="qwen3_next", mlp_only_layers=[1], **_SHARED),
     "mixtral fp8, static": partial(
         save_fp8, save=_mixtral, config=fp8_config("static"), tile=(None, None), shape=()

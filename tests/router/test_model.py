@@ -2,8 +2,11 @@ import json
 
 import pytest
 
+from shardline_protos.inference_pb2 import ChatMessage
 from shardline_router.errors import StartError
-from tests.router.folders import edit, resolve
+from shardline_router.text.chat import Chat
+from tests.rig.checkpoints import END
+from tests.router.folders import edit, resolve, write
 
 
 def test_generation_config_gives_the_end_tokens_and_sampling_defaults(folder):
@@ -27,6 +30,22 @@ def test_without_a_generation_config_the_config_gives_the_end_token(folder):
     (folder / "generation_config.json").unlink()
     edit(folder / "config.json", eos_token_id=9)
     assert resolve(folder).end_token_ids == {9}
+
+
+def test_a_multimodal_model_ends_with_its_tokenizers_turn_and_finds_text_among_parts(folder):
+    text = json.loads((folder / "config.json").read_text()) | {"eos_token_id": 9}
+    write(folder / "config.json", model_type="llava", text_config=text)
+    parts = "{% for p in messages[0].content | selectattr('type', 'eq', 'text') %}"
+    write(folder / "chat_template.json", chat_template=parts + "[{{ p.text }}]{% endfor %}")
+    for name in "generation_config.json", "chat_template.jinja":
+        (folder / name).unlink()
+    model, chat = resolve(folder), Chat([ChatMessage(role="user", content="hello")])
+    assert (model.end_token_ids, model.tokenizer.template.render(chat)) == ({9, END}, "[hello]")
+
+
+def test_a_mistral_with_kinds_of_layer_is_a_ministral(folder):
+    edit(folder / "config.json", model_type="mistral", layer_types=["full_attention"] * 2)
+    assert json.loads(resolve(folder).spec.config_json)["model_type"] == "ministral"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -107,10 +107,21 @@ def test_a_recurrent_state_goes_on_from_its_last_snapshot():
     assert (recomputed < 3 * PAGE_TOKENS, cached) == (True, 96)
 
 
+def test_streams_in_lockstep_all_leave_snapshots_in_a_small_pool():
+    bench, streams = Bench(states=9), [sequence([n] * 10, max_tokens=150) for n in range(4)]
+    for each in streams:
+        bench.scheduler.add(each)
+    bench.turn(100)
+    bench.kill()
+    bench.run()
+    assert_all_right(bench, streams)
+    assert bench.scheduler.recomputed < 3 * PAGE_TOKENS
+
+
 def test_a_volatile_snapshot_comes_back_from_the_swap_space():
     bench = Bench(pages=80, slots=80, states=16, state_slots=16, volatile=True)
     recomputed, cached = interrupt_streams(bench, kept_pages=False)
-    assert (recomputed < 3 * 3 * PAGE_TOKENS, cached) == (True, 96)
+    assert (recomputed < 3 * 4 * PAGE_TOKENS, cached) == (True, 96)
 
 
 def test_a_small_swap_space_goes_to_the_start_of_running_streams():

@@ -14,6 +14,7 @@ from tests.rig.checkpoints import edit_config, edit_weights
 from tests.rig.families import FAMILIES, save_adapter
 from tests.rig.faults import FaultyServer
 from tests.rig.local import LocalEngine
+from tests.rig.tiny import save_tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -85,6 +86,13 @@ def test_adapters_of_other_families_agree_with_peft(tmp_path, family, targets):
     base, prompt = FAMILIES[family](tmp_path / "base"), oracle.random_prompt(20)
     adapter = save_adapter(tmp_path / "adapter", base, target_modules=targets)
     engine = LocalEngine(base, ranks=2, lora=[f"a={adapter}"])
+    oracle.assert_agrees(adapter, prompt, engine.generate(prompt, model="a", **SCORED))
+
+
+def test_an_adapter_of_a_multimodal_model_may_also_adapt_its_tower(tmp_path):
+    base, prompt = save_tiny(tmp_path / "base", "gemma3"), oracle.random_prompt(20)
+    adapter = save_adapter(tmp_path / "adapter", base, target_modules=["q_proj"])
+    engine = LocalEngine(base, lora=[f"a={adapter}"])
     oracle.assert_agrees(adapter, prompt, engine.generate(prompt, model="a", **SCORED))
 
 

@@ -87,6 +87,13 @@ def test_what_it_cannot_run_is_refused_before_any_weight_is_sought(tmp_path, kin
         LocalEngine(tmp_path)
 
 
+def test_long_rope_is_served_only_within_the_original_context(tmp_path):
+    factors = {"short_factor": [1.0] * 4, "long_factor": [1.0, 1.0, 1.0, 1.001]}
+    rope = {"rope_type": "longrope", "original_max_position_embeddings": 256, **factors}
+    with pytest.raises(StartError, match="LongRoPE needs --max-model-len 256"):
+        LocalEngine(save_llama(tmp_path, kind="olmo", rope_parameters=rope))
+
+
 def test_native_refuses_what_has_no_family(tmp_path):
     with pytest.raises(StartError, match="OlmoForCausalLM is not supported"):
         LocalEngine(save_llama(tmp_path, kind="olmo"), model_impl="native")

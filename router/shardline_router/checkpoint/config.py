@@ -115,6 +115,8 @@ def _build(raw: dict[str, Any], repository: Repository, trust_remote_code: bool)
         return transformers.LlamaConfig(**_INTERNLM2 | raw)
     if raw.get("model_type") == "kimi_k2":  # whose own code is a copy of DeepSeek's
         raw = raw | {"model_type": "deepseek_v3"}
+    if raw.get("model_type") == "mistral" and raw.get("layer_types"):  # as transformers has it
+        raw = raw | {"model_type": "ministral", "architectures": ["MinistralForCausalLM"]}
     if raw.get("model_type") in transformers.CONFIG_MAPPING:
         return known_config(raw)
     if reference := raw.get("auto_map", {}).get("AutoConfig"):

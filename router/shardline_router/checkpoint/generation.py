@@ -13,9 +13,12 @@ _FILE = "generation_config.json"
 _NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 
 
-def end_token_ids(repository: Repository, config: Any) -> frozenset[int]:
+def end_token_ids(repository: Repository, config: Any, tokenizer: Any) -> frozenset[int]:
     end = _given(repository).get("eos_token_id", getattr(config, "eos_token_id", None))
     ends: list[Any] = end if isinstance(end, list) else [end]
+    # These name the end of a document, and only their tokenizer names the end of a turn.
+    if hasattr(config, "wrapper_type") or config.model_type.startswith("qwen3_5"):
+        ends.append(tokenizer.eos_token_id)
     return frozenset(i for i in ends if i in range(config.vocab_size))
 
 

@@ -25,6 +25,7 @@ _FILES = [
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
+    "chat_template.json",
     "additional_chat_templates/*.jinja",
 ]
 _OLDER_VOCABULARIES = ["tokenizer.model", "spiece.model", "vocab.json", "merges.txt", "vocab.txt"]
@@ -61,6 +62,8 @@ def load_tokenizer(repository: Repository, settings: RouterSettings) -> Any:
         ) from None
     if settings.chat_template:
         tokenizer.chat_template = _read_template(settings.chat_template)
+    elif not tokenizer.chat_template:  # An older multimodal model has it among its processor's.
+        tokenizer.chat_template = repository.read_json("chat_template.json").get("chat_template")
     return tokenizer
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import takewhile
 
-from shardline_protos import PAGE_TOKENS, STEPS_IN_FLIGHT
+from shardline_protos import PAGE_TOKENS, STATES_PER_SEQUENCE, STEPS_IN_FLIGHT
 from shardline_protos import wire_pb2 as wire
 from shardline_router.scheduling.sequence import Sequence
 from shardline_router.scheduling.states import Trail
@@ -96,10 +96,11 @@ class KvCache:
         wanted = [key for each in keys for key in each]
         if not self._can_spare(running, sum(ends) - cached * len(ends) + self.tiers.cost(wanted)):
             return None
-        if (states := self.stores.states.pages).size and (
-            states.available < 2 or 2 * running + 3 > states.size
+        states = self.stores.states.pages
+        if states.size and (
+            states.available < 2 or STATES_PER_SEQUENCE * (running + 1) > states.size
         ):
-            return None  # Each needs a state and a snapshot, and one at a time needs a third.
+            return None
         trail = self._start_trail(sequence, cached) if states.size else None
         tails = self._take_tails(sequence, cached)
         found = self.tiers.share(wanted)

@@ -12,6 +12,8 @@ from shardline_router.errors import FieldError, RequestError
 
 Json = dict[str, Any]
 
+_PROBE = "Is this kept?"
+
 
 @dataclass(frozen=True)
 class Chat:
@@ -33,6 +35,8 @@ class ChatTemplate:
             "self",
         }
         self._reserved = arguments - {"add_generation_prompt", "continue_final_message"}
+        # A multimodal model's template may look for text only in a list of parts.
+        self._takes_parts = not self._keeps(_PROBE) and self._keeps(_as_parts(_PROBE))
 
     def render(self, chat: Chat) -> str:
         if not self.source:
@@ -62,6 +66,12 @@ class ChatTemplate:
         turns[-1]["content"] += f"\n\nAnswer by calling one of these functions: {offer}"
         return self._apply(turns, chat.variables, tools=None)
 
+    def _keeps(self, content: object) -> bool:
+        with suppress(Exception):
+            turns = [{"role": "user", "content": content}]
+            return _PROBE in self._pretrained.apply_chat_template(turns, tokenize=False)
+        return False
+
     def _turn(self, message: ChatMessage) -> Json:
         turn: Json = {"role": message.role, "content": message.content}
         turn |= {key: value for key in ("name", "tool_call_id") if (value := getattr(message, key))}
@@ -79,6 +89,8 @@ class ChatTemplate:
         variables = {
             "add_generation_prompt": not variables.get("continue_final_message")
         } | variables
+        if self._takes_parts:
+            turns = [turn | {"content": _as_parts(turn["content"])} for turn in turns]
         try:
             text: str = self._pretrained.apply_chat_template(
                 turns, tools=tools, tokenize=False, **variables
@@ -86,6 +98,10 @@ class ChatTemplate:
         except Exception as error:  # A template is a program, and can raise anything.
             raise RequestError(f"the chat template refused messages: {error!s:.300}") from None
         return text
+
+
+def _as_parts(text: str) -> list[Json]:
+    return [{"type": "text", "text": text}]
 
 
 def _arguments(call: ToolCall) -> object:

@@ -60,11 +60,8 @@ class Qwen3_5(Llama):
 class Qwen3_5Moe(Qwen3_5):
     def mlp(self, layer: str, index: int) -> Feed:
         config, context, name = self.config, self.context, f"{layer}.mlp"
-        choice = (
-            config.num_experts,
-            config.num_experts_per_tok,
-            getattr(config, "norm_topk_prob", True),
-        )
+        normalize = config.model_type != "qwen3_next" or config.norm_topk_prob
+        choice = config.num_experts, config.num_experts_per_tok, normalize
         router = SoftmaxRouter(context, f"{name}.gate", self.width, *choice)
         sizes, gate = (self.width, config.moe_intermediate_size), f"{name}.shared_expert_gate"
         return SharedExpert(

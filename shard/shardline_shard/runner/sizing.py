@@ -1,6 +1,6 @@
 """How many pages the KV cache has, how many recurrent states, and how many slots its swap space."""
 
-from shardline_protos import PAGE_TOKENS
+from shardline_protos import PAGE_TOKENS, STATES_PER_SEQUENCE
 from shardline_protos import wire_pb2 as wire
 from shardline_shard.devices.interface import Device
 from shardline_shard.errors import StartError, format_bytes
@@ -8,7 +8,6 @@ from shardline_shard.runner.caches import CacheLayout, Counts
 from shardline_shard.settings import ShardSettings
 
 _MOST_SLOTS_BY_DEFAULT = 1 << 16  # The router keeps a key for each, which tiny pages do not repay.
-_STATES_PER_ROW = 3  # the one that it works on, its last snapshot, and one for a prefix hit
 
 
 def count_states(layout: CacheLayout, device: Device, capacity: wire.Capacity, room: int) -> int:
@@ -16,10 +15,10 @@ def count_states(layout: CacheLayout, device: Device, capacity: wire.Capacity, r
     if not layout.recurrent:
         return 0
     state_bytes = layout.bytes(Counts(0, 1))
-    if (least := _STATES_PER_ROW * state_bytes) > room:
+    if (least := STATES_PER_SEQUENCE * state_bytes) > room:
         raise device.lacks_room("one sequence's recurrent states", least, room)
     fitting = room // 2 // max(state_bytes, 1)
-    return max(min(_STATES_PER_ROW * capacity.rows, fitting), _STATES_PER_ROW)
+    return max(min(STATES_PER_SEQUENCE * capacity.rows, fitting), STATES_PER_SEQUENCE)
 
 
 def count_pages(

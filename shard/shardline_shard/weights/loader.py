@@ -42,7 +42,7 @@ class WeightLoader:
             on_progress(done / len(self._fillers))
         source.checkpoint.check_all_read(ignorable)
         for adapter in source.adapters:
-            adapter.checkpoint.check_all_read("")
+            adapter.checkpoint.check_all_read(ignorable)
         self.source = source
 
     def on_fill(self, filler: Callable[[Source], None]) -> None:

@@ -42,6 +42,10 @@ def survey(skeleton: Skeleton, longest: int) -> Survey:
         raise TypeError("it has convolutions or recurrent layers")
     if getattr(skeleton.net.config, "attn_temperature_tuning", False):
         raise TypeError("attn_temperature_tuning goes by a token's place in its batch")
+    stated = getattr(skeleton.net.config, "rope_parameters", None) or {}
+    for rope in stated, *(each for each in stated.values() if isinstance(each, dict)):
+        if rope.get("rope_type") == "longrope":
+            _check_short(rope, longest)
     return _Surveyor(skeleton, longest).run()
 
 
@@ -183,6 +187,14 @@ class _Surveyor:
             raise TypeError(f"it has a table of integers, {name}")
         values = torch.randn(like.shape, generator=self._random)
         return 1 + values / 4 if like.ndim < 2 else values * like.shape[-1] ** -0.5
+
+
+def _check_short(rope: dict[str, Any], longest: int) -> None:
+    """transformers picks LongRoPE's factors by the last position in a whole step."""
+    original = rope["original_max_position_embeddings"]
+    changes = any(rope.get(f"short_{x}") != rope.get(f"long_{x}") for x in ("factor", "mscale"))
+    if changes and longest > original:
+        raise TypeError(f"LongRoPE needs --max-model-len {original} or less")
 
 
 def _close(one: Tensor, other: Tensor) -> bool:
