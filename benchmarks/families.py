@@ -21,6 +21,7 @@ from tests.rig.local import LocalEngine
 from tests.rig.oracle import random_prompt
 
 PROMPT, OUTPUT, ROUNDS = 512, 32, 3
+MADE_UP = {"load_format": "dummy", "max_num_batched_tokens": PROMPT}
 # Heads have their published sizes, and there are 100 to 200 million active weights.
 SHAPE = {
     "hidden_size": 1024,
@@ -86,11 +87,14 @@ def medians(trials):
     return {name: statistics.median(each) for name, each in in_rounds(trials, ROUNDS).items()}
 
 
-def speeds(kind, folder, ceilings):
-    config = transformers.AutoConfig.for_model(kind, **SHAPE | FAMILIES[kind])
-    config.save_pretrained(folder)
+def save(kind, folder):
+    transformers.AutoConfig.for_model(kind, **SHAPE | FAMILIES[kind]).save_pretrained(folder)
     byte_level_tokenizer().save_pretrained(folder)
-    engine = LocalEngine(folder, load_format="dummy", max_num_batched_tokens=PROMPT)
+    return folder
+
+
+def speeds(kind, folder, ceilings):
+    config, engine = transformers.AutoConfig.from_pretrained(folder), LocalEngine(folder, **MADE_UP)
     with torch.device("meta"):
         peer = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     values = torch.randn(1 << 26) / 32
@@ -120,22 +124,27 @@ def speeds(kind, folder, ceilings):
     )
 
 
-def back_end(threads):
-    engines = {name: LocalEngine(SMOLLM, model_impl=name) for name in ("native", "transformers")}
-    for title, sizes in {"1 stream": (1, OUTPUT), "prefill": (PROMPT, 1)}.items():
+def back_end(title, model, threads):
+    engines = {
+        name: LocalEngine(model, model_impl=name, **MADE_UP) for name in ("native", "transformers")
+    }
+    for load, sizes in {"1 stream": (1, OUTPUT), "prefill": (PROMPT, 1)}.items():
         found = medians({name: partial(timed, e, *sizes, threads) for name, e in engines.items()})
-        print(f"The back end, {title}: {found['native'] / found['transformers']:.2f}x native")
+        print(
+            f"The back end, {title}, {load}: {found['native'] / found['transformers']:.2f}x native"
+        )
 
 
 def main(*names):
     ceilings = Ceilings(avx2_only=False)
     print("| Family | Active weights | 1 stream | Of the limit | Prefill | To transformers |")
-    for kind in FAMILIES:
-        if kind in names or not names:
-            with tempfile.TemporaryDirectory() as folder:
-                speeds(kind, Path(folder), ceilings)
-    if "transformers" in names or not names:
-        back_end(ceilings.threads)
+    with tempfile.TemporaryDirectory() as root:
+        for kind in names or [*FAMILIES, "transformers"]:
+            if kind in FAMILIES:
+                speeds(kind, save(kind, Path(root, kind)), ceilings)
+            else:
+                back_end("llama", save("llama", Path(root, kind)), ceilings.threads)
+                back_end(SMOLLM, SMOLLM, ceilings.threads)
 
 
 if __name__ == "__main__":

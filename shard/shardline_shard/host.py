@@ -18,6 +18,9 @@ class CpuPool:
         return max(1, int(self.cpus / max(1, sharers)))
 
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
 def boot_id() -> str:
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
@@ -49,8 +52,13 @@ def return_large_frees() -> None:
     Left to adapt, it moves loading's temporaries onto the heap, where small lasting tensors trap
     them: half as much memory again as the weights of a small model.
     """
-    m_mmap_threshold = -3
-    ctypes.CDLL(None).mallopt(m_mmap_threshold, 1 << 19)
+    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 19)
+
+
+def keep_large_frees() -> None:
+    """For steps that allocate their activations, and would else fault every page in again."""
+    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 25)
+    ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 1 << 28)
 
 
 def _cgroups(controller: str, root: Path) -> Iterator[Path]:

@@ -283,8 +283,8 @@ def test_attention_over_an_fp8_cache_matches_the_reference(head_size, fp8_units,
 
 
 def test_a_head_too_large_is_refused_by_name(device):
-    with pytest.raises(ValueError, match="the head size is 320; the limit on a GPU is 256"):
-        Layer(1, 1, 320, [1], torch.float16, device).check_attention({0: range(1)})
+    with pytest.raises(ValueError, match="the head size is 640; the limit on a GPU is 512"):
+        Layer(1, 1, 640, [1], torch.float16, device).check_attention({0: range(1)})
 
 
 def test_pages_past_the_reach_of_32_bit_offsets_are_written_and_read(device, tmp_path):

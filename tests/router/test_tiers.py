@@ -119,7 +119,7 @@ def test_streams_in_lockstep_all_leave_snapshots_in_a_small_pool():
 
 
 def test_a_volatile_snapshot_comes_back_from_the_swap_space():
-    bench = Bench(pages=80, slots=80, states=16, state_slots=16, volatile=True)
+    bench = Bench(pages=80, slots=80, states=16, state_slots=32, volatile=True)
     recomputed, cached = interrupt_streams(bench, kept_pages=False)
     assert (recomputed < 3 * 4 * PAGE_TOKENS, cached) == (True, 96)
 

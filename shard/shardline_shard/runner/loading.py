@@ -149,6 +149,7 @@ class Loading:
         resident = Counts(capacity.pages, capacity.states)
         slots = count_slots(layout, settings, device, resident, free, shrunk)
         capacity.slots, capacity.state_slots = slots
-        return Runner(
-            model, layout, device, capacity, settings.enforce_eager or not model.recordable
-        )
+        if not model.recordable:
+            host.keep_large_frees()
+        eager = settings.enforce_eager or not model.recordable
+        return Runner(model, layout, device, capacity, eager)
