@@ -133,10 +133,11 @@ def test_a_death_during_a_shared_prefix_poisons_no_page(faulty):
 def test_a_client_that_leaves_during_a_recovery_is_cancelled(faulty):
     before = faulty.client.status().cancelled
     faulty.arm(20, 0)
-    faulty.arm("load", 0, "freeze")
+    tripwire = faulty.arm("load", 0, "freeze")
     (old,) = faulty.wait_until_ready().shards
     connection = send(faulty, COMPLETE, ENDLESS | {"stream": True})
     (new,) = wait_for(lambda: [s for s in faulty.groups()["g0"].shards if s.pid != old.pid])
+    wait_for(lambda: not tripwire.exists())  # or it would freeze the shard after this one
     connection.close()
     wait_for(lambda: faulty.client.status().cancelled == before + 1)
     os.kill(new.pid, signal.SIGKILL)

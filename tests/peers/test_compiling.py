@@ -85,7 +85,7 @@ def test_no_family_needs_a_kernel_that_was_not_compiled_beforehand(tmp_path, fam
 
     with mock.patch("shardline_shard.devices.cpu.CpuDevice.prepare") as prepare:
         engine = LocalEngine(FAMILIES[family](tmp_path), tp=2, enforce_eager=True)
-    _, dtype, width, _ = prepare.call_args.args  # all that a GPU knows when it compiles
+    dtype, width, _ = prepare.call_args.args  # all that a GPU knows when it compiles
     layout, device = Layout(2, width, dtype), torch.device("cpu")
     group = PeerGroup(layout, 0x7F00_0000_0000, 0, device, 128, patience=1)
 
