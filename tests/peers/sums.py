@@ -25,8 +25,8 @@ class Sums:
         self._rank, self._width, self._dtype, self._device = rank, width, dtype, device
         self._seed = 0
 
-    def all_reduce(self, call, rows, in_rank_order=True):
-        parts = self._parts(rows, self._width, self._dtype)
+    def all_reduce(self, call, rows, in_rank_order=True, width=None):
+        parts = self._parts(rows, width or self._width, self._dtype)
         x = parts[self._rank.index].to(self._device, copy=True)
         call(x)
         assert_near(x, parts.double().sum(0), roundings=2 * self._rank.size)

@@ -45,6 +45,7 @@ def varied_calls(rank, width, dtype, sizes):
         sums.all_reduce(group.all_reduce, rows)
         sums.reduce_and_norm(group.reduce_and_norm, rows)
         sums.all_gather(group.all_gather, rows, 1 + 5 * rows)
+    sums.all_reduce(group.all_reduce, 2, width=width + 3)
     group.check()
     return sums.bits
 

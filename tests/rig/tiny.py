@@ -34,7 +34,6 @@ _SPECIAL = {
     "deepseek_v2": _ROUTED,
     "dots1": _ROUTED,
     "gemma3n_text": {"num_kv_shared_layers": 0},
-    "gemma4_assistant": {"text_config": None},
     "hunyuan_v1_dense": {"head_dim": 16},
     "hunyuan_v1_moe": {"head_dim": 16},
     "longcat_flash": {"head_dim": 8, "zero_expert_num": 2},
@@ -44,10 +43,15 @@ _SPECIAL = {
 _MOST_PARAMETERS = 30_000_000
 
 
+def default_config(kind):
+    """Gemma 4's drafter has no valid one of its own."""
+    plain = {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
+    given = {"text_config": plain} if kind == "gemma4_assistant" else {}
+    return transformers.AutoConfig.for_model(kind, **given)
+
+
 def tiny_config(kind):
-    return transformers.AutoConfig.for_model(
-        kind, **_shrunk(transformers.AutoConfig.for_model(kind).to_dict())
-    )
+    return transformers.AutoConfig.for_model(kind, **_shrunk(default_config(kind).to_dict()))
 
 
 def save_tiny(folder, kind):

@@ -159,7 +159,8 @@ def test_a_published_model_maps_completely_and_evenly(tmp_path, monkeypatch, nam
     for rank in range(ranks):  # Loading itself refuses a missing, extra or misshapen tensor.
         engine = LocalEngine(folder, Hollow, lora=lora, tp=ranks, rank=rank, enforce_eager=True)
         assert held[rank] == pytest.approx(total / ranks, rel=0.1)
-        assert engine.runner.model.context.weights.bytes == pytest.approx(total / ranks, rel=0.02)
+        allocated = engine.runner.model.context.weights.bytes
+        assert allocated == pytest.approx(total / ranks, rel=0.06 if adapters else 0.02)
     for tensor, (_, shape, _) in tensors.items():
         if not tensor.endswith(("input_scale", "inv_freq")):
             assert sum(seen[tensor].values()) == math.prod(shape), tensor

@@ -4,7 +4,6 @@ import re
 from pathlib import Path
 
 import pytest
-import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from shardline_router.errors import StartError as RouterError
@@ -12,7 +11,7 @@ from shardline_shard.errors import StartError
 from tests.rig import oracle
 from tests.rig.checkpoints import byte_level_tokenizer
 from tests.rig.local import LocalEngine
-from tests.rig.tiny import save_tiny
+from tests.rig.tiny import default_config, save_tiny
 
 KINDS = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 SCORED = {"temperature": 0, "logprobs": 3, "prompt_logprobs": 2, "max_tokens": 4}
@@ -29,7 +28,7 @@ def outcome(folder, kind):
     try:
         save_tiny(folder, kind)
     except Exception:  # A refusal needs no weights.
-        transformers.AutoConfig.for_model(kind).save_pretrained(folder)
+        default_config(kind).save_pretrained(folder)
         byte_level_tokenizer().save_pretrained(folder)
     try:
         engine = LocalEngine(folder, ranks=2, max_num_batched_tokens=19, kv_cache_tokens=256)

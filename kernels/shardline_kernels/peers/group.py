@@ -38,7 +38,14 @@ class PeerGroup:
         self._reducing, self._gathering = reduce_constants(layout), gather_constants(layout)
 
     def all_reduce(self, x: Tensor) -> None:
-        self._reduce(x, x, x, x, 0.0, norm=False)
+        """Rows of another width than the model's are cut anew, so that they need no kernel."""
+        width = self.layout.width
+        if x.shape[1] == width:
+            self._reduce(x, x, x, x, 0.0, norm=False)
+            return
+        flat = torch.cat([x.flatten(), x.new_zeros(-x.numel() % width)])
+        self.all_reduce(flat.view(-1, width))
+        x.copy_(flat[: x.numel()].view_as(x))
 
     def reduce_and_norm(
         self, residual: Tensor, partial: Tensor, weight: Tensor, eps: float, out: Tensor
