@@ -48,9 +48,9 @@ def test_avx512_vnni_and_bfloat16_kernels_pass_when_emulated(tmp_path):
         ["g++", "-shared", "-pthread", *objects, "-o", copy / "cpu/_native.so"], check=True
     )
 
-    tests = HERE / "test_integers.py", HERE / "test_attention.py"
+    tests = [HERE / f"test_{name}.py" for name in ("ops", "integers", "attention")]
     ran = subprocess.run(
-        [sys.executable, "-m", "pytest", "-xv", "-k", "integers or float16", *tests],
+        [sys.executable, "-m", "pytest", "-xv", "-k", "test_ops or integers or float16", *tests],
         env=os.environ | {"PYTHONPATH": f"{tmp_path}:{os.environ.get('PYTHONPATH', '')}"},
         capture_output=True,
         text=True,
