@@ -138,10 +138,9 @@ def test_a_real_model_answers_from_a_file_with_nothing_beside_it(tmp_path):
             .decode(result.outputs[0].token_ids)
             .startswith(result.outputs[0].text)
         )
-    original = transformers.AutoTokenizer.from_pretrained(SMOLLM)
-    assert (
-        result.prompt_token_ids
-        == original.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
-    )
+    # By its file, since transformers' class for it leaves out the rule that splits digits.
+    original = transformers.TokenizersBackend.from_pretrained(SMOLLM)
+    expected = original.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+    assert result.prompt_token_ids == expected
     assert "Paris" in result.outputs[0].text
     assert result.outputs[0].finish_reason == "stop"

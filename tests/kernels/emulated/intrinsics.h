@@ -16,7 +16,8 @@ struct Lanes {
   static constexpr int kCount = sizeof(Vector) / sizeof(Element);
   Element at[kCount];
 
-  explicit Lanes(Vector v = {}) { std::memcpy(at, &v, sizeof v); }
+  Lanes() = default;
+  explicit Lanes(Vector v) { std::memcpy(at, &v, sizeof v); }
   Element& operator[](int i) { return at[i]; }
   operator Vector() const {
     Vector v;
