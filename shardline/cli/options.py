@@ -114,9 +114,10 @@ def _type_of(field: FieldInfo) -> dict[str, Any]:
         return {"is_flag": True}
     if get_origin(kind) is dict:
         return {"type": _Pair(), "multiple": True, "default": (), "metavar": "NAME=PATH"}
+    if NoneType in get_args(kind):
+        kind = next(arg for arg in get_args(kind) if arg is not NoneType)
     if get_origin(kind) is Literal:
         return {"type": click.Choice(get_args(kind))}
-    kind = next((arg for arg in get_args(kind) if arg is not NoneType), kind)
     if kind is Path:
         return {"metavar": "FILE"}
     if get_args(kind)[:1] == (SecretStr,):
