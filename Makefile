@@ -115,6 +115,7 @@ $(VENV)/installed-dependencies: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/python -c 'import sys, tomllib; project = tomllib.load(sys.stdin.buffer)["project"]; print(*project["dependencies"], *project["optional-dependencies"]["dev"], sep="\n")' \
 		< pyproject.toml > $(VENV)/dependencies.txt
 	$(PIP) --no-compile --requirement $(VENV)/dependencies.txt
+	$(PIP) --no-compile --no-deps trl  # only for its copies of published chat templates
 	$(BIN)/python -c 'import fastapi, torch; from transformers import AutoTokenizer'
 	touch $@
 

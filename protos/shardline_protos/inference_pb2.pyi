@@ -103,6 +103,16 @@ class GenerateRequest(google.protobuf.message.Message):
     PARALLEL_TOOL_CALLS_FIELD_NUMBER: builtins.int
     CHAT_TEMPLATE_KWARGS_FIELD_NUMBER: builtins.int
     ADD_SPECIAL_TOKENS_FIELD_NUMBER: builtins.int
+    PRIORITY_FIELD_NUMBER: builtins.int
+    CACHE_SALT_FIELD_NUMBER: builtins.int
+    BAD_WORDS_FIELD_NUMBER: builtins.int
+    ALLOWED_TOKEN_IDS_FIELD_NUMBER: builtins.int
+    INCLUDE_STOP_STR_IN_OUTPUT_FIELD_NUMBER: builtins.int
+    SKIP_SPECIAL_TOKENS_FIELD_NUMBER: builtins.int
+    TRUNCATE_PROMPT_TOKENS_FIELD_NUMBER: builtins.int
+    CHOICE_FIELD_NUMBER: builtins.int
+    GRAMMAR_FIELD_NUMBER: builtins.int
+    REASONING_EFFORT_FIELD_NUMBER: builtins.int
     prompt: builtins.str
     """Text to continue as it is."""
     model: builtins.str
@@ -135,6 +145,22 @@ class GenerateRequest(google.protobuf.message.Message):
     """
     add_special_tokens: builtins.bool
     """Whether the tokenizer adds its own special tokens. Default: to prompt, and not to messages."""
+    priority: builtins.int
+    """Lower numbers are admitted first, and preempted last."""
+    cache_salt: builtins.str
+    """Only requests with the same salt share the prefix cache."""
+    include_stop_str_in_output: builtins.bool
+    """Keep the stop string that ends the stream in its text."""
+    skip_special_tokens: builtins.bool
+    """If false, special tokens show in the text, except one that ends the stream."""
+    truncate_prompt_tokens: builtins.int
+    """Keep only this many of the prompt's last tokens. -1 keeps as many as fit beside max_tokens."""
+    grammar: builtins.str
+    """A grammar that the output must match, in GBNF or in llguidance's dialect of Lark."""
+    reasoning_effort: builtins.str
+    """How much the model should think, for the chat template: "none", "low", "medium", "high" and
+    the like. It needs messages.
+    """
     @property
     def messages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ChatMessage]:
         """A conversation, rendered by the model's chat template."""
@@ -166,6 +192,18 @@ class GenerateRequest(google.protobuf.message.Message):
     def tools(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Tool]:
         """Functions that the model may call. They need messages."""
 
+    @property
+    def bad_words(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Words that may not be generated: the token that would complete one is never sampled."""
+
+    @property
+    def allowed_token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """If any are given, only these tokens may be sampled."""
+
+    @property
+    def choice(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The output must be one of these."""
+
     def __init__(
         self,
         *,
@@ -191,11 +229,23 @@ class GenerateRequest(google.protobuf.message.Message):
         parallel_tool_calls: builtins.bool | None = ...,
         chat_template_kwargs: builtins.str = ...,
         add_special_tokens: builtins.bool | None = ...,
+        priority: builtins.int = ...,
+        cache_salt: builtins.str = ...,
+        bad_words: collections.abc.Iterable[builtins.str] | None = ...,
+        allowed_token_ids: collections.abc.Iterable[builtins.int] | None = ...,
+        include_stop_str_in_output: builtins.bool = ...,
+        skip_special_tokens: builtins.bool | None = ...,
+        truncate_prompt_tokens: builtins.int | None = ...,
+        choice: collections.abc.Iterable[builtins.str] | None = ...,
+        grammar: builtins.str | None = ...,
+        reasoning_effort: builtins.str = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_add_special_tokens", b"_add_special_tokens", "_json_schema", b"_json_schema", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_parallel_tool_calls", b"_parallel_tool_calls", "_prompt", b"_prompt", "_prompt_logprobs", b"_prompt_logprobs", "_regex", b"_regex", "add_special_tokens", b"add_special_tokens", "json_schema", b"json_schema", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "parallel_tool_calls", b"parallel_tool_calls", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "regex", b"regex", "sampling", b"sampling"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_add_special_tokens", b"_add_special_tokens", "_json_schema", b"_json_schema", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_parallel_tool_calls", b"_parallel_tool_calls", "_prompt", b"_prompt", "_prompt_logprobs", b"_prompt_logprobs", "_regex", b"_regex", "add_special_tokens", b"add_special_tokens", "chat_template_kwargs", b"chat_template_kwargs", "ignore_eos", b"ignore_eos", "json_object", b"json_object", "json_schema", b"json_schema", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "messages", b"messages", "min_tokens", b"min_tokens", "model", b"model", "parallel_tool_calls", b"parallel_tool_calls", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "regex", b"regex", "resume_token_ids", b"resume_token_ids", "sampling", b"sampling", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "tool_choice", b"tool_choice", "tool_name", b"tool_name", "tools", b"tools"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_add_special_tokens", b"_add_special_tokens", "_grammar", b"_grammar", "_json_schema", b"_json_schema", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_parallel_tool_calls", b"_parallel_tool_calls", "_prompt", b"_prompt", "_prompt_logprobs", b"_prompt_logprobs", "_regex", b"_regex", "_skip_special_tokens", b"_skip_special_tokens", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "add_special_tokens", b"add_special_tokens", "grammar", b"grammar", "json_schema", b"json_schema", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "parallel_tool_calls", b"parallel_tool_calls", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "regex", b"regex", "sampling", b"sampling", "skip_special_tokens", b"skip_special_tokens", "truncate_prompt_tokens", b"truncate_prompt_tokens"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_add_special_tokens", b"_add_special_tokens", "_grammar", b"_grammar", "_json_schema", b"_json_schema", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_parallel_tool_calls", b"_parallel_tool_calls", "_prompt", b"_prompt", "_prompt_logprobs", b"_prompt_logprobs", "_regex", b"_regex", "_skip_special_tokens", b"_skip_special_tokens", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "add_special_tokens", b"add_special_tokens", "allowed_token_ids", b"allowed_token_ids", "bad_words", b"bad_words", "cache_salt", b"cache_salt", "chat_template_kwargs", b"chat_template_kwargs", "choice", b"choice", "grammar", b"grammar", "ignore_eos", b"ignore_eos", "include_stop_str_in_output", b"include_stop_str_in_output", "json_object", b"json_object", "json_schema", b"json_schema", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "messages", b"messages", "min_tokens", b"min_tokens", "model", b"model", "parallel_tool_calls", b"parallel_tool_calls", "priority", b"priority", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "reasoning_effort", b"reasoning_effort", "regex", b"regex", "resume_token_ids", b"resume_token_ids", "sampling", b"sampling", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "tool_choice", b"tool_choice", "tool_name", b"tool_name", "tools", b"tools", "truncate_prompt_tokens", b"truncate_prompt_tokens"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_add_special_tokens", b"_add_special_tokens"]) -> typing.Literal["add_special_tokens"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_grammar", b"_grammar"]) -> typing.Literal["grammar"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_json_schema", b"_json_schema"]) -> typing.Literal["json_schema"] | None: ...
     @typing.overload
@@ -210,6 +260,10 @@ class GenerateRequest(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_prompt_logprobs", b"_prompt_logprobs"]) -> typing.Literal["prompt_logprobs"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_regex", b"_regex"]) -> typing.Literal["regex"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_skip_special_tokens", b"_skip_special_tokens"]) -> typing.Literal["skip_special_tokens"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_truncate_prompt_tokens", b"_truncate_prompt_tokens"]) -> typing.Literal["truncate_prompt_tokens"] | None: ...
 
 global___GenerateRequest = GenerateRequest
 
@@ -224,6 +278,7 @@ class ChatMessage(google.protobuf.message.Message):
     TOOL_CALLS_FIELD_NUMBER: builtins.int
     TOOL_CALL_ID_FIELD_NUMBER: builtins.int
     NAME_FIELD_NUMBER: builtins.int
+    REASONING_FIELD_NUMBER: builtins.int
     role: builtins.str
     """Who speaks: "system", "user", "assistant", or any other role that the template knows."""
     content: builtins.str
@@ -232,6 +287,8 @@ class ChatMessage(google.protobuf.message.Message):
     """For the role "tool", the call that this is the result of."""
     name: builtins.str
     """The speaker's name, for templates that use one."""
+    reasoning: builtins.str
+    """For an assistant's turn, its thought. The template decides whether the model sees it again."""
     @property
     def tool_calls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ToolCall]:
         """For an assistant's turn, the calls that it made."""
@@ -244,8 +301,9 @@ class ChatMessage(google.protobuf.message.Message):
         tool_calls: collections.abc.Iterable[global___ToolCall] | None = ...,
         tool_call_id: builtins.str = ...,
         name: builtins.str = ...,
+        reasoning: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["content", b"content", "name", b"name", "role", b"role", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["content", b"content", "name", b"name", "reasoning", b"reasoning", "role", b"role", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]) -> None: ...
 
 global___ChatMessage = ChatMessage
 
@@ -258,20 +316,24 @@ class Tool(google.protobuf.message.Message):
     NAME_FIELD_NUMBER: builtins.int
     DESCRIPTION_FIELD_NUMBER: builtins.int
     PARAMETERS_FIELD_NUMBER: builtins.int
+    STRICT_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Up to 64 letters, digits, dots, dashes and underscores."""
     description: builtins.str
     """What it does, for the model to read."""
     parameters: builtins.str
     """The JSON schema of its arguments. Empty means that it takes none."""
+    strict: builtins.bool
+    """A grammar makes the arguments match the schema, even if tool_choice is "auto"."""
     def __init__(
         self,
         *,
         name: builtins.str = ...,
         description: builtins.str = ...,
         parameters: builtins.str = ...,
+        strict: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["description", b"description", "name", b"name", "parameters", b"parameters"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["description", b"description", "name", b"name", "parameters", b"parameters", "strict", b"strict"]) -> None: ...
 
 global___Tool = Tool
 
@@ -407,6 +469,7 @@ class GenerateResponse(google.protobuf.message.Message):
     USAGE_FIELD_NUMBER: builtins.int
     MATCHED_STOP_FIELD_NUMBER: builtins.int
     TOOL_CALLS_FIELD_NUMBER: builtins.int
+    REASONING_FIELD_NUMBER: builtins.int
     text: builtins.str
     """Whole characters, without special tokens. Bytes left incomplete at the end become U+FFFD.
     Text that may be the start of a stop string waits for a later message.
@@ -417,6 +480,10 @@ class GenerateResponse(google.protobuf.message.Message):
     """Last message only."""
     matched_stop: builtins.str
     """Last message only: the stop string that ended the stream, if one did."""
+    reasoning: builtins.str
+    """The next part of the model's thought, which is left out of text. Only answers to messages have
+    one.
+    """
     @property
     def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The new tokens, including one that ends the stream."""
@@ -451,9 +518,10 @@ class GenerateResponse(google.protobuf.message.Message):
         usage: global___Usage | None = ...,
         matched_stop: builtins.str = ...,
         tool_calls: collections.abc.Iterable[global___ToolCall] | None = ...,
+        reasoning: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_seed", b"_seed", "seed", b"seed", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_seed", b"_seed", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "matched_stop", b"matched_stop", "prompt_logprobs", b"prompt_logprobs", "seed", b"seed", "text", b"text", "token_ids", b"token_ids", "tool_calls", b"tool_calls", "usage", b"usage"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_seed", b"_seed", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "matched_stop", b"matched_stop", "prompt_logprobs", b"prompt_logprobs", "reasoning", b"reasoning", "seed", b"seed", "text", b"text", "token_ids", b"token_ids", "tool_calls", b"tool_calls", "usage", b"usage"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_seed", b"_seed"]) -> typing.Literal["seed"] | None: ...
 
 global___GenerateResponse = GenerateResponse
@@ -517,20 +585,24 @@ class Usage(google.protobuf.message.Message):
     PROMPT_TOKENS_FIELD_NUMBER: builtins.int
     COMPLETION_TOKENS_FIELD_NUMBER: builtins.int
     CACHED_TOKENS_FIELD_NUMBER: builtins.int
+    REASONING_TOKENS_FIELD_NUMBER: builtins.int
     prompt_tokens: builtins.int
     """Tokens in the prompt."""
     completion_tokens: builtins.int
     """Tokens in the output, resumed ones included."""
     cached_tokens: builtins.int
     """Prompt tokens that came from the prefix cache."""
+    reasoning_tokens: builtins.int
+    """Of the output's tokens, those in the thought, with the ones that open and close it."""
     def __init__(
         self,
         *,
         prompt_tokens: builtins.int = ...,
         completion_tokens: builtins.int = ...,
         cached_tokens: builtins.int = ...,
+        reasoning_tokens: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "prompt_tokens", b"prompt_tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "prompt_tokens", b"prompt_tokens", "reasoning_tokens", b"reasoning_tokens"]) -> None: ...
 
 global___Usage = Usage
 
@@ -779,6 +851,7 @@ class TokenizeRequest(google.protobuf.message.Message):
     ADD_SPECIAL_TOKENS_FIELD_NUMBER: builtins.int
     TOOL_CHOICE_FIELD_NUMBER: builtins.int
     TOOL_NAME_FIELD_NUMBER: builtins.int
+    REASONING_EFFORT_FIELD_NUMBER: builtins.int
     prompt: builtins.str
     """Plain text."""
     chat_template_kwargs: builtins.str
@@ -788,6 +861,8 @@ class TokenizeRequest(google.protobuf.message.Message):
     tool_choice: builtins.str
     """As in GenerateRequest."""
     tool_name: builtins.str
+    """As in GenerateRequest."""
+    reasoning_effort: builtins.str
     """As in GenerateRequest."""
     @property
     def messages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ChatMessage]:
@@ -807,9 +882,10 @@ class TokenizeRequest(google.protobuf.message.Message):
         add_special_tokens: builtins.bool | None = ...,
         tool_choice: builtins.str = ...,
         tool_name: builtins.str = ...,
+        reasoning_effort: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_add_special_tokens", b"_add_special_tokens", "_prompt", b"_prompt", "add_special_tokens", b"add_special_tokens", "prompt", b"prompt"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_add_special_tokens", b"_add_special_tokens", "_prompt", b"_prompt", "add_special_tokens", b"add_special_tokens", "chat_template_kwargs", b"chat_template_kwargs", "messages", b"messages", "prompt", b"prompt", "tool_choice", b"tool_choice", "tool_name", b"tool_name", "tools", b"tools"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_add_special_tokens", b"_add_special_tokens", "_prompt", b"_prompt", "add_special_tokens", b"add_special_tokens", "chat_template_kwargs", b"chat_template_kwargs", "messages", b"messages", "prompt", b"prompt", "reasoning_effort", b"reasoning_effort", "tool_choice", b"tool_choice", "tool_name", b"tool_name", "tools", b"tools"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_add_special_tokens", b"_add_special_tokens"]) -> typing.Literal["add_special_tokens"] | None: ...
     @typing.overload

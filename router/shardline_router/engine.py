@@ -35,8 +35,8 @@ class Engine:
         )
         self.membership = Membership(welcome, settings.recovery_timeout, settings.shrink_after)
         self.dispatcher = Dispatcher(settings.recovery_timeout)
-        metrics = Metrics(model.name, self.membership, self.dispatcher)
-        self.monitor = Monitor(model, metrics, settings.trace_steps)
+        metrics = Metrics(model, self.membership, self.dispatcher)
+        self.monitor = Monitor(model, metrics, settings)
         self.draining = False
         self.open_streams = 0  # from their arrival until their clients have read the end
         self.changed = asyncio.Event()  # at each heartbeat, and when `serving` may have flipped

@@ -2,18 +2,25 @@
 
 from grpc import StatusCode
 
+CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"  # on which an agent compacts its history
+
 
 class StartError(Exception):
     """The router cannot start with these settings."""
 
 
 class RequestError(Exception):
-    """One request is refused, or cannot be finished."""
+    """One request is refused, or cannot be finished.
 
-    def __init__(self, message: str, code: StatusCode = StatusCode.INVALID_ARGUMENT) -> None:
+    `reason` is for programs, where they act on more than the code.
+    """
+
+    def __init__(
+        self, message: str, code: StatusCode = StatusCode.INVALID_ARGUMENT, reason: str = ""
+    ) -> None:
         # It may quote half of a surrogate pair, which no transport can carry.
         super().__init__(message.encode(errors="backslashreplace").decode())
-        self.code = code
+        self.code, self.reason = code, reason
 
 
 class FieldError(RequestError):
@@ -23,9 +30,13 @@ class FieldError(RequestError):
     """
 
     def __init__(
-        self, field: str, complaint: str, code: StatusCode = StatusCode.INVALID_ARGUMENT
+        self,
+        field: str,
+        complaint: str,
+        code: StatusCode = StatusCode.INVALID_ARGUMENT,
+        reason: str = "",
     ) -> None:
-        super().__init__(f"{field} {complaint}", code)
+        super().__init__(f"{field} {complaint}", code, reason)
         self.field, self.complaint = field, complaint
 
 

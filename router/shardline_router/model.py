@@ -13,9 +13,10 @@ from shardline_router.checkpoint.gguf.repository import open_model
 from shardline_router.checkpoint.tokenizer import find_tokenizer, load_tokenizer
 from shardline_router.errors import FieldError, StartError
 from shardline_router.settings import RouterSettings
+from shardline_router.text.chat import Json
 from shardline_router.text.grammars import Grammars
+from shardline_router.text.parsing import OutputFormat, output_format
 from shardline_router.text.tokenizer import Tokenizer
-from shardline_router.text.tool_calls import FORMATS, CallFormat, format_of
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,9 @@ class ServedModel:
     end_token_ids: frozenset[int]
     default_sampling: Sampling
     grammars: Grammars
-    call_format: CallFormat | None
+    output_format: OutputFormat
+    template_variables: Json  # where a request does not set them
+    prefix_caching: bool
 
     @property
     def names(self) -> list[str]:
@@ -58,6 +61,9 @@ def resolve_model(settings: RouterSettings) -> ServedModel:
             f"--tokenizer has {pretrained.vocab_size:,} tokens; the model has {config.vocab_size:,}"
         )
     tokenizer, ends = Tokenizer(pretrained), end_token_ids(repository, config, pretrained)
+    parsers = settings.tool_call_parser, settings.reasoning_parser
+    written = output_format(*parsers, tokenizer.template.source)
+    ends |= tokenizer.added_token_ids(written.end_tokens)
     return ServedModel(
         name=settings.served_model_name or settings.model,
         spec=wire.Model(
@@ -74,5 +80,7 @@ def resolve_model(settings: RouterSettings) -> ServedModel:
         end_token_ids=ends,
         default_sampling=default_sampling(repository),
         grammars=Grammars(pretrained.backend_tokenizer.to_str(), config.vocab_size, ends),
-        call_format=FORMATS.get(settings.tool_call_parser) or format_of(tokenizer.template.source),
+        output_format=written,
+        template_variables=settings.default_chat_template_kwargs,
+        prefix_caching=settings.enable_prefix_caching,
     )

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from shardline_protos.inference_pb2 import Sampling
-from shardline_router.text.tool_calls import ToolUse
+from shardline_router.text.parsing import Parsing
 
 
 class Grammar(Protocol):
@@ -42,8 +42,10 @@ class Request:
     min_tokens: int = 0
     stop: tuple[str, ...] = ()
     stop_token_ids: frozenset[int] = frozenset()
+    include_stop: bool = False
+    skip_special_tokens: bool = True
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     grammar: Grammar | None = None
     drafter: Drafter | None = None
-    tool_use: ToolUse | None = None
+    parsing: Parsing | None = None  # how its text divides into thought, answer and calls

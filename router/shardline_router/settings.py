@@ -1,5 +1,6 @@
 """The router's settings. Each is also a flag, an environment variable and a row of the docs."""
 
+import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, SecretStr, ValidationInfo
 
 from shardline_protos.access import MeshProtected, Secret, ShardSecret, TrustRemoteCode
+from shardline_router.text.parsing import REASONING_PARSERS, TOOL_CALL_PARSERS
 
 
 def _fit_for_a_header(key: SecretStr) -> SecretStr:
@@ -35,6 +37,11 @@ def _adapter_paths(given: Any, info: ValidationInfo) -> dict[str, str]:
     return paths
 
 
+def _parsed(given: Any) -> Any:
+    return json.loads(given) if isinstance(given, str) else given
+
+
+JsonObject = Annotated[dict[str, Any], BeforeValidator(_parsed)]
 BearerToken = Annotated[Secret, AfterValidator(_fit_for_a_header)]
 AdapterPaths = Annotated[dict[str, str], BeforeValidator(_adapter_paths)]
 
@@ -67,12 +74,32 @@ class RouterSettings(
     chat_template: str | None = Field(
         None, description="A Jinja file, or its text, to use in place of the model's chat template."
     )
-    tool_call_parser: Literal["auto", "hermes", "llama3", "mistral"] = Field(
+    default_chat_template_kwargs: JsonObject = Field(
+        {}, description="A JSON object of variables for the chat template. A request's own win."
+    )
+    tool_call_parser: Literal[TOOL_CALL_PARSERS] = Field(  # type: ignore[valid-type]
         "auto", description="How the model writes tool calls. `auto` goes by the chat template."
+    )
+    reasoning_parser: Literal[REASONING_PARSERS] = Field(  # type: ignore[valid-type]
+        "auto",
+        description="How the model marks its thoughts. `auto` goes by the chat template, and "
+        "`none` leaves them in the text.",
+    )
+    enable_prefix_caching: bool = Field(
+        True, description="Let requests reuse the KV cache of others that began the same way."
     )
     host: str = Field("127.0.0.1", description="The address to serve clients on.")
     port: int = Field(50051, ge=0, le=65535, description="The gRPC port. 0 picks a free one.")
     http_port: int = Field(8000, ge=0, le=65535, description="The HTTP port. 0 picks a free one.")
+    http_keep_alive: int = Field(
+        75,
+        ge=1,
+        description="Seconds that an idle HTTP connection stays open. It should outlast the idle "
+        "time-out of any load balancer in front.",
+    )
+    access_log: bool = Field(
+        True, description="Log a line for each request: its id, status, tokens and times."
+    )
     api_key: BearerToken | None = Field(
         None, description="A key that all but health and metrics need, as `authorization: Bearer`."
     )

@@ -53,9 +53,9 @@ class Stream:
         self.outcome = "cancelled"  # unless it finishes
         self._max_unread_bytes = max_unread_bytes
         self._calls, token_bytes = None, tokenizer.token_bytes
-        if request.tool_use:
+        if request.parsing:
             salt = f"{request.sampling.seed}/{len(request.prompt)}/".encode()
-            self._calls = CallParser(request.tool_use, salt)
+            self._calls = CallParser(request.parsing, salt)
             token_bytes = tokenizer.token_bytes_with_markers
         self._detokenizer = Detokenizer(token_bytes, request.stop, request.min_tokens)
         self._unsent = api.GenerateResponse(seed=request.sampling.seed)

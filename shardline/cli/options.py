@@ -58,7 +58,8 @@ class OutputFile(click.Path):
 
 def option(*flags: str, fallbacks: Sequence[str] = (), **details: Any) -> Callable[[F], F]:
     """A click option that can also be set by SHARDLINE_<FLAG>, or failing that by `fallbacks`."""
-    names = [flag[2:].replace("-", "_").upper() for flag in flags if flag.startswith("--")]
+    switches = [flag.partition("/")[0] for flag in flags if flag.startswith("--")]
+    names = [flag[2:].replace("-", "_").upper() for flag in switches]
     variables = [*(f"SHARDLINE_{name}" for name in names), *fallbacks]
     return click.option(*flags, cls=_Option, envvar=variables, show_default=True, **details)
 
@@ -74,8 +75,11 @@ def settings_options(
             if field.is_required():
                 command = click.argument(name, envvar=f"SHARDLINE_{name.upper()}")(command)
                 continue
+            flags = flags_of(name, field)
+            if field.default is True:
+                flags[0] += f"/--no-{flags[0][2:]}"
             command = option(
-                *flags_of(name, field),
+                *flags,
                 name,
                 fallbacks=(fallbacks or {}).get(name, ()),
                 help=field.description,
@@ -112,6 +116,8 @@ def _type_of(field: FieldInfo) -> dict[str, Any]:
     kind = field.annotation
     if kind is bool:
         return {"is_flag": True}
+    if kind == dict[str, Any]:
+        return {"default": "{}", "metavar": "JSON"}
     if get_origin(kind) is dict:
         return {"type": _Pair(), "multiple": True, "default": (), "metavar": "NAME=PATH"}
     if NoneType in get_args(kind):

@@ -183,7 +183,7 @@ def _metric_facts():
     group = SimpleNamespace(name="g0", state=inference_pb2.GROUP_STATE_READY, members=members)
     group.degraded, group.roster = False, SimpleNamespace(absent=())
     dispatcher = SimpleNamespace(waiting=0, running=0, kv_cache_usage=0)
-    metrics = Metrics("m", SimpleNamespace(groups={"g0": group}), dispatcher)
+    metrics = Metrics(SimpleNamespace(name="m"), SimpleNamespace(groups={"g0": group}), dispatcher)
     for family in metrics.registry.collect():
         for sample in family.samples:
             yield f"metric {sample.name} is of a {family.type}"

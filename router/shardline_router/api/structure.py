@@ -17,7 +17,7 @@ from shardline_router.text.tool_calls import ENFORCED, ToolUse
 _NO_ARGUMENTS = '{"type": "object", "properties": {}, "additionalProperties": false}'
 
 
-def read_chat(given: api.GenerateRequest | api.TokenizeRequest) -> Chat:
+def read_chat(given: api.GenerateRequest | api.TokenizeRequest, model: ServedModel) -> Chat:
     for field in ("tools", "chat_template_kwargs"):
         if getattr(given, field) and not given.messages:
             raise FieldError(field, "needs messages")
@@ -26,13 +26,22 @@ def read_chat(given: api.GenerateRequest | api.TokenizeRequest) -> Chat:
             raise FieldError(f"messages[{index}].role", "is empty; use system, user or assistant")
     variables = _json_object("chat_template_kwargs", given.chat_template_kwargs or "{}")
     tools = _tools(given)
-    return Chat(given.messages, tools, _tool_choice(given, tools), variables)
+    return Chat(
+        given.messages, tools, _tool_choice(given, tools), model.template_variables | variables
+    )
+
+
+async def shape_output(
+    given: api.GenerateRequest, chat: Chat, prompt: list[int], model: ServedModel
+) -> tuple[ToolUse | None, Grammar | None]:
+    use = tool_use(given, chat, model)
+    return use, await compile_grammar(given, chat, use, model)
 
 
 def tool_use(given: api.GenerateRequest, chat: Chat, model: ServedModel) -> ToolUse | None:
     if not chat.tools or chat.tool_choice == "none":
         return None
-    call_format = ENFORCED if chat.tool_choice == "required" else model.call_format
+    call_format = ENFORCED if chat.tool_choice == "required" else model.output_format.calls
     if call_format is None:
         raise FieldError(
             "tool_choice",

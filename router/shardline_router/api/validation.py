@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 
 from shardline_protos import MAX_LOGPROBS
 from shardline_protos import inference_pb2 as api
-from shardline_router.api.structure import compile_grammar, read_chat, tool_use
+from shardline_router.api.structure import read_chat, shape_output
 from shardline_router.errors import FieldError, RequestError
 from shardline_router.limits import (
     MAX_STOP_LENGTH,
@@ -33,8 +33,7 @@ async def build_request(given: api.GenerateRequest, model: ServedModel) -> Reque
         raise FieldError("min_tokens", "cannot be reached: every token is in stop_token_ids")
 
     _check_text_fits(given, model)
-    chat = read_chat(given)
-    use = tool_use(given, chat, model)
+    chat = read_chat(given, model)
     prompt = await _prompt(given, chat, model)
     room = model.spec.max_model_len - len(prompt)
     max_tokens = min(given.max_tokens or room, room)
@@ -45,6 +44,7 @@ async def build_request(given: api.GenerateRequest, model: ServedModel) -> Reque
     if (resumed := len(given.resume_token_ids)) > max_tokens:
         raise RequestError(f"the length of resume_token_ids is {resumed:,}; {limit}")
     check_token_ids("resume_token_ids", given.resume_token_ids, model)
+    parsing, grammar = await shape_output(given, chat, prompt, model)
 
     return Request(
         prompt=prompt,
@@ -55,10 +55,12 @@ async def build_request(given: api.GenerateRequest, model: ServedModel) -> Reque
         min_tokens=given.min_tokens,
         stop=tuple(given.stop),
         stop_token_ids=stop_token_ids,
+        include_stop=given.include_stop_str_in_output,
+        skip_special_tokens=given.skip_special_tokens or not given.HasField("skip_special_tokens"),
         logprobs=given.logprobs if given.HasField("logprobs") else None,
         prompt_logprobs=given.prompt_logprobs if given.HasField("prompt_logprobs") else None,
-        grammar=await compile_grammar(given, chat, use, model),
-        tool_use=use,
+        grammar=grammar,
+        parsing=parsing,
     )
 
 
@@ -66,7 +68,7 @@ async def tokenize(given: Text, model: ServedModel) -> list[int]:
     if given.HasField("prompt") == bool(given.messages):
         raise RequestError("set exactly one of prompt and messages")
     _check_text_fits(given, model)
-    return await _encode(given, read_chat(given), model)
+    return await _encode(given, read_chat(given, model), model)
 
 
 async def _encode(given: Text, chat: Chat, model: ServedModel) -> list[int]:

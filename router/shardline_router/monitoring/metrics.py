@@ -15,6 +15,7 @@ from prometheus_client.registry import Collector
 
 from shardline_protos import inference_pb2 as api
 from shardline_router.cluster.membership import Membership
+from shardline_router.model import ServedModel
 from shardline_router.scheduling.dispatcher import Dispatcher
 from shardline_router.scheduling.scheduler import Scheduler
 from shardline_router.scheduling.tiers import Copies
@@ -30,10 +31,10 @@ _STATES = {
 
 
 class Metrics:
-    def __init__(self, model: str, membership: Membership, dispatcher: Dispatcher) -> None:
+    def __init__(self, model: ServedModel, membership: Membership, dispatcher: Dispatcher) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = CollectorRegistry()
-        self.registry.register(_Present(model, membership, dispatcher))
+        self.registry.register(_Present(model.name, membership, dispatcher))
         ProcessCollector(registry=self.registry)
 
         self.queue = self._seconds("queue", "From joining the queue to the first step.")

@@ -12,13 +12,14 @@ from shardline_router.monitoring.metrics import Metrics
 from shardline_router.monitoring.recoveries import Recoveries
 from shardline_router.monitoring.steps import Steps
 from shardline_router.monitoring.timeline import Timeline
+from shardline_router.settings import RouterSettings
 from shardline_router.stream import Stream
 
 
 class Monitor:
-    def __init__(self, model: ServedModel, metrics: Metrics, trace_steps: float) -> None:
+    def __init__(self, model: ServedModel, metrics: Metrics, settings: RouterSettings) -> None:
         self.metrics, self.timeline = metrics, Timeline()
-        self.steps = Steps(trace_steps, self.timeline)
+        self.steps = Steps(settings.trace_steps, self.timeline)
         self.recoveries = Recoveries(metrics, self.timeline)
         self.cancelled = 0
         self._model = model

@@ -87,6 +87,10 @@ class Grammars:
         except ValueError as error:
             self._obstacle = f"grammars cannot read its tokenizer: {error!s:.200}"
 
+    def is_special(self, token_id: int) -> bool:
+        """Whether a grammar must name this token by its id, since no text matches it."""
+        return bool(self._tokenizer and self._tokenizer.is_special_token(token_id))
+
     async def compile(self, field: str, grammar: str, resumed: Sequence[int]) -> Matcher:
         loop = asyncio.get_running_loop()
         return await loop.run_in_executor(self._lanes, self._compile, field, grammar, resumed)

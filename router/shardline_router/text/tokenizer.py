@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -31,6 +31,7 @@ class Tokenizer:
         added = self._backend.get_added_tokens_decoder()
         self._bytes = {token_id: b"" for token_id, token in added.items() if token.special}
         self._markers = {i: t.content.encode() for i, t in added.items() if t.content in MARKERS}
+        self.added_tokens: dict[str, int] = {t.content: i for i, t in added.items()}
         self._anchor = self._backend.encode("a", add_special_tokens=False).ids
         self._anchor_length = len(self._backend.decode(self._anchor, skip_special_tokens=False))
         # Two lanes, so that a short prompt never queues behind a long one.
@@ -50,6 +51,9 @@ class Tokenizer:
             len(token_ids), lambda: self._backend.decode_batch([token_ids], skip_special_tokens)
         )
         return texts[0]
+
+    def added_token_ids(self, names: Collection[str]) -> frozenset[int]:
+        return frozenset(self.added_tokens[name] for name in names if name in self.added_tokens)
 
     def token_bytes(self, token_id: int) -> bytes:
         """What a token adds to a text. It may be part of a character; special ones add nothing."""

@@ -1,6 +1,5 @@
 """The routes."""
 
-import time
 from typing import Any
 
 from fastapi import FastAPI
@@ -17,6 +16,7 @@ from shardline_router.api.openai.bodies import (
     DetokenizeBody,
     TokenizeBody,
 )
+from shardline_router.api.openai.cards import model_cards
 from shardline_router.api.openai.errors import ParamError, add_error_handlers
 from shardline_router.api.openai.formats import ChatFormat, CompletionFormat
 from shardline_router.api.openai.generation import Generation
@@ -24,7 +24,6 @@ from shardline_router.api.openai.logprobs import Vocabulary
 from shardline_router.api.openai.parsing import Shape, read_body
 from shardline_router.engine import Engine
 from shardline_router.errors import FieldError
-from shardline_router.model import ServedModel
 
 _BODIES: dict[str, type[Shape]] = {
     "/v1/chat/completions": ChatBody,
@@ -46,13 +45,14 @@ def create_app(engine: Engine) -> FastAPI:
     add_error_handlers(app)
     model = engine.model
     vocabulary = Vocabulary(model.tokenizer)
-    cards = _cards(model)
+    cards = model_cards(model)
 
     def card_of(name: str) -> dict[str, Any]:
         try:
-            return cards[model.adapter_number(name)]
+            model.adapter_number(name)
         except FieldError as error:
             raise ParamError(error.field, error.complaint, error.code) from None
+        return next(card for card in cards if card["id"] == (name or model.name))
 
     @app.post("/v1/chat/completions")
     async def create_chat_completion(request: Request) -> Response:
@@ -113,23 +113,6 @@ def create_app(engine: Engine) -> FastAPI:
         return PlainTextResponse(text, media_type="text/plain; version=0.0.4")
 
     return app
-
-
-def _cards(model: ServedModel) -> list[dict[str, Any]]:
-    """The base model's, then its adapters'."""
-    sources = [model.spec.source, *(adapter.source for adapter in model.spec.adapters)]
-    return [
-        {
-            "id": name,
-            "object": "model",
-            "created": int(time.time()),
-            "owned_by": "shardline",
-            "root": source,
-            "parent": None if name == model.name else model.name,
-            "max_model_len": model.spec.max_model_len,
-        }
-        for name, source in zip(model.names, sources, strict=True)
-    ]
 
 
 class _DocumentedApp(FastAPI):

@@ -32,7 +32,7 @@ class ParamError(FieldError):
 def describe(error: RequestError) -> tuple[int, dict[str, Any]]:
     status, code = _STATUSES.get(error.code, (500, None))
     param = error.field if isinstance(error, ParamError) else None
-    return status, _body(status, str(error), param, code)
+    return status, _body(status, str(error), param, error.reason or code)
 
 
 def error_response(error: RequestError) -> JSONResponse:

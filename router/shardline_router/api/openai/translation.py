@@ -80,7 +80,7 @@ def renamed(error: FieldError, body: bodies.GenerationBody) -> FieldError:
     path = error.field.removeprefix("sampling.")
     root = re.split(r"[.\[]", path)[0]
     if (name := names.get(root, root)) in type(body).model_fields:
-        return ParamError(name + path.removeprefix(root), error.complaint, error.code)
+        return ParamError(name + path.removeprefix(root), error.complaint, error.code, error.reason)
     return error
 
 
