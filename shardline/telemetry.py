@@ -3,15 +3,19 @@
 import json
 import logging
 import os
+import re
 import socket
 import threading
 from collections.abc import Callable
 from datetime import UTC, datetime
+from importlib.metadata import entry_points
 from urllib.parse import urlsplit
 
 from shardline.settings import TelemetrySettings
 
 log = logging.getLogger(__name__)
+
+_NEEDS_NO_QUOTES = re.compile(r"[\w.,:/@\[\]+-]+", re.ASCII)
 
 
 class _Lines(logging.Formatter):
@@ -23,15 +27,22 @@ class _Lines(logging.Formatter):
 
     def format(self, record: logging.LogRecord) -> str:
         time, message = datetime.fromtimestamp(record.created, UTC), super().format(record)
+        fields: dict[str, object] = getattr(record, "fields", {})
         if self._as_json:
             stamp = {
                 "time": time.isoformat(timespec="milliseconds"),
                 "level": record.levelname.lower(),
             }
             source = {"role": self._role, "pid": record.process, **self._tags}
-            return json.dumps(stamp | source | {"message": message})
+            return json.dumps(stamp | source | {"message": message} | fields)
+        message += "".join(f" {name}={_quoted(str(value))}" for name, value in fields.items())
         source_name = " ".join([self._role, "/".join(map(str, self._tags.values()))]).strip()
         return f"{time.astimezone():%H:%M:%S} {record.levelname:<7} [{source_name}] {message}"
+
+
+def _quoted(value: str) -> str:
+    """A client's text can then neither end the line nor pass for another field."""
+    return value if _NEEDS_NO_QUOTES.fullmatch(value) else json.dumps(value)
 
 
 def start_logging(settings: TelemetrySettings, role: str, **tags: str | int) -> None:
@@ -45,6 +56,8 @@ def start_logging(settings: TelemetrySettings, role: str, **tags: str | int) -> 
 
 def start_tracing(settings: TelemetrySettings, role: str) -> Callable[[float], None]:
     """Returns a function that flushes spans, and gives up on the collector after some seconds."""
+    if role == "router":
+        _drop_unknown_propagators()
     endpoint = settings.otlp_traces_endpoint
     wanted = _otlp_variable("ENDPOINT") and os.environ.get("OTEL_TRACES_EXPORTER") != "none"
     if endpoint or wanted:
@@ -53,6 +66,22 @@ def start_tracing(settings: TelemetrySettings, role: str) -> Callable[[float], N
         except Exception as error:  # The SDK's have no common base, and none should stop a server.
             log.error("tracing is off; check --otlp-traces-endpoint and OTEL_*: %s", error)
     return lambda _: None
+
+
+def _drop_unknown_propagators() -> None:
+    """OpenTelemetry raises for one as it is imported, which FastAPI does even with tracing off."""
+    given = os.environ.pop("OTEL_PROPAGATORS", "")
+    if not (names := [name.strip().lower() for name in given.split(",") if name.strip()]):
+        return
+    known = {"none", *entry_points(group="opentelemetry_propagator").names}
+    if unknown := [name for name in names if name not in known]:
+        log.error(
+            "OTEL_PROPAGATORS has %s, which is ignored; those installed are %s",
+            ", ".join(map(repr, unknown)),
+            ", ".join(sorted(known)),
+        )
+    if usable := [name for name in names if name in known]:
+        os.environ["OTEL_PROPAGATORS"] = ",".join(usable)
 
 
 def _export_spans(endpoint: str | None, role: str) -> Callable[[float], None]:

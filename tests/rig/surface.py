@@ -181,9 +181,10 @@ def _metric_facts():
     """Of a router with one shard, since a series shows its labels only once it has a sample."""
     members = {0: SimpleNamespace(report=wire_pb2.Report())}
     group = SimpleNamespace(name="g0", state=inference_pb2.GROUP_STATE_READY, members=members)
-    group.degraded, group.roster = False, SimpleNamespace(absent=())
-    dispatcher = SimpleNamespace(waiting=0, running=0, kv_cache_usage=0)
-    metrics = Metrics(SimpleNamespace(name="m"), SimpleNamespace(groups={"g0": group}), dispatcher)
+    group.ready, group.degraded, group.roster = False, False, SimpleNamespace(absent=())
+    model = SimpleNamespace(name="m", spec=wire_pb2.Model(), prefix_caching=True)
+    dispatcher = SimpleNamespace(waiting=0, running=0, kv_cache_usage=0, schedulers={})
+    metrics = Metrics(model, SimpleNamespace(groups={"g0": group}), dispatcher)
     for family in metrics.registry.collect():
         for sample in family.samples:
             yield f"metric {sample.name} is of a {family.type}"

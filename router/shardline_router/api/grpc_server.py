@@ -10,6 +10,7 @@ from grpc_reflection.v1alpha import reflection
 
 from shardline_protos import inference_pb2 as api
 from shardline_protos import inference_pb2_grpc as api_grpc
+from shardline_router.api.access import GrpcAccess
 from shardline_router.api.api_key import ApiKey, GrpcGuard
 from shardline_router.api.service import InferenceService
 from shardline_router.api.sockets import join_address, listen
@@ -31,8 +32,8 @@ _OPTIONS = [
 class GrpcServer:
     def __init__(self, host: str, port: int, key: ApiKey | None, tls: ServerTls | None) -> None:
         logging.getLogger("grpc._cython.cygrpc").addFilter(_is_not_a_departure)
-        guards = [GrpcGuard(key)] if key else []
-        self._server = grpc.aio.server(interceptors=guards, options=_OPTIONS)
+        self._access, guards = GrpcAccess(), [GrpcGuard(key)] if key else []
+        self._server = grpc.aio.server(interceptors=[self._access, *guards], options=_OPTIONS)
         self._health = health.aio.HealthServicer()
         address = join_address(host, port)
         try:
@@ -46,6 +47,7 @@ class GrpcServer:
             raise StartError(f"cannot listen on {address} ({flags})") from None
 
     async def start(self, engine: Engine) -> None:
+        self._access.monitor = engine.monitor
         service = cast(api_grpc.InferenceServiceServicer, InferenceService(engine))
         api_grpc.add_InferenceServiceServicer_to_server(service, self._server)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)

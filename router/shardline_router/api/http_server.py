@@ -5,9 +5,9 @@ from contextlib import AbstractContextManager, nullcontext
 
 import uvicorn
 
+from shardline_router.api.access import HttpAccess
 from shardline_router.api.api_key import ApiKey, HttpGuard
 from shardline_router.api.openai import create_app
-from shardline_router.api.openai.request_ids import RequestIds
 from shardline_router.api.sockets import listen
 from shardline_router.api.tls import ServerTls
 from shardline_router.engine import Engine
@@ -22,11 +22,12 @@ class HttpServer:
     async def start(self, engine: Engine) -> None:
         app = create_app(engine)
         config = uvicorn.Config(
-            RequestIds(HttpGuard(app, self._key) if self._key else app),
+            HttpAccess(HttpGuard(app, self._key) if self._key else app, engine.monitor),
             lifespan="off",
             ws="none",
             log_config=None,
             access_log=False,
+            timeout_keep_alive=engine.monitor.settings.http_keep_alive,
             timeout_graceful_shutdown=1,
         )
         config.load()

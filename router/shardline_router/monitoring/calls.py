@@ -5,11 +5,11 @@ import time
 from collections.abc import Mapping
 from itertools import count
 
-from opentelemetry import trace
+from opentelemetry import propagate, trace
 
 from shardline_router.errors import RequestError
 from shardline_router.model import ServedModel
-from shardline_router.monitoring.spans import MOST_LINKS, propagator, tracer
+from shardline_router.monitoring.spans import MOST_LINKS, tracer
 from shardline_router.stream import Stream
 
 _ties = count()
@@ -22,7 +22,7 @@ class Call:
         self.error: RequestError | None = None
         self.span = tracer.start_span(
             "shardline.request",
-            propagator.extract(headers),
+            propagate.extract(headers),
             trace.SpanKind.SERVER,
             {
                 "gen_ai.operation.name": "chat" if chat else "text_completion",

@@ -16,6 +16,7 @@ from prometheus_client.registry import Collector
 from shardline_protos import inference_pb2 as api
 from shardline_router.cluster.membership import Membership
 from shardline_router.model import ServedModel
+from shardline_router.monitoring.vllm_metrics import VllmMetrics
 from shardline_router.scheduling.dispatcher import Dispatcher
 from shardline_router.scheduling.scheduler import Scheduler
 from shardline_router.scheduling.tiers import Copies
@@ -34,7 +35,7 @@ class Metrics:
     def __init__(self, model: ServedModel, membership: Membership, dispatcher: Dispatcher) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = CollectorRegistry()
-        self.registry.register(_Present(model.name, membership, dispatcher))
+        self.registry.register(_Present(membership))
         ProcessCollector(registry=self.registry)
 
         self.queue = self._seconds("queue", "From joining the queue to the first step.")
@@ -60,6 +61,16 @@ class Metrics:
             "swapped_pages", "Pages copied to and from the swap space.", direction=("out", "in")
         )
 
+        shared = {
+            "prompt_tokens": self.prompt_tokens,
+            "generation_tokens": self.output_tokens,
+            "prefix_cache_queries": self.prompt_tokens,
+            "prefix_cache_hits": self.cached_tokens,
+            "num_preemptions": self.preemptions,
+        }
+        self.vllm = VllmMetrics(model, membership, dispatcher, shared)
+        self.registry.register(self.vllm)
+
     def count_copies(self, copies: Copies) -> None:
         if copies.swap_out or copies.swap_in:
             self.swapped_pages.labels("out").inc(len(copies.swap_out))
@@ -84,21 +95,11 @@ class Metrics:
 
 
 class _Present(Collector):
-    def __init__(self, model: str, membership: Membership, dispatcher: Dispatcher) -> None:
-        self._model, self._membership, self._dispatcher = model, membership, dispatcher
+    def __init__(self, membership: Membership) -> None:
+        self._membership = membership
 
     def collect(self) -> Iterator[Metric]:
-        dispatcher, groups = self._dispatcher, self._membership.groups.values()
-        for name, meaning, value in [
-            ("num_requests_waiting", "Requests in the queue.", dispatcher.waiting),
-            ("num_requests_running", "Requests that hold a row.", dispatcher.running),
-            ("kv_cache_usage_perc", "Pages in use, from 0 to 1.", dispatcher.kv_cache_usage),
-        ]:
-            gauge = GaugeMetricFamily(f"vllm:{name}", meaning, labels=["model_name"])
-            gauge.add_metric([self._model], value)
-            yield gauge
-
-        labels = "group", "rank"
+        groups, labels = self._membership.groups.values(), ("group", "rank")
         states = GaugeMetricFamily("shardline_groups", "Groups with any shard.", labels=["state"])
         steps = SummaryMetricFamily("shardline_step_seconds", "A rank's steps.", labels=labels)
         waits = CounterMetricFamily(

@@ -1,4 +1,4 @@
-"""Follows each call and stream, for the metrics, the spans and the timeline."""
+"""Follows each call and stream, for the metrics, the spans, the timeline and the access log."""
 
 import time
 from asyncio import CancelledError
@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from shardline_router.errors import RequestError
 from shardline_router.model import ServedModel
+from shardline_router.monitoring import access_log
 from shardline_router.monitoring.calls import Call
 from shardline_router.monitoring.metrics import Metrics
 from shardline_router.monitoring.recoveries import Recoveries
@@ -18,8 +19,8 @@ from shardline_router.stream import Stream
 
 class Monitor:
     def __init__(self, model: ServedModel, metrics: Metrics, settings: RouterSettings) -> None:
-        self.metrics, self.timeline = metrics, Timeline()
-        self.steps = Steps(settings.trace_steps, self.timeline)
+        self.metrics, self.settings, self.timeline = metrics, settings, Timeline()
+        self.steps = Steps(settings.trace_steps, metrics, self.timeline)
         self.recoveries = Recoveries(metrics, self.timeline)
         self.cancelled = 0
         self._model = model
@@ -27,6 +28,9 @@ class Monitor:
     @contextmanager
     def call(self, headers: Mapping[str, str | bytes], chat: bool) -> Iterator[Call]:
         call, left = Call(headers, chat), False
+        self.metrics.vllm.calls.add(call)
+        if entry := access_log.current.get():
+            entry.call = call
         try:
             yield call
         except RequestError as error:
@@ -38,6 +42,7 @@ class Monitor:
         finally:
             if call.error and not call.streams:
                 self.metrics.refusals.labels(call.error.code.name).inc()
+            self.metrics.vllm.call_ended(call)
             self.steps.leave(call)
             call.end(self._model, left or any(s.outcome == "cancelled" for s in call.streams))
 
@@ -50,9 +55,16 @@ class Monitor:
             self.metrics.refusals.labels(error.code.name).inc()
             raise
 
+    def answered(self, entry: access_log.Entry, status: int | str) -> None:
+        if self.settings.access_log:
+            entry.write(status, self._model)
+        entry.call = None  # An idle connection keeps the context of its last request.
+
     def first_token(self, stream: Stream, call: Call) -> None:
         stream.times.first_token = time.time_ns()
-        self.metrics.first_token.observe((stream.times.first_token - call.arrived) / 1e9)
+        waited = (stream.times.first_token - call.arrived) / 1e9
+        self.metrics.first_token.observe(waited)
+        self.metrics.vllm.first_token(stream.sequence, waited)
         self.metrics.prompt_tokens.inc(len(stream.sequence.request.prompt))
         self.metrics.cached_tokens.inc(stream.sequence.cached_tokens)
 
@@ -65,6 +77,7 @@ class Monitor:
         metrics, times, outcome = self.metrics, stream.times, stream.outcome
         times.ended = time.time_ns()
         metrics.requests.labels(outcome).inc()
+        metrics.vllm.stream_ended(stream, call)
         if outcome == "cancelled":
             self.cancelled += 1
             metrics.cancellations.inc()

@@ -5,7 +5,7 @@ from opentelemetry.sdk.trace import SpanLimits
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 tracer = trace.get_tracer("shardline.router")
-propagator = TraceContextTextMapPropagator()
+_to_shards = TraceContextTextMapPropagator()  # whatever OTEL_PROPAGATORS says of callers
 
 try:
     MOST_LINKS = SpanLimits().max_links or 0  # past which the SDK would drop the oldest
@@ -17,5 +17,5 @@ def traceparent_of(span: trace.Span) -> str:
     """For its children in other processes. Empty if there are to be none."""
     carrier: dict[str, str] = {}
     if span.is_recording():
-        propagator.inject(carrier, trace.set_span_in_context(span))
+        _to_shards.inject(carrier, trace.set_span_in_context(span))
     return carrier.get("traceparent", "")

@@ -10,6 +10,7 @@ from opentelemetry import context, trace
 
 from shardline_protos import wire_pb2 as wire
 from shardline_router.monitoring.calls import Call
+from shardline_router.monitoring.metrics import Metrics
 from shardline_router.monitoring.spans import MOST_LINKS, traceparent_of, tracer
 from shardline_router.monitoring.timeline import Timeline
 
@@ -22,8 +23,8 @@ class _Open(NamedTuple):
 
 
 class Steps:
-    def __init__(self, ratio: float, timeline: Timeline) -> None:
-        self._ratio, self._timeline = ratio, timeline
+    def __init__(self, ratio: float, metrics: Metrics, timeline: Timeline) -> None:
+        self._ratio, self._metrics, self._timeline = ratio, metrics, timeline
         self._open: dict[tuple[str, int], _Open] = {}
 
     def start(self, group: str, step: wire.Step, calls: Iterable[Call]) -> None:
@@ -44,6 +45,8 @@ class Steps:
                 span.add_link(call.span.get_span_context())
 
     def end(self, group: str, number: int, lost: bool = False) -> None:
+        if not lost:
+            self._metrics.vllm.step_returned(group)
         if not (step := self._open.pop((group, number), None)):
             return
         now = time.time_ns()
