@@ -1,12 +1,15 @@
 """The ranges that a request's numbers must lie in."""
 
 from shardline_protos.inference_pb2 import Sampling
-from shardline_router.errors import FieldError, RequestError
+from shardline_router.errors import CONTEXT_LENGTH_EXCEEDED, FieldError, RequestError
 
 MAX_N = 16  # samples of one prompt, on the APIs that have `n`
 MAX_HELD_LOGPROBS = 2_000_000  # in an answer that is sent whole, alternatives included
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
+MAX_BAD_WORDS = 1024
+MAX_BAD_WORDS_LENGTH = 16 << 10  # of them all
+MAX_SALT_LENGTH = 1024
 MAX_TOOLS = 128
 MAX_SCHEMA_LENGTH = 256 << 10
 MAX_SCHEMA_DEPTH = 64
@@ -40,6 +43,12 @@ def check_size(measure: str, size: int, low: int, high: int) -> None:
     """For a measure of a field, such as "the length of regex", and not its value."""
     if not low <= size <= high:
         raise RequestError(f"{measure} {_out_of_range(size, low, high)}")
+
+
+def overlong(field: str, complaint: str, limit: int) -> FieldError:
+    """LiteLLM and others know this refusal only by OpenAI's words for it."""
+    words = f"This model's maximum context length is {limit} tokens"
+    return FieldError(field, f"{complaint}. {words}", reason=CONTEXT_LENGTH_EXCEEDED)
 
 
 def _out_of_range(value: float, low: float, high: float) -> str:

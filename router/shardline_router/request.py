@@ -38,6 +38,7 @@ class Request:
     sampling: Sampling
     adapter: int = 0  # its number; 0 is the base model
     cache_salt: str = ""  # Only requests with the same one share cached pages.
+    priority: int = 0  # Lower numbers are admitted first, and preempted last.
     resumed: tuple[int, ...] = ()
     min_tokens: int = 0
     stop: tuple[str, ...] = ()

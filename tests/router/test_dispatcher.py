@@ -131,7 +131,7 @@ def test_a_stream_that_is_cancelled_while_it_waits_for_its_cache_is_gone():
     stream = long_stream(dispatcher, "a")
     dispatcher.close("a", crashed=True)
     dispatcher.remove(stream)
-    assert (dispatcher.waiting, reopen(dispatcher, "a").waiting) == (0, {})
+    assert (dispatcher.waiting, [*reopen(dispatcher, "a").waiting]) == (0, [])
 
 
 def test_a_kept_cache_is_dropped_once_shards_have_died_on_it_twice_and_got_no_further():

@@ -8,10 +8,11 @@ from dataclasses import replace
 from grpc import StatusCode
 
 from shardline_protos import inference_pb2 as api
-from shardline_router.api.validation import build_request
+from shardline_router.api.validation import build_request, cache_salt
 from shardline_router.engine import Engine
 from shardline_router.errors import FieldError, RequestError
 from shardline_router.limits import MAX_HELD_LOGPROBS
+from shardline_router.model import ServedModel
 from shardline_router.monitoring.calls import Call
 from shardline_router.request import Request
 from shardline_router.stream import Stream
@@ -27,9 +28,10 @@ class FanOut:
 
     async def add(self, given: api.GenerateRequest, n: int) -> None:
         """The prompt is tokenized, and any grammar compiled, once for all `n` choices."""
-        first = await build_request(given, self._engine.model)
+        model = self._engine.model
+        first = await build_request(given, model)
         for index in range(n):
-            self.requests.append(_choice(first, index) if index else first)
+            self.requests.append(_choice(first, index, model) if index else first)
             await asyncio.sleep(0)  # Token ids need no tokenizer, so nothing else would yield.
 
     @contextmanager
@@ -78,9 +80,14 @@ class HeldLogprobs:
             )
 
 
-def _choice(first: Request, index: int) -> Request:
+def _choice(first: Request, index: int, model: ServedModel) -> Request:
     """Choice i uses seed + i. A grammar holds one sequence's state, so each has its own."""
     sampling = api.Sampling()
     sampling.CopyFrom(first.sampling)
     sampling.seed = (sampling.seed + index) % 2**64
-    return replace(first, sampling=sampling, grammar=first.grammar and first.grammar.copy())
+    return replace(
+        first,
+        sampling=sampling,
+        cache_salt=cache_salt(first.cache_salt, model),
+        grammar=first.grammar and first.grammar.copy(),
+    )

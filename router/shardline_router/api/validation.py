@@ -5,15 +5,18 @@ from collections.abc import Collection, Sequence
 
 from shardline_protos import MAX_LOGPROBS
 from shardline_protos import inference_pb2 as api
+from shardline_router.api import truncation
 from shardline_router.api.structure import read_chat, shape_output
 from shardline_router.errors import FieldError, RequestError
 from shardline_router.limits import (
+    MAX_SALT_LENGTH,
     MAX_STOP_LENGTH,
     MAX_STOP_STRINGS,
     UNBOUNDED,
     check_range,
     check_sampling,
     check_size,
+    overlong,
 )
 from shardline_router.model import ServedModel
 from shardline_router.request import Request
@@ -32,9 +35,10 @@ async def build_request(given: api.GenerateRequest, model: ServedModel) -> Reque
     if given.min_tokens and len(stop_token_ids) == model.vocab_size:
         raise FieldError("min_tokens", "cannot be reached: every token is in stop_token_ids")
 
-    _check_text_fits(given, model)
+    keep = truncation.tokens_to_keep(given, model.spec.max_model_len)
+    _check_text_fits(given, model, truncated=bool(keep))
     chat = read_chat(given, model)
-    prompt = await _prompt(given, chat, model)
+    prompt = await _prompt(given, chat, model, keep)
     room = model.spec.max_model_len - len(prompt)
     max_tokens = min(given.max_tokens or room, room)
     bound = "max_tokens" if max_tokens == given.max_tokens else "the room after the prompt"
@@ -51,6 +55,8 @@ async def build_request(given: api.GenerateRequest, model: ServedModel) -> Reque
         max_tokens=max_tokens,
         sampling=sampling,
         adapter=adapter,
+        cache_salt=cache_salt(given.cache_salt, model),
+        priority=given.priority,
         resumed=tuple(given.resume_token_ids),
         min_tokens=given.min_tokens,
         stop=tuple(given.stop),
@@ -71,11 +77,22 @@ async def tokenize(given: Text, model: ServedModel) -> list[int]:
     return await _encode(given, read_chat(given, model), model)
 
 
-async def _encode(given: Text, chat: Chat, model: ServedModel) -> list[int]:
+def cache_salt(given: str, model: ServedModel) -> str:
+    """With a salt of its own a sequence shares no page, yet finds its own again after a fault."""
+    return given if model.prefix_caching else secrets.token_hex(16)
+
+
+async def _encode(
+    given: Text, chat: Chat, model: ServedModel, keep: int | None = None
+) -> list[int]:
+    """With `keep`, tokens before that many last ones may be missing."""
     # A chat template writes the special tokens itself.
     special = (
         given.add_special_tokens if given.HasField("add_special_tokens") else not given.messages
     )
+    if keep and given.ByteSize() > truncation.SHORT:
+        text = chat if given.messages else given.prompt
+        return await truncation.encode_end(text, keep, special, model.tokenizer)
     if given.messages:
         return await model.tokenizer.encode_chat(chat, given.ByteSize(), special)
     return await model.tokenizer.encode(given.prompt, special)
@@ -91,18 +108,18 @@ def check_token_ids(field: str, token_ids: Collection[int], model: ServedModel) 
             )
 
 
-def _check_text_fits(given: Text, model: ServedModel) -> None:
+def _check_text_fits(given: Text, model: ServedModel, truncated: bool = False) -> None:
     """Refuses text that cannot possibly fit, before any time or memory goes on tokenizing it."""
     limit = model.spec.max_model_len
     if len(given.messages) > limit:
         size = f"{len(given.messages):,} turns"
     else:
         characters = len(given.prompt) + sum(message.ByteSize() for message in given.messages)
-        if characters <= limit * model.tokenizer.longest_token:
+        if truncated or characters <= limit * model.tokenizer.longest_token:
             return
         size = f"{characters:,} characters"
     field = "messages" if given.messages else "prompt"
-    raise FieldError(field, f"has {size}; the limit is {limit:,} tokens (--max-model-len)")
+    raise overlong(field, f"has {size}; the limit is {limit:,} tokens (--max-model-len)", limit)
 
 
 def _check_options(given: api.GenerateRequest, model: ServedModel) -> None:
@@ -116,6 +133,7 @@ def _check_options(given: api.GenerateRequest, model: ServedModel) -> None:
         check_size(f"the length of stop[{index}]", len(stop), 1, MAX_STOP_LENGTH)
     check_size("the length of stop_token_ids", len(given.stop_token_ids), 0, model.vocab_size)
     check_token_ids("stop_token_ids", given.stop_token_ids, model)
+    check_size("the length of cache_salt", len(given.cache_salt), 0, MAX_SALT_LENGTH)
 
 
 def _sampling(given: api.Sampling, model: ServedModel) -> api.Sampling:
@@ -129,7 +147,9 @@ def _sampling(given: api.Sampling, model: ServedModel) -> api.Sampling:
     return sampling
 
 
-async def _prompt(given: api.GenerateRequest, chat: Chat, model: ServedModel) -> list[int]:
+async def _prompt(
+    given: api.GenerateRequest, chat: Chat, model: ServedModel, keep: int | None
+) -> list[int]:
     present = {
         "prompt": given.HasField("prompt"),
         "messages": bool(given.messages),
@@ -142,14 +162,17 @@ async def _prompt(given: api.GenerateRequest, chat: Chat, model: ServedModel) ->
         raise RequestError("the prompt is empty; set prompt, messages or prompt_token_ids")
 
     (field,), limit = fields, model.spec.max_model_len
-    token_ids: Sequence[int] = given.prompt_token_ids or await _encode(given, chat, model)
+    token_ids: Sequence[int] = given.prompt_token_ids or await _encode(given, chat, model, keep)
+    if keep:
+        token_ids = token_ids[-keep:]
     if not token_ids:
         raise FieldError(field, "is empty once tokenized")
     if len(token_ids) >= limit:
-        raise FieldError(
+        raise overlong(
             field,
             f"has {len(token_ids):,} tokens; the limit is {limit:,} (--max-model-len), "
             "with at least one for output",
+            limit,
         )
     check_token_ids(field, token_ids, model)
     return list(token_ids)

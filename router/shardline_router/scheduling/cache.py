@@ -84,15 +84,18 @@ class KvCache:
         """Whether either could use the other's copy of it."""
         return self._key(one, 0, index) == self._key(other, 0, index)
 
+    def fits_beside(self, sequence: Sequence, cached: int, others: list[Allocation]) -> bool:
+        """Whether it would surely get its pages if only these others held any."""
+        firsts = [_first_seen(window, cached) for window in self._windows]
+        held = sum(len(table.pages) + 1 for each in others for table in each.tables)
+        return held + sum(self._ends(sequence, firsts)) - sum(firsts) <= self.pool.size
+
     def allocate(self, sequence: Sequence, cached: int, running: int) -> Allocation | None:
         """Pages for its tokens so far, or for as many as a window holds at once. None if that
         would leave the running sequences no room to grow: they would only preempt it."""
         firsts = [_first_seen(window, cached) for window in self._windows]
         keys = [[*self._keys(sequence, n, first, cached)] for n, first in enumerate(firsts)]
-        ends = [
-            min(_pages(len(sequence.tokens)), first + _most_held(window, self._capacity))
-            for first, window in zip(firsts, self._windows, strict=True)
-        ]
+        ends = self._ends(sequence, firsts)
         wanted = [key for each in keys for key in each]
         if not self._can_spare(running, sum(ends) - cached * len(ends) + self.tiers.cost(wanted)):
             return None
@@ -151,6 +154,13 @@ class KvCache:
         self.tiers.release([page for _, page in sorted(held)])
         if allocation.trail:
             allocation.trail.release()
+
+    def _ends(self, sequence: Sequence, firsts: list[int]) -> list[int]:
+        """Where each of its tables ends on admission."""
+        return [
+            min(_pages(len(sequence.tokens)), first + _most_held(window, self._capacity))
+            for first, window in zip(firsts, self._windows, strict=True)
+        ]
 
     def _start_trail(self, sequence: Sequence, cached: int) -> Trail:
         """It stops where it parts from an earlier sequence, and where a later one may from it."""

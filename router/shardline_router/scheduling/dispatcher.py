@@ -8,6 +8,7 @@ from grpc import StatusCode
 from shardline_protos import HEARTBEAT_SECONDS, PAGE_TOKENS
 from shardline_protos import wire_pb2 as wire
 from shardline_router.errors import RequestError
+from shardline_router.limits import overlong
 from shardline_router.scheduling.scheduler import Output, Scheduler
 from shardline_router.scheduling.sequence import Sequence
 from shardline_router.scheduling.tiers import Stores, open_stores
@@ -64,11 +65,11 @@ class Dispatcher:
         elif longest and not (
             sequence.high_water_mark or sequence.request.resumed or self._missing
         ):
-            message = (
-                f"prompt has {length:,} tokens; the KV cache holds {longest:,} "
+            complaint = (
+                f"has {length:,} tokens; the KV cache holds {longest:,} "
                 "(--kv-cache-tokens), with at least one for output"
             )
-            self.failures.append((sequence, RequestError(message)))
+            self.failures.append((sequence, overlong("prompt", complaint, longest)))
         else:
             self._held[sequence] = self._outage
 

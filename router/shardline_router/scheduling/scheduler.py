@@ -6,14 +6,15 @@ sequence that is new, was preempted or has outlived a shard takes the same path,
 marks any of them is those uncomputed tokens.
 """
 
-from collections import OrderedDict, deque
+from collections import deque
 from dataclasses import dataclass
 
 from shardline_protos import PAGE_TOKENS, STEPS_IN_FLIGHT
 from shardline_protos import wire_pb2 as wire
 from shardline_protos.inference_pb2 import FinishReason, TokenLogprobs
 from shardline_router.request import Drafter
-from shardline_router.scheduling.cache import KvCache
+from shardline_router.scheduling.cache import Allocation, KvCache
+from shardline_router.scheduling.queue import WaitingQueue
 from shardline_router.scheduling.sequence import Sequence
 from shardline_router.scheduling.step import Row, Step
 from shardline_router.scheduling.tiers import Stores, open_stores
@@ -35,8 +36,8 @@ class Scheduler:
     ) -> None:
         self.cache = KvCache(capacity, weights, kept or open_stores(capacity))
         self.limit = self.cache.limit
-        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
-        self.running: dict[Sequence, Row] = {}  # oldest first
+        self.waiting = WaitingQueue()
+        self.running: dict[Sequence, Row] = {}  # by priority, and then oldest first
         self.in_flight: deque[Step] = deque()
         self.outgrown: list[Sequence] = []  # that began on a larger group, and need one again
         self.preemptions = self.recomputed = 0  # for the caller to drain
@@ -46,13 +47,13 @@ class Scheduler:
         self._free_rows = list(reversed(range(capacity.rows)))
         self._steps = 0
 
-    def add(self, sequence: Sequence) -> None:
+    def add(self, sequence: Sequence, ahead: bool = False) -> None:
         sequence.is_long = len(sequence.tokens) > self._short_tokens
-        self.waiting[sequence] = None
+        self.waiting.add(sequence, ahead)
 
     def remove(self, sequence: Sequence) -> None:
         """Frees its pages at once. Steps run in order, so a late one harms no new owner."""
-        self.waiting.pop(sequence, None)
+        self.waiting.discard(sequence)
         if row := self.running.pop(sequence, None):
             row.released = True
             self.cache.release(row.allocation)
@@ -134,13 +135,13 @@ class Scheduler:
             if ended or len(sequence.tokens) >= row.limit:
                 self.remove(sequence)
                 if not ended and row.limit < self.limit:
-                    self._put_back(sequence)  # It has become long, and is computed anew.
+                    self.add(sequence, ahead=True)  # It has become long, and is computed anew.
                 elif not ended:
                     self.outgrown.append(sequence)
         return outputs
 
     def _add_decodes(self, step: Step, rows: list[Row]) -> None:
-        """Finds pages for prompts too. Oldest first, so that nothing in the step is preempted."""
+        """Finds pages for prompts too. In order, so that nothing in the step is preempted."""
         for row in rows:
             if row.released or row.length >= row.limit:
                 continue
@@ -162,7 +163,7 @@ class Scheduler:
 
     @staticmethod
     def _add_prompts(step: Step, rows: list[Row]) -> None:
-        """Oldest first, but short ones may overtake with half the budget. Their pages are ready."""
+        """In order, but short ones may overtake with half the budget. Their pages are ready."""
         reserved, longer = step.budget - step.budget // 2, []
         for row in rows:
             if row.backlog <= step.budget - reserved:
@@ -174,40 +175,65 @@ class Scheduler:
                 step.add(row, min(row.backlog, step.budget))
 
     def _admit(self) -> None:
-        """Admits waiting sequences in order, for as long as the next step has tokens to spare."""
-        if not self.waiting or not self._free_rows:
-            return
+        """Admits waiting sequences in order, for as long as the next step has tokens to spare.
+
+        Less urgent sequences stand in nobody's way: they give up tokens, rows and pages.
+        """
         # The most that one prompt counts for, so as not to bar all others.
         half = -(-self.budget // 2)
-        backlog = sum(min(row.backlog, half) for row in self.running.values())
-        while self.waiting and self._free_rows and backlog < self.budget:
-            sequence = next(iter(self.waiting))
+        priority, backlog = None, 0
+        while self.waiting:
+            sequence = self.waiting.first
+            if not (self._free_rows or self._outranks_any(sequence)):
+                return
+            if priority != sequence.priority:
+                priority = sequence.priority
+                backlog = sum(min(row.backlog, half) for row in self._as_urgent_as(sequence))
+            if backlog >= self.budget:
+                return
             pages = self.cache.cached_pages(sequence)
             if self._about_to_be_cached(sequence, pages):
                 return
-            if not (allocation := self.cache.allocate(sequence, pages, len(self.running))):
+            if self._free_rows and (got := self.cache.allocate(sequence, pages, len(self.running))):
+                backlog += min(self._start(sequence, got).backlog, half)
+            elif self._outranks_any(sequence) and self.cache.fits_beside(
+                sequence, pages, [row.allocation for row in self._as_urgent_as(sequence)]
+            ):
+                self._preempt_last()
+            else:
                 return
-            del self.waiting[sequence]
-            cached, request = allocation.cached, sequence.request
-            reach = self.limit if sequence.is_long else self._short_tokens + 1
-            self.running[sequence] = Row(
-                sequence,
-                index=self._free_rows.pop(),
-                allocation=allocation,
-                limit=min(sequence.max_length, self.limit, reach),
-                length=len(sequence.tokens),
-                scheduled=cached,
-                computed=cached,
-                grammar=request.grammar,
-                drafter=request.drafter if self._can_draft and not request.grammar else None,
-            )
-            if not sequence.high_water_mark:
-                sequence.max_length = min(sequence.max_length, self.limit)
-                sequence.cached_tokens = min(cached, len(request.prompt))
-            if sequence.scoring_prompt:
-                del sequence.prompt_scores[cached:]
-            self.recomputed += max(sequence.high_water_mark - cached, 0)
-            backlog += min(len(sequence.tokens) - cached, half)
+
+    def _start(self, sequence: Sequence, allocation: Allocation) -> Row:
+        self.waiting.discard(sequence)
+        cached, request = allocation.cached, sequence.request
+        reach = self.limit if sequence.is_long else self._short_tokens + 1
+        overtakes = self._outranks_any(sequence)
+        row = self.running[sequence] = Row(
+            sequence,
+            index=self._free_rows.pop(),
+            allocation=allocation,
+            limit=min(sequence.max_length, self.limit, reach),
+            length=len(sequence.tokens),
+            scheduled=cached,
+            computed=cached,
+            grammar=request.grammar,
+            drafter=request.drafter if self._can_draft and not request.grammar else None,
+        )
+        if overtakes:
+            self.running = dict(sorted(self.running.items(), key=lambda each: each[0].priority))
+        if not sequence.high_water_mark:
+            sequence.max_length = min(sequence.max_length, self.limit)
+            sequence.cached_tokens = min(cached, len(request.prompt))
+        if sequence.scoring_prompt:
+            del sequence.prompt_scores[cached:]
+        self.recomputed += max(sequence.high_water_mark - cached, 0)
+        return row
+
+    def _outranks_any(self, sequence: Sequence) -> bool:
+        return bool(self.running) and sequence.priority < next(reversed(self.running)).priority
+
+    def _as_urgent_as(self, sequence: Sequence) -> list[Row]:
+        return [row for other, row in self.running.items() if other.priority <= sequence.priority]
 
     def _about_to_be_cached(self, sequence: Sequence, page: int) -> bool:
         """Whether another sequence is computing the first page that this one lacks."""
@@ -218,17 +244,17 @@ class Scheduler:
         )
 
     def _grow(self, row: Row) -> bool:
-        """Finds pages for the row's next chunk, preempting the youngest sequences if need be."""
+        """Finds pages for the row's next chunk, preempting the last sequences if need be."""
         while not self.cache.grow(row.allocation, min(row.length, row.scheduled + self.budget)):
-            youngest = next(reversed(self.running))
-            self.remove(youngest)
-            youngest.preemptions += 1
-            self.preemptions += 1
-            self._put_back(youngest)
-            if youngest is row.sequence:
+            if self._preempt_last() is row.sequence:
                 return False
         return True
 
-    def _put_back(self, sequence: Sequence) -> None:
-        self.add(sequence)
-        self.waiting.move_to_end(sequence, last=False)
+    def _preempt_last(self) -> Sequence:
+        """Of the least urgent, the youngest."""
+        last = next(reversed(self.running))
+        self.remove(last)
+        last.preemptions += 1
+        self.preemptions += 1
+        self.add(last, ahead=True)
+        return last

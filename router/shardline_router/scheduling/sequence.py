@@ -22,7 +22,7 @@ _CRASH_WHILE_RECOMPUTING = 0.25  # Those tokens have been computed before, and d
 
 class Sequence:
     def __init__(self, request: Request) -> None:
-        self.request = request
+        self.request, self.priority = request, request.priority
         self.tokens = [*request.prompt, *request.resumed]
         self.max_length = len(request.prompt) + request.max_tokens  # or its first group's limit
         self.cached_tokens = 0

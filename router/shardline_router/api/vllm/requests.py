@@ -10,8 +10,15 @@ from shardline_router.errors import FieldError
 from shardline_router.limits import MAX_N, UNBOUNDED, check_range
 from shardline_router.model import ServedModel
 
-_AS_THEY_ARE = {"stop", "stop_token_ids", "ignore_eos", "logprobs", "prompt_logprobs"}
-_CONSTRAINTS = {"json_schema", "json_object", "regex"}
+_AS_THEY_ARE = {
+    "stop",
+    "stop_token_ids",
+    "ignore_eos",
+    "logprobs",
+    "prompt_logprobs",
+    "truncate_prompt_tokens",
+}
+_CONSTRAINTS = {"json_schema", "json_object", "regex", "grammar", "choice"}
 _COUNTS = {"max_tokens", "min_tokens"}
 _SAMPLING = set(api.Sampling.DESCRIPTOR.fields_by_name)
 # The first three shape text, and only tokens are sent back. The last is always so here.
@@ -39,6 +46,10 @@ def translate(given: vllm.GenerateRequest, model: ServedModel) -> api.GenerateRe
     for field, value in params.ListFields():
         if field.name in _COUNTS:
             fields[field.name] = min(value, UNBOUNDED)
+        elif field.name == "choice":
+            if not value.choices:  # which ours could not tell from no constraint
+                raise FieldError("sampling_params.choice", "is empty")
+            fields["choice"] = value.choices
         elif field.name in _AS_THEY_ARE | _CONSTRAINTS:
             fields[field.name] = value
     return api.GenerateRequest(
