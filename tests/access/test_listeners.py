@@ -6,6 +6,7 @@ import shutil
 import ssl
 import subprocess
 
+import anthropic
 import grpc
 import openai
 import pytest
@@ -83,7 +84,7 @@ def test_grpc_refuses_a_call_without_the_key(channel, secrets, method, offer):
 
 
 @pytest.mark.parametrize("path", ["/v1/models", "/tokenize", "/openapi.json", "/health/../docs"])
-@pytest.mark.parametrize("headers", [{}, {"authorization": "Bearer caf\xe9"}])
+@pytest.mark.parametrize("headers", [{}, {"authorization": "Bearer caf\xe9"}, {"x-api-key": ""}])
 def test_http_refuses_a_request_without_the_key(locked, pem, path, headers):
     status, body = get(locked, context_for(pem), path, **headers)
     assert (status, json.loads(body)["error"]["code"]) == (401, "invalid_api_key")
@@ -97,6 +98,19 @@ def test_the_openai_package_gets_in_only_with_the_key(locked, pem, secrets):
         assert [model.id for model in client.models.list()] == ["tiny"]
         with pytest.raises(openai.AuthenticationError):
             client.with_options(api_key="wrong").models.list()
+
+
+@pytest.mark.parametrize("way", ["api_key", "auth_token"])
+def test_the_anthropic_package_gets_in_only_with_the_key(locked, pem, secrets, way):
+    def count(key):
+        transport = anthropic.DefaultHttpxClient(verify=context_for(pem))
+        url, turns = f"https://{locked.http_address}", [{"role": "user", "content": "Hi"}]
+        with anthropic.Anthropic(base_url=url, http_client=transport, **{way: key}) as client:
+            return client.messages.count_tokens(model="tiny", messages=turns).input_tokens
+
+    assert count(secrets.api_key) > 0
+    with pytest.raises(anthropic.AuthenticationError, match="authentication_error"):
+        count("wrong")
 
 
 def test_health_needs_no_key(locked, pem, channel):

@@ -34,11 +34,15 @@ def test_tokenize_and_detokenize_agree_with_transformers(server, llama):
     assert answer("/detokenize", tokens=turns["tokens"]) == {"prompt": text}
 
 
-def test_the_openapi_document_describes_the_bodies(server):
+@pytest.mark.parametrize(
+    ("path", "field"),
+    [("/v1/chat/completions", "messages"), ("/v1/responses", "input"), ("/v1/messages", "system")],
+)
+def test_the_openapi_document_describes_the_bodies(server, path, field):
     document = json.loads(call(server, "/openapi.json", method="GET").text)
-    body = document["paths"]["/v1/chat/completions"]["post"]["requestBody"]
+    body = document["paths"][path]["post"]["requestBody"]
     name = body["content"]["application/json"]["schema"]["$ref"].rpartition("/")[2]
-    assert {"messages", "top_k"} <= set(document["components"]["schemas"][name]["properties"])
+    assert {field, "top_k"} <= set(document["components"]["schemas"][name]["properties"])
     assert call(server, "/docs", method="GET").status == 200
 
 

@@ -27,8 +27,10 @@ class ApiKey:
 
     def admits(self, authorization: str) -> bool:
         scheme, _, offered = authorization.partition(" ")
-        matches = hmac.compare_digest(_digest(offered.strip()), self._digest)
-        return matches and scheme.lower() == "bearer"
+        return self.matches(offered) and scheme.lower() == "bearer"
+
+    def matches(self, offered: str) -> bool:
+        return hmac.compare_digest(_digest(offered.strip()), self._digest)
 
 
 class GrpcGuard(grpc.aio.ServerInterceptor):
@@ -50,12 +52,17 @@ class HttpGuard:
         self._app, self._key = app, key
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        authorization = Headers(scope=scope).get("authorization", "")
-        if scope["path"] in _OPEN_PATHS or self._key.admits(authorization):
+        if scope["path"] in _OPEN_PATHS or self._admits(Headers(scope=scope)):
             await self._app(scope, receive, send)
             return
-        refusal = error_response(RequestError(_REFUSAL, grpc.StatusCode.UNAUTHENTICATED))
-        await refusal(scope, receive, send)
+        refusal = RequestError(_REFUSAL, grpc.StatusCode.UNAUTHENTICATED)
+        await error_response(refusal, scope["path"])(scope, receive, send)
+
+    def _admits(self, headers: Headers) -> bool:
+        """Anthropic's clients send `x-api-key`, to list models too."""
+        if "x-api-key" in headers and self._key.matches(headers["x-api-key"]):
+            return True
+        return self._key.admits(headers.get("authorization", ""))
 
 
 async def _refuse(_: object, context: grpc.aio.ServicerContext[Any, Any]) -> None:

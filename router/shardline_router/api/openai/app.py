@@ -9,6 +9,8 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 
 from shardline_router.api import validation
+from shardline_router.api.anthropic.bodies import CountBody, MessagesBody
+from shardline_router.api.anthropic.exchange import MessagesExchange
 from shardline_router.api.openai import translation
 from shardline_router.api.openai.bodies import (
     ChatBody,
@@ -22,12 +24,18 @@ from shardline_router.api.openai.formats import ChatFormat, CompletionFormat
 from shardline_router.api.openai.generation import Generation
 from shardline_router.api.openai.logprobs import Vocabulary
 from shardline_router.api.openai.parsing import Shape, read_body
+from shardline_router.api.openai.replies import CompletionExchange
+from shardline_router.api.responses.bodies import ResponsesBody
+from shardline_router.api.responses.exchange import ResponsesExchange
 from shardline_router.engine import Engine
 from shardline_router.errors import FieldError
 
 _BODIES: dict[str, type[Shape]] = {
     "/v1/chat/completions": ChatBody,
     "/v1/completions": CompletionBody,
+    "/v1/responses": ResponsesBody,
+    "/v1/messages": MessagesBody,
+    "/v1/messages/count_tokens": CountBody,
     "/tokenize": TokenizeBody,
     "/detokenize": DetokenizeBody,
 }
@@ -36,7 +44,7 @@ _BODIES: dict[str, type[Shape]] = {
 def create_app(engine: Engine) -> FastAPI:
     app = _DocumentedApp(
         title="Shardline",
-        summary="OpenAI's API for completions, with vLLM's usual additions.",
+        summary="OpenAI's and Anthropic's APIs for generating text, with vLLM's usual additions.",
         version="v1",
         redoc_url=None,
         # A request has one span, shardline.request, whichever API it came by.
@@ -58,14 +66,38 @@ def create_app(engine: Engine) -> FastAPI:
     async def create_chat_completion(request: Request) -> Response:
         """Continues a conversation. With `stream`, the answer is server-sent events."""
         with engine.monitor.counting_refusals():
-            return Generation(engine, ChatFormat(await read_body(request, ChatBody), vocabulary))
+            body = await read_body(request, ChatBody)
+            return Generation(engine, CompletionExchange(ChatFormat(body, vocabulary)))
 
     @app.post("/v1/completions")
     async def create_completion(request: Request) -> Response:
         """Continues texts or lists of token ids. With `stream`, as server-sent events."""
         with engine.monitor.counting_refusals():
             body = await read_body(request, CompletionBody)
-            return Generation(engine, CompletionFormat(body, vocabulary))
+            return Generation(engine, CompletionExchange(CompletionFormat(body, vocabulary)))
+
+    @app.post("/v1/responses")
+    async def create_response(request: Request) -> Response:
+        """OpenAI's Responses API. Nothing is stored, so `input` holds the whole conversation."""
+        with engine.monitor.counting_refusals():
+            return Generation(engine, ResponsesExchange(await read_body(request, ResponsesBody)))
+
+    @app.post("/v1/messages")
+    async def create_message(request: Request) -> Response:
+        """Anthropic's Messages API."""
+        with engine.monitor.counting_refusals():
+            return Generation(engine, MessagesExchange(await read_body(request, MessagesBody)))
+
+    @app.post("/v1/messages/count_tokens")
+    async def count_message_tokens(request: Request) -> Response:
+        """Counts the tokens that a message would start from."""
+        exchange = MessagesExchange(await read_body(request, CountBody))
+        card_of(exchange.model)
+        try:
+            tokens = await validation.tokenize(exchange.tokenize_request(), model)
+        except FieldError as error:
+            raise exchange.renamed(error) from None
+        return JSONResponse({"input_tokens": len(tokens)})
 
     @app.get("/v1/models")
     async def list_models() -> Response:

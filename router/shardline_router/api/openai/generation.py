@@ -1,8 +1,9 @@
 """One HTTP request's choices, run through the engine for as long as its client stays."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, suppress
+from typing import Protocol
 
 from starlette.datastructures import Headers
 from starlette.responses import Response
@@ -10,9 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from shardline_protos import inference_pb2 as api
 from shardline_router.api.fan_out import FanOut
-from shardline_router.api.openai import translation
-from shardline_router.api.openai.formats import ChatFormat, Choice, Format
-from shardline_router.api.openai.replies import StreamedReply, WholeReply
+from shardline_router.api.openai.formats import Choice
 from shardline_router.engine import Engine
 from shardline_router.errors import FieldError, RequestError
 from shardline_router.limits import MAX_MESSAGE_BYTES
@@ -20,17 +19,41 @@ from shardline_router.monitoring.calls import Call
 from shardline_router.stream import Stream
 
 
+class Reply(Protocol):
+    async def add(self, choice: Choice, response: api.GenerateResponse) -> None: ...
+
+    async def finish(self) -> None: ...
+
+    async def fail(self, error: RequestError) -> None:
+        """Raises it if no status has been sent, so that it gets its own."""
+
+
+class Exchange(Protocol):
+    """All that sets one API apart: what a body asks of the engine, and how it is answered."""
+
+    chat: bool
+    model: str
+    n: int  # choices for each request
+
+    def requests(self) -> Iterator[api.GenerateRequest]:
+        """One for each prompt."""
+
+    def renamed(self, error: FieldError) -> FieldError:
+        """The same refusal of a request, in the body's words."""
+
+    def reply(self, model: str, choices: list[Choice], send: Send) -> Reply: ...
+
+
 class Generation(Response):
     """Not a StreamingResponse, which sends its status before a request can fail in the queue."""
 
-    def __init__(self, engine: Engine, form: Format) -> None:
+    def __init__(self, engine: Engine, exchange: Exchange) -> None:
         super().__init__()
-        self._engine, self._form = engine, form
+        self._engine, self._exchange = engine, exchange
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        chat = isinstance(self._form, ChatFormat)
         async with _until_disconnected(receive):
-            with self._engine.monitor.call(Headers(scope=scope), chat) as call:
+            with self._engine.monitor.call(Headers(scope=scope), self._exchange.chat) as call:
                 await self._answer(call, send)
 
     async def _answer(self, call: Call, send: Send) -> None:
@@ -38,13 +61,13 @@ class Generation(Response):
         with self._engine.preparing():
             await self._add_prompts(fan_out)
         choices = [Choice(index, request.prompt) for index, request in enumerate(fan_out.requests)]
-        kind = StreamedReply if self._form.body.stream else WholeReply
-        reply = kind(self._form, self._form.body.model or self._engine.model.name, choices, send)
+        reply = self._exchange.reply(self._exchange.model or self._engine.model.name, choices, send)
 
         async def read(index: int, stream: Stream) -> None:
             async for response in stream:
-                kept = response if self._form.keeps_output else _unsampled(response)
-                await reply.add(choices[index], kept)
+                if response.HasField("seed"):  # the first, with which Anthropic's API reports it
+                    response.usage.cached_tokens = stream.sequence.cached_tokens
+                await reply.add(choices[index], response)
 
         try:
             with fan_out.running():
@@ -56,26 +79,18 @@ class Generation(Response):
 
     async def _add_prompts(self, fan_out: FanOut) -> None:
         """All of them before any runs, so that a batch is refused as a whole."""
-        body, size = self._form.body, 0
-        for given in self._form.requests():
+        exchange, size = self._exchange, 0
+        for given in exchange.requests():
             # Each choice has its own copy of the options, so a small body could fill the memory.
-            if (size := size + given.ByteSize() * body.n) > MAX_MESSAGE_BYTES:
+            if (size := size + given.ByteSize() * exchange.n) > MAX_MESSAGE_BYTES:
                 raise RequestError(
                     "the body, repeated for each of its choices (prompts times n), "
                     f"is over the limit of {MAX_MESSAGE_BYTES:,} bytes"
                 )
             try:
-                await fan_out.add(given, body.n)
+                await fan_out.add(given, exchange.n)
             except FieldError as error:
-                raise translation.renamed(error, body) from None
-
-
-def _unsampled(response: api.GenerateResponse) -> api.GenerateResponse:
-    return api.GenerateResponse(
-        prompt_logprobs=response.prompt_logprobs,
-        usage=response.usage,
-        finish_reason=api.FINISH_REASON_LENGTH,
-    )
+                raise exchange.renamed(error) from None
 
 
 @asynccontextmanager

@@ -3,10 +3,18 @@
 import asyncio
 import itertools
 from collections.abc import Mapping
-from typing import Any, ClassVar, TypeVar
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeVar, get_args
 
-from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, model_validator
-from pydantic_core import ErrorDetails, PydanticCustomError, from_json
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    GetCoreSchemaHandler,
+    ValidationError,
+    ValidationInfo,
+    model_validator,
+)
+from pydantic_core import CoreSchema, ErrorDetails, PydanticCustomError, core_schema, from_json
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 
@@ -45,6 +53,41 @@ class Shape(BaseModel):
         return asked
 
 
+@dataclass(frozen=True)
+class ByType:
+    """Marks a union of shapes whose `type` says which is meant. Any other is refused by name."""
+
+    default: str | None = None
+
+    def __get_pydantic_core_schema__(self, union: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+        shapes: tuple[type[Shape], ...] = get_args(union) or (union,)
+        # A member's label shows in a mistake's location, so it must not read as a field.
+        labels = {
+            kind: shape.__name__
+            for shape in shapes
+            for kind in get_args(shape.model_fields["type"].annotation)
+        }
+
+        def label(given: Any) -> str:
+            if isinstance(given, Shape):  # which is being dumped
+                return type(given).__name__
+            return labels[given.get("type") or self.default]
+
+        def check(given: Any) -> Any:
+            if not isinstance(given, dict):
+                raise PydanticCustomError("object_type", "Input should be an object")
+            if (kind := given.get("type") or self.default) in tuple(labels):
+                return given
+            found = f"is {kind!r:.100}, which is not supported" if kind else "is required"
+            complaint = f"{found}; use {', '.join(labels)}"
+            raise PydanticCustomError("kind", "{complaint}", {"complaint": complaint})
+
+        members = {shape.__name__: handler.generate_schema(shape) for shape in shapes}
+        return core_schema.no_info_before_validator_function(
+            check, core_schema.tagged_union_schema(members, label)
+        )
+
+
 S = TypeVar("S", bound=Shape)
 
 
@@ -81,7 +124,11 @@ def _parse(data: bytearray, shape: type[S]) -> S:
         mistakes = [(_path(each, given), each) for each in error.errors()]
     # Each member of a union objects. The one that got furthest is the one that the client meant.
     path, mistake = max(mistakes, key=lambda pair: len(pair[0]))
-    complaints = {"missing": "is required", "unsupported": "is not supported"}
+    complaints = {
+        "missing": "is required",
+        "unsupported": "is not supported",
+        "kind": mistake["msg"],
+    }
     complaint = complaints.get(mistake["type"], f"is not valid: {mistake['msg']}")
     raise ParamError("".join(path).removeprefix("."), complaint)
 
@@ -100,4 +147,6 @@ def _path(mistake: ErrorDetails, value: Any) -> list[str]:
         path.append(f".{mistake['loc'][-1]}")
     elif mistake["type"] == "unsupported":
         path.append(f".{mistake['ctx']['name']}")
+    elif mistake["type"] == "kind":
+        path.append(".type")
     return path
