@@ -127,6 +127,7 @@ class ToShard(google.protobuf.message.Message):
     FORM_FIELD_NUMBER: builtins.int
     ENTRY_FIELD_NUMBER: builtins.int
     STEP_FIELD_NUMBER: builtins.int
+    MASKS_FIELD_NUMBER: builtins.int
     @property
     def epoch(self) -> global___Epoch:
         """The group's current epoch. A shard abandons all work of any other."""
@@ -155,6 +156,10 @@ class ToShard(google.protobuf.message.Message):
     def step(self) -> global___Step:
         """Work."""
 
+    @property
+    def masks(self) -> global___Masks:
+        """For the oldest step that is still waiting for them."""
+
     def __init__(
         self,
         *,
@@ -165,10 +170,11 @@ class ToShard(google.protobuf.message.Message):
         form: global___Form | None = ...,
         entry: global___StoreEntry | None = ...,
         step: global___Step | None = ...,
+        masks: global___Masks | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["body", b"body", "entry", b"entry", "epoch", b"epoch", "form", b"form", "ping", b"ping", "shutdown", b"shutdown", "step", b"step", "welcome", b"welcome"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["body", b"body", "entry", b"entry", "epoch", b"epoch", "form", b"form", "ping", b"ping", "shutdown", b"shutdown", "step", b"step", "welcome", b"welcome"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["welcome", "shutdown", "ping", "form", "entry", "step"] | None: ...
+    def HasField(self, field_name: typing.Literal["body", b"body", "entry", b"entry", "epoch", b"epoch", "form", b"form", "masks", b"masks", "ping", b"ping", "shutdown", b"shutdown", "step", b"step", "welcome", b"welcome"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["body", b"body", "entry", b"entry", "epoch", b"epoch", "form", b"form", "masks", b"masks", "ping", b"ping", "shutdown", b"shutdown", "step", b"step", "welcome", b"welcome"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["welcome", "shutdown", "ping", "form", "entry", "step", "masks"] | None: ...
 
 global___ToShard = ToShard
 
@@ -832,6 +838,7 @@ class Step(google.protobuf.message.Message):
     DRAFT_TOKEN_IDS_FIELD_NUMBER: builtins.int
     NEW_PAGES_FIELD_NUMBER: builtins.int
     MASKS_FIELD_NUMBER: builtins.int
+    MASKS_FOLLOW_FIELD_NUMBER: builtins.int
     RECORDED_FIELD_NUMBER: builtins.int
     SWAP_OUT_FIELD_NUMBER: builtins.int
     SWAP_IN_FIELD_NUMBER: builtins.int
@@ -842,6 +849,10 @@ class Step(google.protobuf.message.Message):
     """Counts from 1 in each epoch."""
     traceparent: builtins.str
     """The W3C trace context of the router's span for this step, if it is traced."""
+    masks_follow: builtins.bool
+    """Whether more of them come as Masks, which is sent once every earlier step's result is back.
+    The forward pass does not wait for that; sampling does.
+    """
     recorded: builtins.bool
     """Whether each rank is to send a Timeline of it."""
     @property
@@ -912,6 +923,7 @@ class Step(google.protobuf.message.Message):
         draft_token_ids: collections.abc.Iterable[builtins.int] | None = ...,
         new_pages: collections.abc.Iterable[builtins.int] | None = ...,
         masks: collections.abc.Mapping[builtins.int, builtins.bytes] | None = ...,
+        masks_follow: builtins.bool = ...,
         recorded: builtins.bool = ...,
         swap_out: collections.abc.Iterable[builtins.int] | None = ...,
         swap_in: collections.abc.Iterable[builtins.int] | None = ...,
@@ -919,9 +931,45 @@ class Step(google.protobuf.message.Message):
         states_out: collections.abc.Iterable[builtins.int] | None = ...,
         states_in: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["admissions", b"admissions", "counts", b"counts", "draft_token_ids", b"draft_token_ids", "draws", b"draws", "masks", b"masks", "new_pages", b"new_pages", "number", b"number", "recorded", b"recorded", "rows", b"rows", "states", b"states", "states_in", b"states_in", "states_out", b"states_out", "swap_in", b"swap_in", "swap_out", b"swap_out", "traceparent", b"traceparent"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["admissions", b"admissions", "counts", b"counts", "draft_token_ids", b"draft_token_ids", "draws", b"draws", "masks", b"masks", "masks_follow", b"masks_follow", "new_pages", b"new_pages", "number", b"number", "recorded", b"recorded", "rows", b"rows", "states", b"states", "states_in", b"states_in", "states_out", b"states_out", "swap_in", b"swap_in", "swap_out", b"swap_out", "traceparent", b"traceparent"]) -> None: ...
 
 global___Step = Step
+
+@typing.final
+class Masks(google.protobuf.message.Message):
+    """The masks that were not known when their step was sent, since they follow from the step before."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class MasksEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        value: builtins.bytes
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: builtins.bytes = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    MASKS_FIELD_NUMBER: builtins.int
+    @property
+    def masks(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.bytes]:
+        """As in Step. A row that has none draws freely, and the router discards its token."""
+
+    def __init__(
+        self,
+        *,
+        masks: collections.abc.Mapping[builtins.int, builtins.bytes] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["masks", b"masks"]) -> None: ...
+
+global___Masks = Masks
 
 @typing.final
 class Admission(google.protobuf.message.Message):

@@ -12,6 +12,7 @@ from shardline_router.cluster.endpoint import ShardEndpoint
 from shardline_router.cluster.group import Group, Member
 from shardline_router.cluster.membership import Closed, Membership, Opened, Send
 from shardline_router.errors import RequestError
+from shardline_router.masker import Masker
 from shardline_router.model import ServedModel
 from shardline_router.monitoring.calls import Call
 from shardline_router.monitoring.metrics import Metrics
@@ -19,10 +20,12 @@ from shardline_router.monitoring.monitor import Monitor
 from shardline_router.pacer import Pacer
 from shardline_router.request import Request
 from shardline_router.scheduling.dispatcher import Dispatcher
-from shardline_router.scheduling.scheduler import Output
+from shardline_router.scheduling.scheduler import NO_TOKEN, Output, Scheduler
 from shardline_router.scheduling.sequence import Sequence
 from shardline_router.settings import RouterSettings
 from shardline_router.stream import Stream
+
+_MASK_PATIENCE = 0.1  # seconds for which a step waits for a mask, before it goes on without
 
 
 class Engine:
@@ -41,6 +44,8 @@ class Engine:
         self.open_streams = 0  # from their arrival until their clients have read the end
         self.changed = asyncio.Event()  # at each heartbeat, and when `serving` may have flipped
         self._endpoint, self._pacer = endpoint, Pacer()
+        self._masker = Masker(self._take_masks)
+        self._mask_deadlines: dict[str, asyncio.TimerHandle] = {}  # by group
         self._max_waiting = settings.max_waiting
         self._max_unread_bytes = settings.max_unread_bytes
         self._streams: dict[Sequence, Stream] = {}
@@ -85,6 +90,7 @@ class Engine:
         call.streams.append(stream)
         try:
             if not stream.finished:
+                self._masker.add(stream.sequence)
                 self.dispatcher.add(stream.sequence)
                 self._act()
             yield stream
@@ -139,7 +145,13 @@ class Engine:
             return []
         member.group.step_returned()
         self.monitor.steps.end(member.group.name, result.number)
-        return self.dispatcher.apply(member.group.name, result)
+        outputs = self.dispatcher.apply(member.group.name, result)
+        self._masker.advance(
+            each.sequence
+            for each in outputs
+            if not each.finish_reason and each.token_id != NO_TOKEN
+        )
+        return outputs
 
     def _act(self) -> None:
         """Carries out decisions and plans steps, until neither leads to more."""
@@ -174,11 +186,13 @@ class Engine:
         traceparent = self.monitor.recoveries.start(closed, interrupted)
         if group := self.membership.groups.get(closed.group):
             group.traceparent = traceparent
+        self._clear_mask_deadline(closed.group)
         self.dispatcher.close(closed.group, closed.crashed)
 
     def _plan(self) -> bool:
         """Sends each group its next steps. Returns whether that showed a shard to be gone."""
         for name, scheduler in self.dispatcher.schedulers.items():
+            self._send_masks(name, scheduler)
             while not self.membership.decisions and (step := scheduler.plan()):
                 message = wire.ToShard(step=step.encode())
                 calls = (self._calls[row.sequence] for row in step.rows)
@@ -187,8 +201,33 @@ class Engine:
                     self.monitor.scheduled(self._streams[row.sequence])
                 self._broadcast(self.membership.groups[name], message)
                 self.monitor.metrics.count_copies(step.copies)
+                self._send_masks(name, scheduler)
             self.monitor.metrics.drain(scheduler)
         return bool(self.membership.decisions)
+
+    def _take_masks(self, overdue_group: str | None = None) -> None:
+        """Never between a result and its delivery, or a dead end would cost the token before it."""
+        for failure in self._masker.collect():
+            self._drop(*failure)
+        if overdue_group is not None:
+            del self._mask_deadlines[overdue_group]
+            self._send_masks(overdue_group, self.dispatcher.schedulers[overdue_group], overdue=True)
+        self._act()
+
+    def _send_masks(self, group: str, scheduler: Scheduler, overdue: bool = False) -> None:
+        if not scheduler.owes_masks or self.membership.decisions:
+            return
+        if masks := scheduler.masks(overdue):
+            self._clear_mask_deadline(group)
+            self._broadcast(self.membership.groups[group], wire.ToShard(masks=masks))
+        elif group not in self._mask_deadlines:
+            self._mask_deadlines[group] = asyncio.get_running_loop().call_later(
+                _MASK_PATIENCE, self._take_masks, group
+            )
+
+    def _clear_mask_deadline(self, group: str) -> None:
+        if deadline := self._mask_deadlines.pop(group, None):
+            deadline.cancel()
 
     def _deliver(self, outputs: list[Output]) -> None:
         self.monitor.metrics.output_tokens.inc(len(outputs))
@@ -205,6 +244,7 @@ class Engine:
 
     def _drop(self, sequence: Sequence, error: RequestError | None = None) -> None:
         self.dispatcher.remove(sequence)
+        self._masker.remove(sequence)
         if stream := self._streams.pop(sequence, None):
             if error:
                 stream.fail(error)

@@ -5,10 +5,14 @@ from typing import Protocol
 
 from shardline_protos.inference_pb2 import Sampling
 from shardline_router.text.parsing import Parsing
+from shardline_router.text.restriction import Restriction
 
 
 class Grammar(Protocol):
-    """Narrows each next token. It stays in the router, so its state outlives any shard."""
+    """Narrows each next token. It stays in the router, so its state outlives any shard.
+
+    Once its request runs, only the masker's threads move it, one at a time.
+    """
 
     @property
     def error(self) -> str:
@@ -48,5 +52,6 @@ class Request:
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     grammar: Grammar | None = None
+    restriction: Restriction | None = None
     drafter: Drafter | None = None
     parsing: Parsing | None = None  # how its text divides into thought, answer and calls

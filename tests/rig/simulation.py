@@ -36,14 +36,20 @@ def sequence(prompt, max_tokens=4, **options):
     )
 
 
-def next_token(context):
-    return zlib.crc32(bytes(context)) % 50
+def next_token(context, mask=None):
+    allowed = [n for n in range(50) if mask[n // 8] >> n % 8 & 1] if mask else range(50)
+    return allowed[zlib.crc32(bytes(context)) % len(allowed)]
+
+
+def mask_after(context):
+    """A grammar's, which depends on every token so far. It always allows the first."""
+    return (zlib.crc32(bytes(context), 1) | 1).to_bytes(7, "little")
 
 
 def expected_tokens(request, limit):
     tokens = list(request.prompt)
     while len(tokens) < min(limit, len(request.prompt) + request.max_tokens):
-        tokens.append(next_token(tokens))
+        tokens.append(next_token(tokens, request.grammar and mask_after(tokens)))
         if tokens[-1] in request.stop_token_ids:
             break
     return tokens
@@ -129,7 +135,8 @@ class SimulatedGroup:
                     result.scores[index].prompt.add(token_id=token_id)
             before = len(result.token_ids)
             for position in range(end - draws + 1, end + 1):
-                result.token_ids.append(token_id := next_token(row.token_ids[:position]))
+                token_id = next_token(row.token_ids[:position], step.masks.get(index))
+                result.token_ids.append(token_id)
                 if row.token_ids[position : position + 1] != [token_id]:
                     row.token_ids[position:], self.lengths[index] = [token_id], position
                     break

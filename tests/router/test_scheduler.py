@@ -86,20 +86,6 @@ def test_a_page_is_not_shared_before_its_result_is_back():
     assert bench.scheduler.cache.cached_pages(second) == 0
 
 
-def test_a_sequence_under_a_grammar_has_one_step_in_flight():
-    class Recorder(list):
-        advance = list.append
-
-        def mask(self):
-            return bytes(self)
-
-    bench, seen = Bench(), Recorder([255])
-    constrained = sequence([1, 2], max_tokens=4, grammar=seen)
-    bench.run(constrained)
-    output = constrained.tokens[2:]
-    assert [step.masks[0] for step in bench.steps] == [bytes([255, *output[:n]]) for n in range(4)]
-
-
 def test_a_cached_prefix_serves_only_the_adapter_that_computed_it():
     bench, adapters = Bench(), [0, 1, 2, 1, 0]
     sequences = [sequence(range(PAGE_TOKENS + 1), adapter=adapter) for adapter in adapters]
@@ -219,11 +205,8 @@ def test_drafts_leave_each_running_sequence_a_page_to_grow_into():
 
 
 def test_a_sequence_under_a_grammar_takes_no_drafts():
-    class Anything:
-        mask, advance = bytes, id
-
     bench = Bench()
-    bench.run(drafted([1], (3, 1000), max_tokens=9, grammar=Anything))
+    bench.run(drafted([1], (3, 1000), max_tokens=9, grammar=object()))
     assert [step.draws for step in bench.steps] == [[1]] * 9
 
 

@@ -6,7 +6,9 @@ from collections.abc import Collection, Sequence
 from shardline_protos import MAX_LOGPROBS
 from shardline_protos import inference_pb2 as api
 from shardline_router.api import truncation
-from shardline_router.api.structure import read_chat, shape_output
+from shardline_router.api.conversation import read_chat
+from shardline_router.api.restrictions import restrict
+from shardline_router.api.structure import shape_output
 from shardline_router.errors import FieldError, RequestError
 from shardline_router.limits import (
     MAX_SALT_LENGTH,
@@ -66,6 +68,7 @@ async def build_request(given: api.GenerateRequest, model: ServedModel) -> Reque
         logprobs=given.logprobs if given.HasField("logprobs") else None,
         prompt_logprobs=given.prompt_logprobs if given.HasField("prompt_logprobs") else None,
         grammar=grammar,
+        restriction=await restrict(given, stop_token_ids, grammar, model),
         parsing=parsing,
     )
 
@@ -131,8 +134,9 @@ def _check_options(given: api.GenerateRequest, model: ServedModel) -> None:
     check_size("the number of stop strings", len(given.stop), 0, MAX_STOP_STRINGS)
     for index, stop in enumerate(given.stop):
         check_size(f"the length of stop[{index}]", len(stop), 1, MAX_STOP_LENGTH)
-    check_size("the length of stop_token_ids", len(given.stop_token_ids), 0, model.vocab_size)
-    check_token_ids("stop_token_ids", given.stop_token_ids, model)
+    for field in ("stop_token_ids", "allowed_token_ids"):
+        check_size(f"the length of {field}", len(getattr(given, field)), 0, model.vocab_size)
+        check_token_ids(field, getattr(given, field), model)
     check_size("the length of cache_salt", len(given.cache_salt), 0, MAX_SALT_LENGTH)
 
 

@@ -4,6 +4,9 @@ This is continuous batching with chunked prefill. Each step spends one budget of
 sequences that have tokens left to compute: first on decodes, which have one, then on prompts. A
 sequence that is new, was preempted or has outlived a shard takes the same path, since all that
 marks any of them is those uncomputed tokens.
+
+A constrained sequence needs a mask for each draw, which its caller works out from its last token.
+A step does not wait for that: the masks that it lacks follow it, and are needed only to sample.
 """
 
 from collections import deque
@@ -81,6 +84,7 @@ class Scheduler:
             return None
 
         rows = quarantined[:1] or list(self.running.values())
+        rows = [row for row in rows if not row.sequence.lagging or row.next_mask]
         prompts = [row for row in rows if row.length > row.scheduled + 1]
         draws = min(self._draws, self.budget - sum(row.backlog for row in prompts))
         step = Step(self._steps + 1, self.budget, draws - len(self.running))
@@ -94,8 +98,34 @@ class Scheduler:
         self.in_flight.append(step)
         return step
 
+    @property
+    def owes_masks(self) -> bool:
+        """Whether the oldest step in flight cannot end until `masks` has been sent."""
+        return bool(self.in_flight and self.in_flight[0].unmasked)
+
+    def masks(self, overdue: bool = False) -> wire.Masks | None:
+        """The masks that it owes, once all are known or, if they are overdue, those that are.
+
+        A sequence without one would draw any token at all. So it leaves its row, which discards
+        its draws in flight, and is admitted again like any other.
+        """
+        if not self.owes_masks:
+            return None
+        step = self.in_flight[0]
+        rows = [row for row in step.unmasked if not row.released]
+        masks = {row.index: mask for row in rows if (mask := row.sequence.mask)}
+        if len(masks) < len(rows) and not overdue:
+            return None
+        for row in reversed(rows):
+            if row.index not in masks:
+                self.remove(row.sequence)
+                row.sequence.lagging = True
+                self.add(row.sequence, ahead=True)
+        step.unmasked = []
+        return wire.Masks(masks=masks)
+
     def expects(self, result: wire.StepResult) -> bool:
-        step = self.in_flight[0] if self.in_flight else None
+        step = self.in_flight[0] if self.in_flight and not self.owes_masks else None
         return bool(step and (step.number, len(step.rows)) == (result.number, len(result.counts)))
 
     def apply(self, result: wire.StepResult) -> list[Output]:
@@ -121,13 +151,12 @@ class Scheduler:
                 entries = iter(scored.output)
             for token_id in token_ids[end - sampled : end]:
                 sequence.tokens.append(token_id)
+                sequence.mask = None
                 reason = sequence.finish_reason()
                 entry = next(entries, None) if entries else None
                 outputs.append(Output(sequence, token_id, entry, reason))
                 if ended := bool(reason) or token_id == NO_TOKEN:
                     break
-                if row.grammar:
-                    row.grammar.advance(token_id)
             if row.computed % PAGE_TOKENS < count:
                 # Accepted drafts may have been computed past the token that ends it.
                 known = min(row.computed, len(sequence.tokens))
@@ -145,8 +174,6 @@ class Scheduler:
         for row in rows:
             if row.released or row.length >= row.limit:
                 continue
-            if row.grammar and row.length > len(row.sequence.tokens):
-                continue  # Its next mask depends on a token that is still in flight.
             if row.length > row.allocation.room and not self._grow(row):
                 return
             if row.length == row.scheduled + 1 and step.budget:
@@ -216,8 +243,7 @@ class Scheduler:
             length=len(sequence.tokens),
             scheduled=cached,
             computed=cached,
-            grammar=request.grammar,
-            drafter=request.drafter if self._can_draft and not request.grammar else None,
+            drafter=request.drafter if self._can_draft and not sequence.constrained else None,
         )
         if overtakes:
             self.running = dict(sorted(self.running.items(), key=lambda each: each[0].priority))

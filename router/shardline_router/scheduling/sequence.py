@@ -31,6 +31,9 @@ class Sequence:
         self.prompt_scores: list[TokenLogprobs] = []
         self.high_water_mark = 0  # the most tokens that any group has computed without dying
         self.crashes = 0.0  # for failures of its group, since that number last grew
+        self.constrained = bool(request.grammar or request.restriction)  # Each draw needs a mask.
+        self.mask: bytes | None = None  # for the token after those that it has, once that is known
+        self.lagging = False  # Its masks are slow, so it joins a step only once it has one.
         self._keys: list[bytes] = []  # of what comes before any page, then of each page
         self._keys_for: tuple[str, ...] = ()
 

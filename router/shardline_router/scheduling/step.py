@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from itertools import chain
 
 from shardline_protos import wire_pb2 as wire
-from shardline_router.request import Drafter, Grammar
+from shardline_router.request import Drafter
 from shardline_router.scheduling.cache import Allocation
 from shardline_router.scheduling.sequence import Sequence
 from shardline_router.scheduling.tiers import Copies
@@ -24,7 +24,6 @@ class Row:
     length: int  # its tokens, counting those that steps in flight will sample
     scheduled: int  # tokens that have been sent to be computed
     computed: int  # tokens whose results are back
-    grammar: Grammar | None
     drafter: Drafter | None
     announced: bool = False
     released: bool = False
@@ -32,6 +31,11 @@ class Row:
     @property
     def backlog(self) -> int:
         return self.length - self.scheduled
+
+    @property
+    def next_mask(self) -> bytes | None:
+        """For its next draw. It cannot be known while an earlier draw is in flight."""
+        return self.sequence.mask if self.length == len(self.sequence.tokens) else None
 
 
 @dataclass(slots=True)
@@ -46,6 +50,7 @@ class Step:
     admissions: list[wire.Admission] = field(default_factory=list)
     new_pages: list[int] = field(default_factory=list)
     masks: dict[int, bytes] = field(default_factory=dict)
+    unmasked: list[Row] = field(default_factory=list)  # whose masks are still to follow
     states: list[int] = field(default_factory=list)
     copies: Copies = field(default_factory=Copies)
     state_copies: Copies = field(default_factory=Copies)
@@ -70,9 +75,12 @@ class Step:
         self.draws.append(draws)
         self.budget -= count
         row.scheduled += count
+        if draws and row.sequence.constrained:
+            if mask := row.next_mask:
+                self.masks[row.index] = mask
+            else:
+                self.unmasked.append(row)
         row.length += draws
-        if draws and row.grammar:
-            self.masks[row.index] = row.grammar.mask()
 
     def encode(self) -> wire.Step:
         return wire.Step(
@@ -84,6 +92,7 @@ class Step:
             draft_token_ids=self.drafts,
             new_pages=self.new_pages,
             masks=self.masks,
+            masks_follow=bool(self.unmasked),
             swap_out=_flat(self.copies.swap_out),
             swap_in=_flat(self.copies.swap_in),
             states=self.states,

@@ -1,15 +1,22 @@
 """Structured output, by llguidance. A grammar compiles on a thread, and without the GIL."""
 
 import asyncio
+import functools
 import json
+import os
 import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+import numpy as np
+from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
+from llguidance.numpy import fill_next_token_bitmask_par
 
 from shardline_router.errors import FieldError
+
+if TYPE_CHECKING:
+    from shardline_router.request import Grammar
 
 # With free whitespace, a model that is unsure can pad for ever.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -56,21 +63,56 @@ def _verbatim(tokenizer_json: str) -> str:
 class Matcher:
     """One request's place in its grammar. Once the grammar is complete, only an end token fits."""
 
-    def __init__(self, matcher: LLMatcher) -> None:
-        self._matcher = matcher
-
-    @property
-    def error(self) -> str:
-        return _explain(self._matcher)
+    def __init__(self, matcher: LLMatcher, vocab_size: int) -> None:
+        self.error = ""  # kept here, since llguidance's matcher is for one thread at a time
+        self._matcher, self._vocab_size = matcher, vocab_size
+        self._mask: bytes | None = None  # of this place, once it is known
 
     def mask(self) -> bytes:
-        return self._matcher.compute_bitmask()
+        return self._mask or self._keep(self._matcher.compute_bitmask())
 
     def advance(self, token_id: int) -> None:
-        self._matcher.consume_token(token_id)
+        self._mask = None
+        if not self._matcher.consume_token(token_id):
+            self.error = _explain(self._matcher)
 
     def copy(self) -> "Matcher":
-        return Matcher(self._matcher.deep_copy())
+        other = Matcher(self._matcher.deep_copy(), self._vocab_size)
+        other.error, other._mask = self.error, self._mask
+        return other
+
+    def _keep(self, mask: bytes) -> bytes:
+        self._mask = mask
+        if self._matcher.is_error():
+            self.error = _explain(self._matcher)
+        return mask
+
+    @staticmethod
+    def advance_all(moves: list[tuple["Matcher", int]]) -> None:
+        """Computes their next masks too: in parallel, and dropping the GIL just twice."""
+        executor, matchers = _executor(), [matcher for matcher, _ in moves]
+        executor.consume_token_par([(matcher._matcher, token_id) for matcher, token_id in moves])
+        masks = np.empty((len(moves), -(-matchers[0]._vocab_size // 32)), np.int32)
+        places = [(matcher._matcher, index) for index, matcher in enumerate(matchers)]
+        fill_next_token_bitmask_par(executor, places, masks)
+        for matcher, mask in zip(matchers, masks, strict=True):
+            matcher._keep(mask.tobytes())
+
+
+def advance_together(moves: Sequence[tuple["Grammar", int]]) -> None:
+    """Gives each grammar its token."""
+    ours = [(grammar, token_id) for grammar, token_id in moves if isinstance(grammar, Matcher)]
+    if len(ours) == len(moves) > 1:
+        Matcher.advance_all(ours)
+    else:
+        for grammar, token_id in moves:
+            grammar.advance(token_id)
+
+
+@functools.cache
+def _executor() -> LLExecutor:
+    """Shards on this machine need its cores more."""
+    return LLExecutor(min(max(len(os.sched_getaffinity(0)) // 4, 2), 8))
 
 
 class Grammars:
@@ -99,11 +141,13 @@ class Grammars:
         if self._tokenizer is None:
             raise FieldError(field, f"cannot be used with this model: {self._obstacle}")
         limits = LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
-        matcher.compute_bitmask()  # the costliest mask, and some faults only show in it
-        if matcher.is_error():
-            raise FieldError(field, f"cannot be enforced: {_explain(matcher)}")
+        compiled = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
+        matcher = Matcher(compiled, self._tokenizer.vocab_size)
+        matcher.mask()  # the costliest mask, and some faults only show in it
+        if matcher.error:
+            raise FieldError(field, f"cannot be enforced: {matcher.error}")
         for token_id in resumed:  # one at a time, so that the event loop gets its turns
-            if not matcher.consume_token(token_id):
+            matcher.advance(token_id)
+            if matcher.error:
                 raise FieldError("resume_token_ids", f"does not match {field}")
-        return Matcher(matcher)
+        return matcher

@@ -1,7 +1,7 @@
 """Queues one step on the device: run the model, score, sample. It never waits for the device."""
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from shardline_protos import wire_pb2 as wire
@@ -15,6 +15,8 @@ from shardline_shard.runner.sampler import Sampled, Sampler
 from shardline_shard.runner.scoring import PromptScorer, Scores
 from shardline_shard.runner.stopwatch import Stopwatch
 from shardline_shard.runner.swap import Swap
+
+LateMasks = Callable[[], Mapping[int, bytes]]
 
 
 @dataclass
@@ -102,22 +104,27 @@ class Runner:
             self._sampler.record_ahead(lambda: on_progress(1))
             self._recorded = True
 
-    def launch(self, step: wire.Step) -> Launched:
+    def launch(self, step: wire.Step, late_masks: LateMasks = dict) -> Launched:
+        """If masks follow the step, `late_masks` is asked for them after the forward pass."""
         traced = bool(step.traceparent or step.recorded)
         stopwatch = Stopwatch(self._device, self.collective, traced)
         finish_copies = self._swap.start(step) if self._swap else None
-        prompt_scores, sampled = self._compute(step, stopwatch) if step.rows else (None, None)
+        prompt_scores, sampled = (
+            self._compute(step, stopwatch, late_masks) if step.rows else (None, None)
+        )
         if finish_copies:
             finish_copies()
         stopwatch.stop()
         return Launched(step, stopwatch, self._device.fence(), prompt_scores, sampled)
 
     def _compute(
-        self, step: wire.Step, stopwatch: Stopwatch
+        self, step: wire.Step, stopwatch: Stopwatch, late_masks: LateMasks
     ) -> tuple[Scores | None, Sampled | None]:
         chunks = self._rows.update(step)
         forward = self._forward.prepare(chunks)
         stopwatch.lap()
         hidden = forward()
         stopwatch.lap()
-        return self._score_prompts(hidden, chunks), self._sampler(hidden, chunks, step.masks)
+        prompt_scores = self._score_prompts(hidden, chunks)
+        masks = {**step.masks, **late_masks()} if step.masks_follow else step.masks
+        return prompt_scores, self._sampler(hidden, chunks, masks)

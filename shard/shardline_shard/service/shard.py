@@ -99,6 +99,8 @@ class Shard:
             case "step" if self._epoch:
                 self._steps += 1
                 self._worker.run(self._epoch, message.step)
+            case "masks" if self._epoch:
+                self._epoch.masks.put(message.masks)
             case "entry" if self._epoch:
                 self._epoch.receive(message.entry)
             case "form" if self._worker.loaded:

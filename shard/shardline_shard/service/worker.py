@@ -7,9 +7,10 @@ import threading
 import time
 import traceback
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 
 from shardline_protos import wire_pb2 as wire
 from shardline_shard.collectives.interface import Alone, Collective
@@ -199,10 +200,31 @@ class Worker:
         if step.number == 1:
             self._cache.start_writing(epoch)
         self._device.use_threads(self.threads)
-        self._in_flight.append(self._runner.launch(step))
+        self._in_flight.append(self._runner.launch(step, partial(self._await_masks, epoch)))
+        self._see_out(epoch, unless=lambda: not self._jobs.empty())
+
+    def _await_masks(self, epoch: Epoch) -> Mapping[int, bytes]:
+        """The router needs the earlier steps' tokens for them. A GPU computes on meanwhile."""
+        masks: dict[int, bytes] = {}
+
+        def came_within(seconds: float) -> bool:
+            with suppress(Empty):
+                masks.update(epoch.masks.get(timeout=seconds).masks)
+                return True
+            return False
+
+        try:
+            self._see_out(epoch, unless=lambda: False)
+            epoch.wait(came_within, "the router's masks")
+        except ConnectionError:
+            if not epoch.ended:  # If it has, the step's copies must still be joined.
+                raise
+        return masks
+
+    def _see_out(self, epoch: Epoch, unless: Callable[[], bool]) -> None:
         while self._in_flight:
             launched = self._in_flight[0]
-            self._wait(epoch, lambda: launched.done() or not self._jobs.empty())  # noqa: B023
+            self._wait(epoch, lambda: launched.done() or unless())  # noqa: B023
             if not launched.done():
                 return
             self.collective.check()  # Its tokens are garbage if a peer failed it.

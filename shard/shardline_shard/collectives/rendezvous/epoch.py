@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from queue import SimpleQueue
 
 from shardline_protos import wire_pb2 as wire
 from shardline_shard.progress import Progress
@@ -31,6 +32,7 @@ class Epoch:
         self.cannot_resize = ""  # set if it cannot load its partition for this epoch
         self.kept = wire.Kept()
         self.blocked = False  # whether a wait has gone on for a while
+        self.masks: SimpleQueue[wire.Masks] = SimpleQueue()  # that followed their steps, in order
         self._send = send
         self._entries: dict[str, bytes] = {}
         self._endings: list[Callable[[], None]] = []
