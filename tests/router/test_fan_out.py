@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import nullcontext
+from dataclasses import replace
 from unittest.mock import AsyncMock, MagicMock
 
 import grpc
@@ -33,6 +34,21 @@ def test_a_prompt_is_tokenized_once_and_each_choice_takes_the_next_seed(model, m
     assert spy.await_count == 1
     assert [request.prompt for request in requests] == [expected] * 3
     assert [request.sampling.seed for request in requests] == [2**64 - 2, 2**64 - 1, 0]
+
+
+def test_without_prefix_caching_no_two_choices_have_one_salt(model):
+    def salts(model):
+        calls = [choices(model, 3, prompt="a", cache_salt="same") for _ in range(2)]
+        return {request.cache_salt for call in calls for request in call}
+
+    assert salts(model) == {"same"}
+    assert len(salts(replace(model, prefix_caching=False))) == 6
+
+
+def test_every_choice_keeps_the_priority_and_the_restriction(model):
+    for request in choices(model, 3, prompt="a", priority=-3, allowed_token_ids=[9]):
+        mask = int.from_bytes(request.restriction.mask([], 0, None), "little")
+        assert (request.priority, mask) == (-3, 1 << 9)
 
 
 def test_each_choice_has_its_own_place_in_the_grammar(model):

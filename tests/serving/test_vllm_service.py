@@ -103,6 +103,13 @@ def test_constraints_bind_every_choice(server, stub):
     assert all(re.fullmatch("[0-9]{4}", text) for text in texts(regex="[0-9]{4}"))
     assert {json.loads(text) for text in texts(json_schema='{"enum": [7]}')} == {7}
     assert all(text.lstrip().startswith("{") for text in texts(json_object=True))
+    assert set(texts(choice={"choices": ["yes", "no"]})) <= {"yes", "no"}
+    assert texts(grammar='root ::= "4" "2"') == ["42"] * 2
+
+
+def test_a_prompt_is_truncated_to_its_last_tokens(stub):
+    given = request(truncate_prompt_tokens=4, prompt_logprobs=0)
+    assert complete(stub, given).input_logprobs.token_ids == PROMPT[-4:]
 
 
 def test_two_requests_with_one_id_are_both_served(stub):
@@ -149,9 +156,9 @@ def test_a_choice_that_fails_while_the_first_message_is_stuck_still_ends_the_cal
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"sampling_params": {"grammar": "root ::= 'a'"}}, "sampling_params.grammar"),
-        ({"sampling_params": {"choice": {"choices": ["a"]}}}, "sampling_params.choice"),
-        ({"sampling_params": {"truncate_prompt_tokens": 4}}, "truncate_prompt_tokens"),
+        ({"sampling_params": {"structural_tag": "{}"}}, "sampling_params.structural_tag"),
+        ({"sampling_params": {"choice": {}}}, "sampling_params.choice is empty"),
+        ({"sampling_params": {"truncate_prompt_tokens": 0}}, "truncate_prompt_tokens"),
         ({"sampling_params": {"n": 2**32 - 1}}, "sampling_params.n"),
         ({"sampling_params": {"logprobs": -1}}, "logprobs"),
         ({"sampling_params": {"min_tokens": 2**32 - 1}}, "min_tokens"),
