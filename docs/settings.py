@@ -32,7 +32,7 @@ def section(title, fields):
         flags = ", ".join(f"`{flag}`" for flag in flags_of(name, field))
         default = (
             ""
-            if field.default in (None, "", {}) or field.default is False
+            if field.default in (None, "", {}, []) or field.default is False
             else f"`{field.default}`"
         )
         choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()

@@ -8,7 +8,7 @@ from shardline_protos import wire_pb2 as wire
 from shardline_protos.inference_pb2 import Sampling
 from shardline_router.checkpoint.adapters import resolve_adapter
 from shardline_router.checkpoint.config import context_length, load_config, to_json
-from shardline_router.checkpoint.generation import default_sampling, end_token_ids
+from shardline_router.checkpoint.generation import GenerationConfig
 from shardline_router.checkpoint.gguf.repository import open_model
 from shardline_router.checkpoint.tokenizer import find_tokenizer, load_tokenizer
 from shardline_router.errors import FieldError, StartError
@@ -32,21 +32,25 @@ class ServedModel:
     output_format: OutputFormat
     template_variables: Json  # where a request does not set them
     prefix_caching: bool
+    aliases: tuple[str, ...] = ()  # the base model's other names
+    max_new_tokens: int | None = None  # the most that any request may generate
 
     @property
     def names(self) -> list[str]:
-        """What a request may give as its `model`, in the order of their numbers."""
+        """The base model's first name and each adapter's, in the order of their numbers."""
         return [self.name, *(adapter.name for adapter in self.spec.adapters)]
 
     def adapter_number(self, name: str) -> int:
         """0 is the base model, which is also what no name means."""
-        names = self.names
-        if name and name not in names:
+        if not name or name in self.aliases:
+            return 0
+        if name not in (names := self.names):
+            names[1:1] = self.aliases
             served = f"{', '.join(map(repr, names)):.1000} {'are' if names[1:] else 'is'}"
             raise FieldError(
                 "model", f"{name!r:.200} is not served here; {served}", StatusCode.NOT_FOUND
             )
-        return names.index(name) if name else 0
+        return names.index(name)
 
 
 def resolve_model(settings: RouterSettings) -> ServedModel:
@@ -54,18 +58,20 @@ def resolve_model(settings: RouterSettings) -> ServedModel:
     repository = open_model(settings.model, settings.revision)
     vocabulary = find_tokenizer(settings, repository)
 
-    config = load_config(repository, settings.trust_remote_code)
+    config = load_config(repository, settings.trust_remote_code, settings.hf_overrides)
     config_json, pretrained = to_json(config), load_tokenizer(vocabulary, settings)
     if settings.tokenizer and pretrained.vocab_size > config.vocab_size:
         raise StartError(
             f"--tokenizer has {pretrained.vocab_size:,} tokens; the model has {config.vocab_size:,}"
         )
-    tokenizer, ends = Tokenizer(pretrained), end_token_ids(repository, config, pretrained)
+    generation = GenerationConfig(repository, settings)
+    tokenizer, ends = Tokenizer(pretrained), generation.end_token_ids(config, pretrained)
     parsers = settings.tool_call_parser, settings.reasoning_parser
     written = output_format(*parsers, tokenizer.template.source)
     ends |= tokenizer.added_token_ids(written.end_tokens)
+    name, *aliases = settings.served_model_name or [settings.model]
     return ServedModel(
-        name=settings.served_model_name or settings.model,
+        name=name,
         spec=wire.Model(
             source=repository.source,
             revision=repository.revision(config_json),
@@ -78,9 +84,11 @@ def resolve_model(settings: RouterSettings) -> ServedModel:
         tokenizer_source=vocabulary.source,
         vocab_size=config.vocab_size,
         end_token_ids=ends,
-        default_sampling=default_sampling(repository),
+        default_sampling=generation.default_sampling(),
         grammars=Grammars(pretrained.backend_tokenizer.to_str(), config.vocab_size, ends),
         output_format=written,
         template_variables=settings.default_chat_template_kwargs,
         prefix_caching=settings.enable_prefix_caching,
+        aliases=tuple(aliases),
+        max_new_tokens=generation.max_new_tokens(),
     )

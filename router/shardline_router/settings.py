@@ -31,17 +31,27 @@ def _adapter_paths(given: Any, info: ValidationInfo) -> dict[str, str]:
             raise ValueError("each adapter needs a name and a path, as in NAME=PATH")
         if name in paths:
             raise ValueError(f"two adapters are named {name!r}")
-        if name == (info.data.get("served_model_name") or info.data.get("model")):
+        if name in (info.data.get("served_model_name") or [info.data.get("model")]):
             raise ValueError(f"{name!r} is the name of the base model")
         paths[name] = os.fspath(path)
     return paths
 
 
 def _parsed(given: Any) -> Any:
-    return json.loads(given) if isinstance(given, str) else given
+    try:
+        return json.loads(given) if isinstance(given, str) else given
+    except ValueError as error:
+        raise ValueError(f"it is not JSON: {error}") from None
+
+
+def _names(given: Any) -> Any:
+    """Takes one name or several."""
+    names = given if isinstance(given, list | tuple) else [given]
+    return [name for place, name in enumerate(names) if name and name not in names[:place]]
 
 
 JsonObject = Annotated[dict[str, Any], BeforeValidator(_parsed)]
+Names = Annotated[list[str], BeforeValidator(_names)]
 BearerToken = Annotated[Secret, AfterValidator(_fit_for_a_header)]
 AdapterPaths = Annotated[dict[str, str], BeforeValidator(_adapter_paths)]
 
@@ -59,9 +69,28 @@ class RouterSettings(
         None,
         description="A Hugging Face name or a folder to read the tokenizer from. Default: MODEL.",
     )
+    tokenizer_revision: str | None = Field(
+        None, description="The tokenizer's branch, tag or commit, if it is not the model's."
+    )
     trust_remote_code: TrustRemoteCode = False
-    served_model_name: str | None = Field(
-        None, description="The name that clients know the model by. Default: MODEL."
+    hf_overrides: JsonObject = Field(
+        {}, description="A JSON object of changes to the model's config.json, such as RoPE scaling."
+    )
+    generation_config: str = Field(
+        "auto",
+        min_length=1,
+        description="Where sampling defaults come from: `auto` is the model's "
+        "generation_config.json, `vllm` is neutral values, and a folder is the file in it.",
+    )
+    override_generation_config: JsonObject = Field(
+        {},
+        description="A JSON object of changes to those defaults, such as `temperature`. "
+        "`max_new_tokens` limits every request's output.",
+    )
+    served_model_name: Names = Field(
+        [],
+        description="The name that clients know the model by. Default: MODEL. Repeat the flag for "
+        "more, or put a JSON list in the variable. Metrics use the first.",
     )
     lora: AdapterPaths = Field(
         {},

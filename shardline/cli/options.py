@@ -1,8 +1,10 @@
 """Makes a flag and an environment variable of each field of a settings class."""
 
+import json
 import os
 import re
 from collections.abc import Callable, Container, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from types import NoneType
 from typing import Any, Literal, TypeVar, get_args, get_origin
@@ -36,6 +38,16 @@ class _Pair(click.types.StringParamType):
     def split_envvar_value(self, rv: str) -> Sequence[str]:
         # Click would split at spaces, which a path may have.
         return re.split(r",\s*(?=[^,=]+=)", rv)
+
+
+class _Name(click.types.StringParamType):
+    def split_envvar_value(self, rv: str) -> Sequence[str]:
+        # One name may have spaces or commas in it, so several need JSON.
+        with suppress(ValueError):
+            names = json.loads(rv)
+            if isinstance(names, list) and all(isinstance(name, str) for name in names):
+                return names
+        return [rv]
 
 
 class OutputFile(click.Path):
@@ -118,6 +130,8 @@ def _type_of(field: FieldInfo) -> dict[str, Any]:
         return {"is_flag": True}
     if kind == dict[str, Any]:
         return {"default": "{}", "metavar": "JSON"}
+    if kind == list[str]:
+        return {"type": _Name(), "multiple": True, "default": (), "metavar": "NAME"}
     if get_origin(kind) is dict:
         return {"type": _Pair(), "multiple": True, "default": (), "metavar": "NAME=PATH"}
     if NoneType in get_args(kind):

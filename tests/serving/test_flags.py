@@ -18,3 +18,20 @@ def test_every_choice_of_a_setting_can_be_given_as_a_flag(name, choice):
     serve = main.get_command(click.Context(main), "serve")
     given = serve.make_context("serve", ["a-model", f"--{name.replace('_', '-')}", choice]).params
     assert getattr(build(ServeSettings, given), name) == choice
+
+
+@pytest.mark.parametrize(
+    ("flags", "variable", "names"),
+    [
+        ([], "", []),
+        ([], "my model, v2", ["my model, v2"]),
+        ([], '["a", "b c"]', ["a", "b c"]),
+        ([], "[1]", ["[1]"]),
+        (["a", "b", "a"], "c", ["a", "b"]),
+    ],
+)
+def test_a_model_has_one_name_or_several(monkeypatch, flags, variable, names):
+    monkeypatch.setenv("SHARDLINE_SERVED_MODEL_NAME", variable)
+    serve = main.get_command(click.Context(main), "serve")
+    given = serve.make_context("serve", ["m", *(f"--served-model-name={n}" for n in flags)]).params
+    assert build(ServeSettings, given).served_model_name == names

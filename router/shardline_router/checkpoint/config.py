@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from shardline_router.checkpoint.overrides import overridden
 from shardline_router.checkpoint.remote_code import fetch_code
 from shardline_router.checkpoint.repository import Repository
 from shardline_router.errors import StartError
@@ -19,7 +20,9 @@ _STATED_ONCE = "quantization_config", "tie_word_embeddings", "eos_token_id"
 _AWQ_SPELLINGS = {"w_bit": "bits", "q_group_size": "group_size"}
 
 
-def load_config(repository: Repository, trust_remote_code: bool) -> Any:
+def load_config(
+    repository: Repository, trust_remote_code: bool, overrides: dict[str, Any] | None = None
+) -> Any:
     if not repository.has("config.json"):
         raise StartError(
             f"{repository.name} has no config.json, so it is not a transformers model; for a GGUF "
@@ -28,6 +31,8 @@ def load_config(repository: Repository, trust_remote_code: bool) -> Any:
     raw = repository.read_json("config.json")
     if quantization := _quantization(raw, repository):
         raw["quantization_config"] = quantization
+    if overrides:
+        raw = overridden(raw, overrides)
     unsupported = StartError(
         f"{repository.name} has an unsupported architecture: {raw.get('architectures')}, "
         f"model_type {raw.get('model_type')!r}"
@@ -39,7 +44,8 @@ def load_config(repository: Repository, trust_remote_code: bool) -> Any:
     except StartError:
         raise
     except Exception as error:
-        raise StartError(f"{repository.where('config.json')} is not valid: {error}") from None
+        where = repository.where("config.json") + (" with --hf-overrides" if overrides else "")
+        raise StartError(f"{where} is not valid: {error}") from None
     stated = (getattr(config, name, None) for name in ("vocab_size", "max_position_embeddings"))
     if not all(isinstance(size, int) and size > 0 for size in stated):
         raise unsupported
@@ -121,7 +127,8 @@ def _build(raw: dict[str, Any], repository: Repository, trust_remote_code: bool)
         return known_config(raw)
     if reference := raw.get("auto_map", {}).get("AutoConfig"):
         fetch_code(repository, reference, trust_remote_code)
-        return transformers.AutoConfig.from_pretrained(repository.folder, trust_remote_code=True)
+        own = transformers.AutoConfig.from_pretrained(repository.folder, trust_remote_code=True)
+        return own if raw == repository.read_json("config.json") else type(own).from_dict(raw)
     raise StartError(
         f"{repository.name} has an unknown architecture: {raw.get('architectures')}, "
         f"model_type {raw.get('model_type')!r}"

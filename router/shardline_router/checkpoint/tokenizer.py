@@ -32,13 +32,15 @@ _OLDER_VOCABULARIES = ["tokenizer.model", "spiece.model", "vocab.json", "merges.
 
 
 def find_tokenizer(settings: RouterSettings, model: Repository) -> Repository:
-    """--revision is the model's, so another repository is read at its default branch."""
-    if not settings.tokenizer or settings.tokenizer == settings.model:
+    """--revision is the model's, so it does not apply to another repository."""
+    name, revision = settings.tokenizer or settings.model, settings.tokenizer_revision
+    if name == settings.model and not revision:
         return model
     try:
-        return open_model(settings.tokenizer)
+        return open_model(name, revision)
     except StartError as error:
-        raise StartError(f"--tokenizer: {error}") from None
+        fault = str(error).replace("(--revision)", "(--tokenizer-revision)")
+        raise StartError(f"--tokenizer: {fault}") from None
 
 
 def load_tokenizer(repository: Repository, settings: RouterSettings) -> Any:

@@ -7,8 +7,9 @@ from shardline_router.model import ServedModel
 
 
 def model_cards(model: ServedModel) -> list[dict[str, Any]]:
-    """The base model's, then its adapters'."""
-    sources = [model.spec.source, *(adapter.source for adapter in model.spec.adapters)]
+    """One for each of the base model's names, then its adapters'."""
+    base = [(name, model.spec.source, None) for name in (model.name, *model.aliases)]
+    adapters = [(adapter.name, adapter.source, model.name) for adapter in model.spec.adapters]
     return [
         {
             "id": name,
@@ -16,8 +17,8 @@ def model_cards(model: ServedModel) -> list[dict[str, Any]]:
             "created": int(time.time()),
             "owned_by": "shardline",
             "root": source,
-            "parent": None if name == model.name else model.name,
+            "parent": parent,
             "max_model_len": model.spec.max_model_len,
         }
-        for name, source in zip(model.names, sources, strict=True)
+        for name, source, parent in [*base, *adapters]
     ]
