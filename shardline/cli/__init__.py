@@ -8,10 +8,11 @@ from shardline.cli.prompts import chat, generate
 from shardline.cli.servers import router, serve, shard
 from shardline.cli.status import status
 from shardline.cli.trace import trace
+from shardline.cli.vllm import vllm
 
 
 @click.group(
-    commands=[serve, router, shard, generate, chat, status, trace, bench, doctor],
+    commands=[serve, router, shard, generate, chat, status, trace, bench, doctor, vllm],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="shardline")

@@ -44,6 +44,10 @@ def serve(**values: Any) -> None:
     """
     settings = build(ServeSettings, values)
     start_logging(settings, "launcher")
+    launch(settings)
+
+
+def launch(settings: ServeSettings) -> NoReturn:
     log.info("starting %s on %d x %d ranks", settings.model, settings.replicas, settings.tp)
     _supervise(ServerSupervisor(settings, lambda view: _announce(view, settings, settings)))
 
