@@ -289,5 +289,7 @@ def _tokenize_request(
     if isinstance(text, str):
         return api.TokenizeRequest(prompt=text)
     chat = _merge(params, {"n": 1}).request(messages=text)
-    fields = ("messages", "tools", "tool_choice", "tool_name", "chat_template_kwargs")
-    return api.TokenizeRequest(**{field: getattr(chat, field) for field in fields})
+    shared = api.TokenizeRequest.DESCRIPTOR.fields_by_name
+    return api.TokenizeRequest(
+        **{field.name: value for field, value in chat.ListFields() if field.name in shared}
+    )

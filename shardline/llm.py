@@ -4,11 +4,10 @@ import os
 import random
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
-from numbers import Integral
 from queue import Empty, SimpleQueue
 from typing import Any, Literal, Self
 
@@ -18,24 +17,19 @@ from rich.progress import track
 
 from shardline.adapters import Choices, LoRARequest, one_for_each, with_requested
 from shardline.client import Client
+from shardline.completing import complete_chat, complete_prompt
 from shardline.errors import LaunchError, RequestError
+from shardline.inputs import as_batch, unwrap
 from shardline.launcher.private import PrivateServer
-from shardline.outputs import RequestOutput, by_token, completion_output, join
-from shardline.sampling_params import Conversation, Prompt, SamplingParams, chat_messages, token_ids
+from shardline.llm_keywords import as_settings
+from shardline.outputs import RequestOutput
+from shardline.sampling_params import Conversation, Prompt, SamplingParams, chat_messages
 from shardline.settings import ClientSettings, ServeSettings, describe
 
-PromptLike = Prompt | Mapping[str, Any]  # the latter has "prompt" or "prompt_token_ids"
+PromptLike = Prompt | Mapping[str, Any]  # the latter is a TextPrompt or a TokensPrompt
 Params = SamplingParams | Sequence[SamplingParams] | None
 Pending = Future[RequestOutput]
-
-# In vLLM these set room aside for adapters, or split them. Here each gets its own, and is split.
-_WITHOUT_EFFECT = {
-    "enable_lora",
-    "fully_sharded_loras",
-    "max_loras",
-    "max_cpu_loras",
-    "max_lora_rank",
-}
+Job = Callable[..., RequestOutput]  # given a client and `params`
 
 
 class LLM:
@@ -59,9 +53,7 @@ class LLM:
     ) -> None:
         if tokenizer_mode != "auto":
             raise ValueError(f"tokenizer_mode is {tokenizer_mode!r}; only 'auto' is supported")
-        settings = {name: value for name, value in settings.items() if name not in _WITHOUT_EFFECT}
-        if dtype := str(settings.pop("dtype", "")).removeprefix("torch."):
-            settings["dtype"] = {"half": "float16", "float": "float32"}.get(dtype, dtype)
+        settings = as_settings(settings)
         client_only = ClientSettings.model_fields.keys() - ServeSettings.model_fields.keys()
         access = {name: settings.pop(name) for name in client_only & settings.keys()}
         own = {"port": 0, "http_port": 0, "drain_timeout": 0, "log_level": "warning"}
@@ -103,13 +95,18 @@ class LLM:
         *,
         use_tqdm: bool = True,
         lora_request: Choices = None,
+        priority: Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         """One result for each prompt, in order. `use_tqdm` shows a progress bar."""
-        batch: Any = prompts
-        batch = batch.tolist() if hasattr(batch, "tolist") else batch  # an array or a tensor
-        if isinstance(batch, str | Mapping) or (len(batch) and isinstance(batch[0], Integral)):
-            batch = [batch]
-        return self._run([*map(_unwrap, batch)], False, sampling_params, lora_request, use_tqdm)
+        batch = [*map(unwrap, as_batch(prompts))]
+        each = _one_for_each(sampling_params, len(batch))
+        each = [replace(params, **own) for params, (_, own) in zip(each, batch, strict=True)]
+        if priority is not None:
+            if not hasattr(priority, "__len__") or len(priority) != len(batch):
+                raise ValueError(f"priority must have a number for each of {len(batch)} prompts")
+            each = [replace(p, priority=rank) for p, rank in zip(each, priority, strict=True)]
+        jobs = [partial(complete_prompt, prompt=prompt) for prompt, _ in batch]
+        return self._run(jobs, each, lora_request, use_tqdm)
 
     def chat(
         self,
@@ -118,13 +115,44 @@ class LLM:
         *,
         use_tqdm: bool = True,
         lora_request: Choices = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        chat_template_content_format: Literal["auto", "string"] = "auto",
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
     ) -> list[RequestOutput]:
-        """One result for each conversation, whose `prompt` is as the chat template wrote it."""
+        """One result for each conversation, whose `prompt` is as the chat template wrote it.
+
+        Calls of `tools` are in each output's `tool_calls`, and stay in its text too, as in vLLM.
+        With a `chat_template` of the call's own, the output is not parsed at all.
+        """
+        if chat_template_content_format not in ("auto", "string"):
+            raise ValueError(
+                f"chat_template_content_format is {chat_template_content_format!r}; "
+                "only 'auto' and 'string' are supported"
+            )
+        variables = dict(chat_template_kwargs or {})
+        if add_generation_prompt is not None:
+            variables.setdefault("add_generation_prompt", add_generation_prompt)
+        if continue_final_message:
+            variables.setdefault("continue_final_message", True)
         single = messages and not isinstance(messages[0], list | tuple)
         batch: Any = [messages] if single else messages
         for conversation in batch:
             chat_messages(conversation)  # A string would otherwise be tokenized as plain text.
-        return self._run(list(batch), True, sampling_params, lora_request, use_tqdm)
+        each = [
+            replace(
+                params,
+                tools=tools or params.tools,
+                chat_template_kwargs={**(params.chat_template_kwargs or {}), **variables} or None,
+            )
+            for params in _one_for_each(sampling_params, len(batch))
+        ]
+        if chat_template:
+            return self._chat_by(chat_template, batch, each, lora_request, use_tqdm)
+        jobs = [partial(complete_chat, messages=one, calls_in_text=bool(tools)) for one in batch]
+        return self._run(jobs, each, lora_request, use_tqdm)
 
     def get_tokenizer(self) -> Any:
         """The model's tokenizer, from transformers."""
@@ -160,6 +188,41 @@ class LLM:
                 f"tls_client_cert and tls_client_key: {error}"
             ) from None
 
+    def _chat_by(
+        self,
+        template: str,
+        batch: list[Conversation],
+        each: list[SamplingParams],
+        lora: Choices,
+        show_progress: bool,
+    ) -> list[RequestOutput]:
+        """A server runs no template that a request brings, so this process does."""
+        tokenizer, texts = self.get_tokenizer(), []
+        for conversation, params in zip(batch, each, strict=True):
+            if params.tool_choice not in ("", "auto", "none"):
+                raise ValueError("to require a call, give chat_template to LLM(), not to chat()")
+            given = dict(params.chat_template_kwargs or {})
+            variables = {
+                **self._settings.default_chat_template_kwargs,
+                "add_generation_prompt": not given.get("continue_final_message"),
+                **(
+                    {"reasoning_effort": params.reasoning_effort} if params.reasoning_effort else {}
+                ),
+                **given,
+            }
+            options = {"tools": [*params.tools] or None, "chat_template": template}
+            texts.append(
+                tokenizer.apply_chat_template(conversation, tokenize=False, **options | variables)
+            )
+        raw = [
+            replace(p, tools=(), tool_choice="", chat_template_kwargs=None, reasoning_effort=None)
+            for p in each
+        ]
+        prompts = [tokenizer.encode(text, add_special_tokens=False) for text in texts]
+        jobs = [partial(complete_prompt, prompt=prompt) for prompt in prompts]
+        results = self._run(jobs, raw, lora, show_progress)
+        return [replace(result, prompt=text) for result, text in zip(results, texts, strict=True)]
+
     def _load(self, adapters: list[LoRARequest | None]) -> None:
         """Shards take their adapters as they start. Calls on other threads resume afterwards."""
         with self._restarting:
@@ -175,20 +238,11 @@ class LLM:
             self._settings = settings
 
     def _run(
-        self, prompts: list[Any], is_chat: bool, params: Params, lora: Choices, show_progress: bool
+        self, jobs: Sequence[Job], each: list[SamplingParams], lora: Choices, show_progress: bool
     ) -> list[RequestOutput]:
         if not self._stop.alive:
             raise RuntimeError("this LLM is closed")
-        params = params or SamplingParams()
-        each = [params] * len(prompts) if isinstance(params, SamplingParams) else params
-        if not all(isinstance(own, SamplingParams) for own in each):
-            raise TypeError(
-                f"sampling_params must be SamplingParams or a list of them, not {params!r:.100}"
-            )
-        if len(each) != len(prompts):
-            raise ValueError(f"there are {len(prompts)} prompts but {len(each)} SamplingParams")
-
-        adapters = one_for_each(lora, len(prompts))
+        adapters = one_for_each(lora, len(jobs))
         self._load(adapters)
 
         each = [
@@ -201,18 +255,20 @@ class LLM:
         done: SimpleQueue[Pending] = SimpleQueue()
 
         def submit(index: int) -> Pending:
-            future = pool.submit(_complete, client, index, prompts[index], each[index], is_chat)
+            future = pool.submit(_finish, client, index, jobs[index], each[index])
             future.add_done_callback(done.put)
             return future
 
+        # The server sees only a window of the batch, so the urgent must be in it first.
+        order = sorted(range(len(jobs)), key=lambda index: each[index].priority)
         try:
             # Not on this thread, where Ctrl-C could leave one of the pool's locks held for good.
-            futures = pool.submit(lambda: [*map(submit, range(len(prompts)))]).result()
+            futures = pool.submit(lambda: {index: submit(index) for index in order}).result()
             finished = (self._next_done(done) for _ in futures)
             bar: dict[str, Any] = {"console": Console(stderr=True), "disable": not show_progress}
             for future in track(finished, "Generating", len(futures), **bar):
                 future.result()  # The first failure ends the batch.
-            return [future.result() for future in futures]
+            return [futures[index].result() for index in range(len(jobs))]
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
             client.close()  # cancels whatever still runs
@@ -228,41 +284,20 @@ class LLM:
                     self._server.check()
 
 
-def _unwrap(prompt: Any) -> Any:
-    if not isinstance(prompt, Mapping):
-        return prompt
-    if set(prompt) not in ({"prompt"}, {"prompt_token_ids"}):
-        raise ValueError(f"a prompt has the keys {[*prompt]}; use 'prompt' or 'prompt_token_ids'")
-    return next(iter(prompt.values()))
+def _one_for_each(params: Params, prompts: int) -> list[SamplingParams]:
+    params = params or SamplingParams()
+    each = [params] * prompts if isinstance(params, SamplingParams) else list(params)
+    if not all(isinstance(own, SamplingParams) for own in each):
+        raise TypeError(
+            f"sampling_params must be SamplingParams or a list of them, not {params!r:.100}"
+        )
+    if len(each) != prompts:
+        raise ValueError(f"there are {prompts} prompts but {len(each)} SamplingParams")
+    return each
 
 
-def _complete(
-    client: Client, index: int, prompt: Any, params: SamplingParams, is_chat: bool
-) -> RequestOutput:
-    if params.n < 1:
-        raise ValueError(f"n is {params.n}; it must be at least 1")
-    text: str | None
+def _finish(client: Client, index: int, job: Job, params: SamplingParams) -> RequestOutput:
     try:
-        if is_chat:
-            text = client.detokenize(tokens := client.tokenize(prompt, params))
-        elif isinstance(prompt, str):
-            text, tokens = prompt, client.tokenize(prompt)
-        else:
-            text, tokens = None, token_ids(prompt)
-        start = partial(client.chat, prompt) if is_chat else partial(client.generate, tokens)
-        wholes = [join(start(params, n=1, seed=(params.seed or 0) + n)) for n in range(params.n)]
+        return replace(job(client, params=params), request_id=str(index))
     except RequestError as error:
         raise RequestError(error.code(), f"prompt {index}: {error.details()}") from None
-
-    scored = params.prompt_logprobs is not None
-    return RequestOutput(
-        request_id=str(index),
-        prompt=text,
-        prompt_token_ids=tokens,
-        prompt_logprobs=[None, *map(by_token, wholes[0].prompt_logprobs)] if scored else None,
-        outputs=[
-            completion_output(n, whole, params.stop_token_ids or ())
-            for n, whole in enumerate(wholes)
-        ],
-        num_cached_tokens=wholes[0].usage.cached_tokens,
-    )

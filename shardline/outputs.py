@@ -22,6 +22,7 @@ class CompletionOutput:
     logprobs: list[dict[int, Logprob]] | None
     cumulative_logprob: float | None
     tool_calls: list[api.ToolCall]
+    reasoning: str | None = None  # the thought, which is left out of `text`
 
 
 @dataclass(frozen=True)
@@ -37,17 +38,18 @@ class RequestOutput:
 
 def join(responses: Iterable[api.GenerateResponse]) -> api.GenerateResponse:
     """A whole stream as one message."""
-    whole, text = api.GenerateResponse(), []
+    whole, text, thought = api.GenerateResponse(), [], []
     calls: dict[int, api.ToolCall] = {}
     for response in responses:
         whole.MergeFrom(response)
         text.append(response.text)
+        thought.append(response.reasoning)
         for piece in response.tool_calls:
             call = api.ToolCall(index=piece.index, id=piece.id, name=piece.name)
             calls.setdefault(piece.index, call).arguments += piece.arguments
     del whole.tool_calls[:]
     whole.tool_calls.extend(calls.values())
-    whole.text = "".join(text)
+    whole.text, whole.reasoning = "".join(text), "".join(thought)
     return whole
 
 
@@ -67,6 +69,7 @@ def completion_output(
         logprobs=[by_token(entry) for entry in scored] or None,
         cumulative_logprob=sum(entry.logprob for entry in scored) if scored else None,
         tool_calls=list(whole.tool_calls),
+        reasoning=whole.reasoning or None,
     )
 
 

@@ -6,6 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from shardline.structured_outputs import GuidedDecodingParams as GuidedDecodingParams
+from shardline.structured_outputs import Schema
+from shardline.structured_outputs import StructuredOutputsParams as StructuredOutputsParams
 from shardline_protos import inference_pb2 as api
 
 Prompt = str | Sequence[int]
@@ -22,6 +25,7 @@ class SamplingParams:
     min_tokens: int = 0
     stop: str | Sequence[str] | None = None
     stop_token_ids: Sequence[int] | None = None
+    include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     temperature: float | None = None
     top_k: int | None = None
@@ -32,10 +36,18 @@ class SamplingParams:
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     logit_bias: Mapping[int, float] | None = None
+    bad_words: Sequence[str] | None = None
+    allowed_token_ids: Sequence[int] | None = None
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     skip_special_tokens: bool = True
-    json_schema: str | Mapping[str, Any] | None = None
+    truncate_prompt_tokens: int | None = None
+    priority: int = 0
+    cache_salt: str | None = None
+    # At most one of these five.
+    structured_outputs: StructuredOutputsParams | Mapping[str, Any] | None = None
+    guided_decoding: GuidedDecodingParams | Mapping[str, Any] | None = None
+    json_schema: Schema | None = None
     json_object: bool = False
     regex: str | None = None
     # For conversations only. Tools and tool_choice have OpenAI's shapes.
@@ -43,17 +55,16 @@ class SamplingParams:
     tool_choice: str | Mapping[str, Any] = ""
     parallel_tool_calls: bool | None = None
     chat_template_kwargs: Mapping[str, Any] | None = None
+    reasoning_effort: str | None = None
 
     def request(
         self, prompt: Prompt | None = None, messages: Conversation = ()
     ) -> api.GenerateRequest:
         if self.n != 1:
             raise ValueError(f"n is {self.n}, but a stream is one completion; LLM can make several")
-        if not self.skip_special_tokens:
-            raise ValueError("skip_special_tokens=False is not supported; detokenize the token ids")
+        if self.allowed_token_ids is not None and not len(self.allowed_token_ids):
+            raise ValueError("allowed_token_ids is empty; give None to allow every token")
         choice, functions = self.tool_choice, [tool.get("function", tool) for tool in self.tools]
-        if choice in ("", "auto") and any(function.get("strict") for function in functions):
-            raise ValueError("a strict tool needs a tool_choice that is 'required' or names it")
         return api.GenerateRequest(
             prompt=prompt if isinstance(prompt, str) else None,
             prompt_token_ids=None
@@ -65,17 +76,23 @@ class SamplingParams:
             min_tokens=self.min_tokens,
             stop=[self.stop] if isinstance(self.stop, str) else self.stop,
             stop_token_ids=self.stop_token_ids,
+            include_stop_str_in_output=self.include_stop_str_in_output,
             ignore_eos=self.ignore_eos,
+            bad_words=[self.bad_words] if isinstance(self.bad_words, str) else self.bad_words,
+            allowed_token_ids=self.allowed_token_ids,
             logprobs=self.logprobs,
             prompt_logprobs=self.prompt_logprobs,
-            json_schema=_as_json(self.json_schema),
-            json_object=self.json_object,
-            regex=self.regex,
+            skip_special_tokens=None if self.skip_special_tokens else False,
+            truncate_prompt_tokens=self.truncate_prompt_tokens,
+            priority=self.priority,
+            cache_salt=self.cache_salt or "",
+            **self._forms(),
             tools=map(_tool, functions),
             tool_choice=choice if isinstance(choice, str) else "",
             tool_name="" if isinstance(choice, str) else choice["function"]["name"],
             parallel_tool_calls=self.parallel_tool_calls,
             chat_template_kwargs=_as_json(self.chat_template_kwargs) or "",
+            reasoning_effort=self.reasoning_effort or "",
             sampling=api.Sampling(
                 temperature=self.temperature,
                 top_k=0 if self.top_k == -1 else self.top_k,  # vLLM's older way to say "all"
@@ -88,6 +105,25 @@ class SamplingParams:
                 logit_bias=self.logit_bias,
             ),
         )
+
+    def _forms(self) -> dict[str, Any]:
+        """The server refuses two forms of different kinds, but could not see two of one kind."""
+        own = {
+            "json_schema": self.json_schema,
+            "json_object": self.json_object,
+            "regex": self.regex,
+        }
+        forms: dict[str, Any] = {k: v for k, v in own.items() if v not in (None, False)}
+        for name in ("structured_outputs", "guided_decoding"):
+            if (given := getattr(self, name)) is None:
+                continue
+            given = GuidedDecodingParams(**given) if isinstance(given, Mapping) else given
+            if not isinstance(given, StructuredOutputsParams):
+                raise TypeError(f"{name} is a StructuredOutputsParams, not {given!r:.100}")
+            if forms:
+                raise ValueError(f"{name} cannot be used beside another form ({', '.join(forms)})")
+            forms.update([given.form()])
+        return forms | {"json_schema": _as_json(forms.get("json_schema"))}
 
 
 def chat_messages(conversation: Conversation) -> list[api.ChatMessage]:
@@ -110,11 +146,17 @@ def token_ids(prompt: Sequence[int]) -> list[int]:
         ) from None
 
 
-def _turn(tool_calls: Sequence[Mapping[str, Any]] | None = None, **fields: Any) -> api.ChatMessage:
+def _turn(tool_calls: Sequence[Any] | None = None, **given: Any) -> api.ChatMessage:
+    fields = {name: value for name, value in given.items() if value not in (None, [])}
+    if thought := fields.pop("reasoning_content", None):
+        fields["reasoning"] = fields.get("reasoning") or thought
     if isinstance(parts := fields.get("content"), list):
         fields["content"] = "\n".join(part["text"] for part in parts)
     message = api.ChatMessage(**fields)
     for call in tool_calls or ():
+        if isinstance(call, api.ToolCall):  # as an earlier answer had it
+            message.tool_calls.append(call)
+            continue
         function = call.get("function", call)
         arguments = _as_json(function.get("arguments"))
         message.tool_calls.add(id=call.get("id"), name=function["name"], arguments=arguments)
@@ -122,11 +164,17 @@ def _turn(tool_calls: Sequence[Mapping[str, Any]] | None = None, **fields: Any) 
 
 
 def _tool(function: Mapping[str, Any]) -> api.Tool:
-    parameters = _as_json(function.get("parameters")) or ""
     return api.Tool(
-        name=function["name"], description=function.get("description") or "", parameters=parameters
+        name=function["name"],
+        description=function.get("description") or "",
+        parameters=_as_json(function.get("parameters")) or "",
+        strict=bool(function.get("strict")),
     )
 
 
-def _as_json(value: str | Mapping[str, Any] | None) -> str | None:
+def _as_json(value: Schema | None) -> str | None:
+    if isinstance(value, type):
+        if not hasattr(value, "model_json_schema"):
+            raise TypeError(f"a schema is a dict, JSON or a pydantic class, not {value!r:.100}")
+        value = value.model_json_schema()
     return value if value is None or isinstance(value, str) else json.dumps(value)

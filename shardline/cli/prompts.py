@@ -58,7 +58,10 @@ def generate(prompt: str, target: Target, as_json: bool, **options: Any) -> None
 @option("--system", help="A system prompt, in place of the model's own.")
 @_sampling_options
 def chat(message: str | None, target: Target, system: str | None, **options: Any) -> None:
-    """Answer MESSAGE or, without one, hold a conversation until Ctrl-D."""
+    """Answer MESSAGE or, without one, hold a conversation until Ctrl-D.
+
+    A model's thoughts go to standard error, and its answer to standard output.
+    """
     history = [{"role": "system", "content": _as_text(system)}] if system else []
     talking = message is None and sys.stdin.isatty()
     with connect(target) as client:
@@ -71,7 +74,7 @@ def chat(message: str | None, target: Target, system: str | None, **options: Any
                     raise
                 click.echo(f"Error: {error.details()}", err=True)
             else:
-                history += [turn, {"role": "assistant", "content": answer}]
+                history += [turn, {"role": "assistant", **answer}]
 
 
 def _read_turns(talking: bool) -> Iterator[str]:
@@ -94,10 +97,18 @@ def _as_text(given: str | bytes) -> str:
         raise click.ClickException(f"the text is not UTF-8: {error}") from None
 
 
-def _print(responses: Iterable[GenerateResponse]) -> str:
-    pieces = []
+def _print(responses: Iterable[GenerateResponse]) -> dict[str, str]:
+    """Returns what was said, as the fields of a message."""
+    said, thinking = {"content": "", "reasoning": ""}, False
     for response in responses:
+        if response.reasoning:
+            click.secho(response.reasoning, nl=False, err=True, dim=True)
+            thinking = True
+        if thinking and (response.text or response.finish_reason):
+            click.echo(err=True)
+            thinking = False
         click.echo(response.text, nl=False)
-        pieces.append(response.text)
+        said["content"] += response.text
+        said["reasoning"] += response.reasoning
     click.echo()
-    return "".join(pieces)
+    return said

@@ -163,7 +163,9 @@ def _type_facts(messages, enums):
 
 
 def _http_facts():
-    model = SimpleNamespace(name="m", names=["m"], spec=wire_pb2.Model(), tokenizer=None)
+    model = SimpleNamespace(
+        name="m", names=["m"], aliases=(), spec=wire_pb2.Model(), tokenizer=None
+    )
     app = create_app(SimpleNamespace(model=model))
     for route in app.routes:
         for method in route.methods:

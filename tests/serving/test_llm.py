@@ -1,10 +1,14 @@
 import re
+from dataclasses import replace
+from typing import Literal
 
 import psutil
 import pytest
 import torch
+from pydantic import BaseModel
 
 from shardline import LLM, Client, LaunchError, RequestError, SamplingParams
+from shardline.sampling_params import GuidedDecodingParams, StructuredOutputsParams
 from tests.rig import oracle
 from tests.rig.processes import is_alive
 
@@ -25,6 +29,15 @@ def llm(llama):
         fully_sharded_loras=True,
         disable_custom_all_reduce=False,
         enforce_eager=True,
+        enable_prefix_caching=True,
+        enable_chunked_prefill=True,
+        disable_log_stats=True,
+        distributed_executor_backend="mp",
+        pipeline_parallel_size=1,
+        data_parallel_size=1,
+        cpu_offload_gb=0,
+        task="generate",
+        kv_cache_dtype=None,
     ) as llm:
         yield llm
 
@@ -70,6 +83,114 @@ def test_chat_passes_on_tools_and_template_variables(llm):
     assert [(call.name, call.arguments) for call in result.outputs[0].tool_calls] == [("now", "{}")]
 
 
+def test_chat_takes_vllms_arguments_for_the_template(llm):
+    turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Well"}]
+    whole = "<|turn|>user: Hi<|end|><|turn|>assistant: Well"
+    for options, expected in [
+        ({"add_generation_prompt": False}, f"{whole}<|end|>"),
+        ({"add_generation_prompt": False, "continue_final_message": True}, whole),
+        ({"chat_template_kwargs": {"continue_final_message": True}}, whole),
+    ]:
+        assert llm.chat(turns, GREEDY, **options)[0].prompt == expected
+    with pytest.raises(RequestError, match="the chat template ignores them"):
+        llm.chat(turns, GREEDY, tools=[{"type": "function", "function": {"name": "now"}}])
+
+
+def test_chat_takes_a_template_of_its_own(llm, llama):
+    (result,) = llm.chat(
+        [{"role": "user", "content": "Hi"}],
+        replace(GREEDY, reasoning_effort="low"),
+        chat_template="{{tools[0].name}} {{mood}} {{reasoning_effort}} {{messages[0].content}}",
+        chat_template_kwargs={"mood": "calm"},
+        tools=[{"name": "now"}],
+    )
+    assert result.prompt == "now calm low Hi"
+    prompt = oracle.reference_tokenizer(llama).encode(result.prompt)
+    assert result.outputs[0].token_ids == greedy(llama, prompt)
+
+
+class Pet(BaseModel, extra="forbid"):
+    kind: Literal["cat"]
+
+
+@pytest.mark.parametrize(
+    ("form", "pattern"),
+    [
+        ({"json": Pet}, '{"kind": "cat"}'),
+        ({"json": Pet.model_json_schema()}, '{"kind": "cat"}'),
+        ({"regex": "[ab]{3}"}, "[ab]{3}"),
+        ({"choice": ["yes", "no"]}, "yes|no"),
+        ({"grammar": 'root ::= "a" ("b" | "c")'}, "a[bc]"),
+        ({"json_object": True}, r"(?s)\{.*"),
+    ],
+)
+def test_each_way_to_give_a_form_is_enforced(llm, form, pattern):
+    ways = [
+        {"structured_outputs": StructuredOutputsParams(**form)},
+        {"structured_outputs": form},
+        {"guided_decoding": GuidedDecodingParams(**form, backend="xgrammar")},
+    ]
+    for result in llm.generate(["a"] * 3, [SamplingParams(max_tokens=20, **way) for way in ways]):
+        assert re.fullmatch(pattern, result.outputs[0].text)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "words"),
+    [
+        ({"structured_outputs": {}}, ValueError, "has no form"),
+        ({"structured_outputs": {"regex": "a", "choice": ["a"]}}, ValueError, "regex and choice"),
+        ({"structured_outputs": {"choice": []}}, ValueError, "list of one string or more"),
+        ({"structured_outputs": {"json": int}}, TypeError, "a pydantic class"),
+        ({"structured_outputs": {"structural_tag": "a"}}, TypeError, "structural_tag"),
+        ({"structured_outputs": Pet}, TypeError, "is a StructuredOutputsParams"),
+        ({"guided_decoding": {"regex": "a"}, "regex": "b"}, ValueError, "beside another form"),
+        ({"allowed_token_ids": []}, ValueError, "allowed_token_ids is empty"),
+    ],
+)
+def test_options_that_make_no_sense_are_named(options, error, words):
+    with pytest.raises(error, match=words):
+        SamplingParams(**options).request("a")
+
+
+def test_tokens_can_be_barred_and_text_can_be_kept(llm):
+    seven, eight, turn = (llm.get_tokenizer().encode(text)[0] for text in ("7", "8", "<|turn|>"))
+    sevens = replace(GREEDY, logit_bias={seven: 100, eight: 50})
+    expected = {
+        "88888": replace(sevens, bad_words=["7"]),
+        "888": replace(sevens, allowed_token_ids=[eight], max_tokens=3),
+        "77": replace(sevens, stop="77", include_stop_str_in_output=True),
+        "<|turn|>" * 5: replace(GREEDY, logit_bias={turn: 100}, skip_special_tokens=False),
+    }
+    results = llm.generate(["a"] * len(expected), [*expected.values()])
+    assert [result.outputs[0].text for result in results] == [*expected]
+
+
+def test_a_truncated_prompt_is_its_last_tokens(llm, llama):
+    text = "7 8 9 " * 200
+    kept = oracle.reference_tokenizer(llama).encode(text)[-9:]
+    (result,) = llm.generate(text, replace(GREEDY, truncate_prompt_tokens=9))
+    assert (result.prompt_token_ids, result.outputs[0].token_ids) == (kept, greedy(llama, kept))
+
+
+def test_only_prompts_with_one_salt_share_the_cache(llm):
+    prompt = {"prompt_token_ids": oracle.random_prompt(40, "salt")}
+    results = [
+        llm.generate(prompt | {"cache_salt": "a"}, GREEDY),
+        llm.generate(prompt | {"cache_salt": "b"}, GREEDY),
+        llm.generate(prompt, replace(GREEDY, cache_salt="a")),
+    ]
+    assert [result.num_cached_tokens for (result,) in results] == [0, 0, 32]
+
+
+@pytest.mark.full
+def test_an_urgent_prompt_overtakes_a_batch_that_is_longer_than_the_queue(llm):
+    """Of two equal prompts, the one that runs later finds the other in the cache."""
+    twin, others = oracle.random_prompt(40, "urgent"), [[5]] * 400
+    params, priority = SamplingParams(max_tokens=1), [1, *[0] * len(others), -1]
+    results = llm.generate([twin, *others, twin], params, priority=priority)
+    assert (results[0].num_cached_tokens, results[-1].num_cached_tokens) == (32, 0)
+
+
 def test_n_and_logprobs_take_vllms_shapes(llm, llama):
     params = SamplingParams(n=3, seed=1, top_k=-1, logprobs=2, prompt_logprobs=0, ignore_eos=True)
     (result,) = llm.generate([[5, 6]], params)
@@ -88,6 +209,8 @@ def test_arguments_of_the_wrong_shape_are_told_the_right_one(llm):
         llm.generate([["a", "b"]])
     with pytest.raises(TypeError, match="must be SamplingParams"):
         llm.generate("a", {"temperature": 0})
+    with pytest.raises(ValueError, match="priority must have a number for each of 1 prompts"):
+        llm.generate("a", priority=[1, 2])
     assert llm.generate(torch.tensor([5, 6]), GREEDY) == llm.generate([[5, 6]], GREEDY)
 
 

@@ -1,0 +1,72 @@
+"""One prompt of an `LLM`'s batch, from its call to its result."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from shardline.client import Client
+from shardline.errors import RequestError
+from shardline.outputs import RequestOutput, by_token, completion_output, join
+from shardline.sampling_params import Conversation, SamplingParams, token_ids
+from shardline_protos import inference_pb2 as api
+
+
+def complete_prompt(client: Client, prompt: Any, params: SamplingParams) -> RequestOutput:
+    text = prompt if isinstance(prompt, str) else None
+    tokens = token_ids(prompt) if text is None else client.tokenize(text)
+    wholes = [join(client.generate(tokens, each)) for each in _choices(params)]
+    return _result(text, tokens, wholes, params)
+
+
+def complete_chat(
+    client: Client, messages: Conversation, params: SamplingParams, calls_in_text: bool = False
+) -> RequestOutput:
+    tokens = client.tokenize(messages, params)
+    answer = partial(_answer_with_calls_in_text, client) if calls_in_text else client.chat
+    wholes = [join(answer(messages, each)) for each in _choices(params)]
+    return _result(client.detokenize(tokens), tokens, wholes, params)
+
+
+def _answer_with_calls_in_text(
+    client: Client, messages: Conversation, params: SamplingParams
+) -> list[api.GenerateResponse]:
+    """vLLM leaves calls as the model wrote them, for the script to parse, whatever their format."""
+    try:
+        whole = join(client.chat(messages, params))
+    except RequestError as error:
+        is_strict = any(tool.strict for tool in params.request().tools)
+        if is_strict or not error.details().startswith("tool_choice"):
+            raise
+        return list(client.chat(messages, params, tool_choice="none"))
+    if whole.tool_calls:
+        end = -1 if whole.finish_reason == api.FINISH_REASON_TOOL_CALLS else None
+        written = whole.token_ids[whole.usage.reasoning_tokens : end]
+        whole.text = client.detokenize(written, params.skip_special_tokens)
+        if stop := whole.matched_stop:
+            before, found, _ = whole.text.rpartition(stop)
+            kept = found if params.include_stop_str_in_output else ""
+            whole.text = before + kept if found else whole.text
+    return [whole]
+
+
+def _choices(params: SamplingParams) -> list[SamplingParams]:
+    if params.n < 1:
+        raise ValueError(f"n is {params.n}; it must be at least 1")
+    return [replace(params, n=1, seed=(params.seed or 0) + n) for n in range(params.n)]
+
+
+def _result(
+    text: str | None, tokens: list[int], wholes: list[api.GenerateResponse], params: SamplingParams
+) -> RequestOutput:
+    first, scored = wholes[0], params.prompt_logprobs is not None
+    return RequestOutput(
+        request_id="",
+        prompt=text,
+        prompt_token_ids=tokens[-first.usage.prompt_tokens :],  # It may have been truncated.
+        prompt_logprobs=[None, *map(by_token, first.prompt_logprobs)] if scored else None,
+        outputs=[
+            completion_output(n, whole, params.stop_token_ids or ())
+            for n, whole in enumerate(wholes)
+        ],
+        num_cached_tokens=first.usage.cached_tokens,
+    )
