@@ -68,6 +68,19 @@ def test_an_http_requests_line_has_the_id_and_the_usage_that_its_client_got(serv
 
 
 @pytest.mark.parametrize(
+    ("route", "body"),
+    [
+        ("/v1/responses", {"input": "a", "max_output_tokens": 16}),
+        ("/v1/messages", {"messages": [{"role": "user", "content": "a"}], "max_tokens": 2}),
+    ],
+)
+def test_the_other_apis_have_lines_too(server, label, route, body):
+    answer = server.http(route, body | {"model": "tiny"}, **{"x-request-id": label})
+    entry, usage = entry_of(server, label), json.loads(answer)["usage"]
+    assert (entry["route"], int(entry["output_tokens"])) == (route, usage["output_tokens"])
+
+
+@pytest.mark.parametrize(
     ("fields", "expected"),
     [
         ({}, {"status": "OK", "prompt_tokens": "2", "output_tokens": "3"}),
