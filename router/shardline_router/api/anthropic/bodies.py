@@ -92,7 +92,7 @@ class NamedChoice(Shape):
 
 class Thinking(Shape):
     type: Literal["enabled", "adaptive", "disabled"]
-    budget_tokens: int | None = Field(None, ge=1)
+    budget_tokens: int | None = Field(default=None, ge=1)
     """Chooses an effort. Only `max_tokens` cuts a thought off."""
     display: Literal["summarized", "omitted"] = "summarized"
     """A thought that is shown is shown in full."""

@@ -38,15 +38,16 @@ def _pieces(body: bodies.CountBody) -> Iterator[api.ChatMessage]:
     if system := _BILLING_HEADER.sub("", _text(body.system)):
         yield api.ChatMessage(role="system", content=system)
     for index, turn in enumerate(body.messages):
-        if isinstance(turn.content, str) or not turn.content:
-            yield api.ChatMessage(role=turn.role, content=turn.content or "")
+        blocks = turn.content or ""
+        if isinstance(blocks, str):
+            yield api.ChatMessage(role=turn.role, content=blocks)
             continue
-        for place, block in enumerate(turn.content):
+        for place, block in enumerate(blocks):
             if (speaker := _SPEAKERS.get(block.type, turn.role)) != turn.role:
                 path = f"messages[{index}].content[{place}].type"
                 raise ParamError(path, f"is {block.type}, which needs the role {speaker}")
         # Templates want results straight after their calls.
-        for block in sorted(turn.content, key=lambda block: block.type != "tool_result"):
+        for block in sorted(blocks, key=lambda block: block.type != "tool_result"):
             yield _piece(turn.role, block)
 
 

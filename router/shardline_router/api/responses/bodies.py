@@ -99,7 +99,7 @@ class Namespace(Shape):
     """The model knows each of its functions as `namespace.function`."""
 
     type: Literal["namespace"]
-    name: str
+    name: str = Field(min_length=1, max_length=62)  # It is repeated in each name, of up to 64.
     description: str = ""
     tools: List[Annotated[FunctionTool, ByType()]]
 
