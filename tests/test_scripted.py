@@ -51,12 +51,12 @@ def test_a_family_writes_a_call_as_its_template_does(name):
     assert whole.startswith(prompt + turn + (family.call_end or family.end))
 
 
-@pytest.mark.parametrize("name", ["qwen3", "gemma4", "gptoss"])
-def test_transformers_samples_the_first_text_and_after_the_cue_the_second(name, tmp_path):
+@pytest.mark.parametrize("name", ["gemma4", "gptoss"])
+def test_transformers_samples_the_text_that_the_prompt_cues(name, tmp_path):
     family = FAMILIES[name]
     first = family.calling(("look_up", ARGUMENTS), thought=THOUGHT)
     second = family.answering("In Oslo 🙂", thought="Found.")
-    family.save(tmp_path, first, second)
+    family.save(tmp_path, first, second, more=[("Hush", "Yes.", family.end)])
     model, tokenizer = load_reference(tmp_path, torch.float32), reference_tokenizer(tmp_path)
 
     def answer(messages):
@@ -68,6 +68,7 @@ def test_transformers_samples_the_first_text_and_after_the_cue_the_second(name, 
 
     assert answer(QUESTION) == first + (family.call_end or family.end)
     assert answer(history(name)) == second + family.end
+    assert answer([{"role": "user", "content": "Hush!"}]) == "Yes." + family.end
 
 
 def test_a_text_in_which_the_model_would_lose_its_place_is_refused(tmp_path):

@@ -20,30 +20,31 @@ _HASH = 16  # dimensions for each block of a window, and for the bits of a token
 _NEAR = 0.1  # the squared distance within which two hashes are the same
 _SHARP = 60.0  # in logits or scores, a lead that nothing overcomes
 _LINEAR = 2.0**20  # with this gain, and its square as epsilon, a norm changes nothing
-_ONE, _IS_CUE, _CUED = 0, 1, 2  # dimensions of the residual stream
-_SAID = slice(3, 3 + _HASH)
+_ONE, _SAID = 0, slice(1, 1 + _HASH)  # dimensions of the residual stream
 
 
 def save_scripted(
-    folder, template, first, second="", special=(), end="<|im_end|>", cue=CUE, added=()
+    folder, template, first, second="", special=(), end="<|im_end|>", cue=CUE, added=(), more=()
 ):
     """It says `first`, or `second` once the prompt has `cue`, and then `end`.
 
     `end` may be a pair, with one for each text. `special`, `added` and the cue are tokens of their
-    own, of which decoding skips only the first kind. Everything else goes byte by byte.
+    own, of which decoding skips only the first kind. Everything else goes byte by byte. `more` has
+    further answers, each as its cue, text and end. A prompt may have only one of the cues.
     """
-    if cue in first:
-        raise ValueError("the first text may not have the cue")
-    ends = (end, end) if isinstance(end, str) else end
-    tokenizer = _tokenizer(template, [*special, *ends], [*added, cue], ends[-1])
+    first_end, end = (end, end) if isinstance(end, str) else end
+    cues, texts, ends = zip((cue, second, end), *more, strict=True)
+    if any(cue in first for cue in cues):
+        raise ValueError("the first text may not have a cue")
+    tokenizer = _tokenizer(template, [*special, first_end, *ends], [*added, *cues], end)
     scripts = [
         tokenizer.encode(text + last, add_special_tokens=False)
-        for text, last in zip((first, second), ends, strict=True)
+        for text, last in zip((first, *texts), (first_end, *ends), strict=True)
     ]
     for script in scripts:
         _refuse_repetition(script)
     with torch.no_grad():
-        wiring = _Wiring(scripts, tokenizer.convert_tokens_to_ids(cue), len(tokenizer))
+        wiring = _Wiring(scripts, tokenizer.convert_tokens_to_ids(cues), len(tokenizer))
     wiring.model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
@@ -73,15 +74,17 @@ def _refuse_repetition(script):
 class _Wiring:
     """Block 0 of the stream hashes the last token, and block k those 2**(k-1) to 2**k - 1 back."""
 
-    def __init__(self, scripts, cue, vocabulary):
-        self.places = [(cued, n) for cued in (0, 1) for n in range(len(scripts[cued]))]
+    def __init__(self, scripts, cues, vocabulary):
+        self.places = [(cued, n) for cued, script in enumerate(scripts) for n in range(len(script))]
         self.scripts = scripts
         count = max(1, (max(map(len, scripts)) - 1).bit_length())
         starts = [_SAID.stop + k * _HASH for k in range(count + 1)]
         self.blocks = [slice(start, start + _HASH) for start in starts[:-1]]
         self.squares = range(starts[-1], starts[-1] + count)  # each block's squared length
         self.matches = range(self.squares.stop, self.squares.stop + count)  # by window
-        self.width = -(-self.matches.stop // _HEAD) * _HEAD
+        self.is_cue = range(self.matches.stop, self.matches.stop + len(cues))
+        self.has_cue = range(self.is_cue.stop, self.is_cue.stop + len(cues))
+        self.width = -(-self.has_cue.stop // _HEAD) * _HEAD
 
         random = torch.Generator().manual_seed(0)
         self.codes = torch.nn.functional.normalize(torch.randn(vocabulary, _HASH, generator=random))
@@ -89,7 +92,7 @@ class _Wiring:
         self.bits = (torch.arange(vocabulary)[:, None] >> torch.arange(_HASH) & 1) * 2.0 - 1
 
         self.model = self._blank(vocabulary, layers=count + 2)
-        self._embed(cue)
+        self._embed(cues)
         *shifting, squaring, matching, speaking = self.model.model.layers
         for k, layer in enumerate(shifting):
             self._look_back(layer.self_attn, k)
@@ -117,9 +120,9 @@ class _Wiring:
             parameter.fill_(_LINEAR if parameter.ndim == 1 else 0)
         return model
 
-    def _embed(self, cue):
+    def _embed(self, cues):
         table, output = self.model.model.embed_tokens.weight, self.model.lm_head.weight
-        table[:, _ONE], table[cue, _IS_CUE], table[:, self.blocks[0]] = 1, 1, self.codes
+        table[:, _ONE], table[cues, self.is_cue], table[:, self.blocks[0]] = 1, 1, self.codes
         output[:, _SAID] = _SHARP * self.bits
 
     def _look_back(self, attention, k):
@@ -136,9 +139,10 @@ class _Wiring:
     def _find_cue(self, attention):
         slowest = _HEAD // 2 - 1  # which hardly turns in a whole context
         attention.q_proj.weight[slowest, _ONE] = _SHARP * _HEAD**0.5
-        attention.k_proj.weight[slowest, _IS_CUE] = 1
-        attention.v_proj.weight[0, _IS_CUE] = 1
-        attention.o_proj.weight[_CUED, 0] = 1
+        attention.k_proj.weight[slowest, self.is_cue] = 1
+        values = range(len(self.is_cue))
+        attention.v_proj.weight[values, self.is_cue] = 1
+        attention.o_proj.weight[self.has_cue, values] = 1
 
     def _square(self, mlp):
         """x * silu(x) - x * silu(-x) is x squared."""
@@ -154,7 +158,10 @@ class _Wiring:
         for neuron, (cued, place) in enumerate(self.places):
             levels = place.bit_length()
             distance = torch.zeros(self.width)
-            distance[_ONE], distance[_CUED] = (1, -1) if cued else (0, 1)
+            if cued:
+                distance[_ONE], distance[self.has_cue[cued - 1]] = 1, -1
+            else:
+                distance[self.has_cue] = 1
             for k in range(levels):
                 expected = hashes[cued][k][place - 1]
                 distance[self.squares[k]], distance[self.blocks[k]] = 1, -2 * expected

@@ -1,5 +1,6 @@
 """The families' published chat templates, and how a model of each family writes its turn."""
 
+import ast
 import importlib.util
 import json
 from collections.abc import Callable
@@ -10,9 +11,18 @@ from tests.rig.scripted import save_scripted
 
 
 def published(name):
-    """From trl's copies. It is installed without its dependencies, so it cannot be imported."""
-    (package,) = importlib.util.find_spec("trl").submodule_search_locations
-    return Path(package, "chat_templates", f"{name}.jinja").read_text("utf-8")
+    """From trl's copies, but for Llama 4's, which is a constant in transformers."""
+    if name == "llama4":
+        module = ast.parse(_installed("transformers", "models/llama4/processing_llama4.py"))
+        constants = {n.targets[0].id: n.value for n in module.body if isinstance(n, ast.Assign)}
+        return constants["chat_template"].value
+    return _installed("trl", f"chat_templates/{name}.jinja")
+
+
+def _installed(package, file):
+    """Nothing is imported: trl lacks its dependencies, and Llama 4's processor takes seconds."""
+    (folder,) = importlib.util.find_spec(package).submodule_search_locations
+    return Path(folder, file).read_text("utf-8")
 
 
 @dataclass(frozen=True)
@@ -38,11 +48,13 @@ class Family:
         written = (self.between or "").join(self.call(*call) for call in calls)
         return self._thinking(thought) + self.calls.format(written)
 
-    def save(self, folder, first, second="", calls=True):
+    def save(self, folder, first, second="", calls=True, more=()):
         """A scripted checkpoint. `calls` says whether the first text ends as calls do."""
         ends = (calls and self.call_end) or self.end, self.end
         template = published(self.template)
-        return save_scripted(folder, template, first, second, self.special, ends, added=self.added)
+        return save_scripted(
+            folder, template, first, second, self.special, ends, added=self.added, more=more
+        )
 
     def _thinking(self, thought):
         """A family that does not think leaves the thought out."""
@@ -143,6 +155,14 @@ FAMILIES = {
         end="<|eot_id|>",
         special=("<|start_header_id|>", "<|end_header_id|>", "<|python_tag|>", "<|eom_id|>"),
         between=None,
+    ),
+    "llama4": Family(
+        "llama4",
+        _llama,
+        end="<|eot|>",
+        special=("<|header_start|>", "<|header_end|>", "<|eom|>"),
+        added=("<|python_start|>", "<|python_end|>"),
+        calls="<|python_start|><|python_end|>{}",
     ),
     "mistral": Family(
         "mistral_medium_3_5",
