@@ -2,9 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
-from itertools import groupby
 
 from grpc import StatusCode
 
@@ -14,8 +13,8 @@ from shardline_router.request import Request
 from shardline_router.scheduling.scheduler import NO_TOKEN, Output
 from shardline_router.scheduling.sequence import Sequence
 from shardline_router.text.detokenizer import Detokenizer
+from shardline_router.text.parsing import Parser, Parts
 from shardline_router.text.tokenizer import Tokenizer
-from shardline_router.text.tool_calls import CallParser
 
 
 @dataclass(slots=True)
@@ -52,17 +51,15 @@ class Stream:
         self.finished = False
         self.outcome = "cancelled"  # unless it finishes
         self._max_unread_bytes = max_unread_bytes
-        self._calls, token_bytes = None, tokenizer.token_bytes
-        if request.parsing:
-            salt = f"{request.sampling.seed}/{len(request.prompt)}/".encode()
-            self._calls = CallParser(request.parsing, salt)
-            token_bytes = tokenizer.token_bytes_with_markers
-        self._detokenizer = Detokenizer(token_bytes, request.stop, request.min_tokens)
+        salt = f"{request.sampling.seed}/{len(request.prompt)}/".encode()
+        self._parser = Parser(request.parsing, salt) if request.parsing else None
+        self._parts = self._parser.parts if self._parser else Parts()
+        self._detokenizer = Detokenizer(
+            _spelling(request, tokenizer), request.stop, request.min_tokens, request.include_stop
+        )
         self._unsent = api.GenerateResponse(seed=request.sampling.seed)
         self._unsent_bytes = 0
         self._token_ids: list[int] = []  # A list is far quicker to append to than a message.
-        self._text: list[str] = []
-        self._pieces: list[api.ToolCall] = []
         self._error: RequestError | None = None
         self._readable = asyncio.Event()
         self.wake = self._readable.set  # lets its reader have what has been pushed
@@ -83,11 +80,12 @@ class Stream:
             self._unsent_bytes += output.scores.ByteSize()
         text = self._detokenizer.feed(output.token_id, last=bool(reason))
         self._unsent_bytes += 4 + len(text)
-        if self._calls:
-            text, pieces = self._calls.feed(text, bool(reason or self._detokenizer.matched_stop))
-            self._pieces += pieces
-        self._text.append(text)
-        if reason or self._detokenizer.matched_stop:
+        last = bool(reason or self._detokenizer.matched_stop)
+        if self._parser:
+            self._parser.feed(text, last)
+        else:
+            self._parts.text.append(text)
+        if last:
             self._finish_if(reason)
 
     def fail(self, error: RequestError) -> None:
@@ -102,12 +100,8 @@ class Stream:
             self._readable.clear()
             response, self._unsent = self._unsent, api.GenerateResponse()
             response.token_ids.extend(self._token_ids)
-            response.text = "".join(self._text)
-            for _, pieces in groupby(self._pieces, lambda piece: piece.index):
-                first, *rest = pieces
-                first.arguments += "".join(piece.arguments for piece in rest)
-                response.tool_calls.append(first)
-            self._token_ids, self._text, self._pieces, self._unsent_bytes = [], [], [], 0
+            self._parts.move_to(response)
+            self._token_ids, self._unsent_bytes = [], 0
             error = self._error
             if response.token_ids or response.finish_reason:
                 yield response
@@ -132,19 +126,26 @@ class Stream:
 
     def _skip_resumed(self) -> None:
         sequence = self.sequence
-        if sequence.request.resumed:
-            sent = self._detokenizer.skip(sequence.request.resumed)
-            if self._calls:
-                self._calls.feed(sent)
+        if resumed := sequence.request.resumed:
+            reason = sequence.finish_reason()
+            if self._parser:
+                for count, token_id in enumerate(resumed, 1):
+                    last = bool(reason) and count == len(resumed)
+                    self._parser.feed(self._detokenizer.feed(token_id, last), last)
+                    if self._detokenizer.matched_stop:
+                        break
+                self._parts.move_to(api.GenerateResponse())
+            else:
+                self._detokenizer.skip(resumed)
             # A last token comes with all the text that was held back, so none is owed for it.
-            self._finish_if(sequence.finish_reason())
+            self._finish_if(reason)
         if self.finished:
             self._readable.set()
 
     def _finish_if(self, reason: api.FinishReason.ValueType) -> None:
         if reason := api.FINISH_REASON_STOP if self._detokenizer.matched_stop else reason:
             ended_itself = reason == api.FINISH_REASON_STOP and not self._detokenizer.matched_stop
-            if ended_itself and self._calls and self._calls.calls:
+            if ended_itself and self._parts.calls:
                 reason = api.FINISH_REASON_TOOL_CALLS
             self.finished = True
             self.outcome = api.FinishReason.Name(reason).removeprefix("FINISH_REASON_").lower()
@@ -153,3 +154,14 @@ class Stream:
             self._unsent.usage.prompt_tokens = len(self.sequence.request.prompt)
             self._unsent.usage.completion_tokens = self._detokenizer.tokens
             self._unsent.usage.cached_tokens = self.sequence.cached_tokens
+            if self._parser:
+                self._unsent.usage.reasoning_tokens = self._parser.reasoning_tokens
+
+
+def _spelling(request: Request, tokenizer: Tokenizer) -> Callable[[int], bytes]:
+    if request.skip_special_tokens:
+        markers = request.parsing.format.markers if request.parsing else ()
+        return tokenizer.token_bytes_showing(markers)
+    hidden = frozenset() if request.include_stop else request.stop_token_ids
+    plain, verbatim = tokenizer.token_bytes, tokenizer.token_bytes_verbatim
+    return lambda token_id: (plain if token_id in hidden else verbatim)(token_id)

@@ -19,7 +19,6 @@ VALID = {
     "/detokenize": {"tokens": [5]},
 }
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
-STRICT = {"type": "function", "function": {"name": "f", "strict": True}}
 
 
 @pytest.mark.parametrize(
@@ -57,7 +56,11 @@ STRICT = {"type": "function", "function": {"name": "f", "strict": True}}
         (CONVERSE, {"top_logprobs": 2}, "top_logprobs"),
         (CONVERSE, {"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
         (CONVERSE, {"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
-        (CONVERSE, {"tools": [STRICT]}, "tools[0].function.strict"),
+        (CONVERSE, {"reasoning_effort": "much"}, "reasoning_effort"),
+        (CONVERSE, {"structured_outputs": {"choice": []}}, "structured_outputs.choice"),
+        (CONVERSE, {"structured_outputs": {"grammar": "root ::= ("}}, "structured_outputs"),
+        (COMPLETE, {"guided_grammar": "start: missing"}, "guided_grammar"),
+        (COMPLETE, {"allowed_token_ids": [10**6]}, "allowed_token_ids"),
         ("/detokenize", {"tokens": ["a"]}, "tokens[0]"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -72,6 +72,20 @@ def test_a_completion_matches_a_regex(client, fields):
     )
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"structured_outputs": {"choice": ["yes", 'n"ö', "yes/no"]}},
+        {"guided_choice": ["yes", 'n"ö', "yes/no"]},
+        {"structured_outputs": {"grammar": 'root ::= "yes" more? | "n\\"ö"\nmore ::= "/no"'}},
+        {"guided_grammar": 'start: "yes" MORE? | "n\\"ö"\nMORE: "/no"'},
+    ],
+)
+def test_a_choice_or_a_grammar_allows_just_its_texts(client, fields):
+    choices = complete(client, "a", n=16, temperature=100, **fields, **TO_THE_END).choices
+    assert {choice.text for choice in choices} == {"yes", 'n"ö', "yes/no"}
+
+
 @pytest.mark.parametrize("tool_choice", [NAMED, "required"], ids=["named", "required"])
 def test_a_forced_call_is_valid_and_the_same_when_streamed(client, tool_choice):
     fields = {"tools": TOOLS, "tool_choice": tool_choice, "parallel_tool_calls": False}

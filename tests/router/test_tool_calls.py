@@ -1,10 +1,10 @@
+"""Tools on their way from a request to its prompt, and from a stream's tokens to its calls."""
+
 import asyncio
 import json
 import shutil
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from shardline import SamplingParams
 from shardline.outputs import join
@@ -15,109 +15,13 @@ from shardline_router.model import resolve_model
 from shardline_router.scheduling.scheduler import Output
 from shardline_router.settings import RouterSettings
 from shardline_router.stream import Stream
-from shardline_router.text.tool_calls import ENFORCED, FORMATS, CallParser, ToolUse
 from tests.rig.checkpoints import END, byte_level_tokenizer
+from tests.router.outputs import calls_of
 
 ARGUMENTS = {"city": 'a "}" \\', "days": [1, {"é": None}]}
 A = json.dumps(ARGUMENTS, ensure_ascii=False)
-WEATHER, TIME = ("weather", ARGUMENTS), ("time", {})
+WEATHER = ("weather", ARGUMENTS)
 CALL = f'{{"name": "weather", "arguments": {A}}}'
-CASES = [
-    ("hermes", f"Let me see.\n<tool_call>\n{CALL}\n</tool_call>\n", "Let me see.\n", [WEATHER]),
-    (
-        "hermes",
-        f'<tool_call>{CALL}</tool_call><tool_call>{{"name":"time"}}</tool_call>',
-        "",
-        [WEATHER, TIME],
-    ),
-    (
-        "hermes",
-        f'<tool_call>{{"arguments": {A}, "name": "weather"}}</tool_call>Done',
-        "Done",
-        [WEATHER],
-    ),
-    ("llama3", f'{{"name": "weather", "parameters": {A}}}', "", [WEATHER]),
-    (
-        "llama3",
-        f'<|python_tag|>{CALL}; {{"type": "function", "name": "time", "parameters": {{}}}}',
-        "",
-        [WEATHER, TIME],
-    ),
-    (
-        "mistral",
-        f'[TOOL_CALLS] [{CALL}, {{"name": "time", "arguments": {{}}, "id": "x"}}]',
-        "",
-        [WEATHER, TIME],
-    ),
-    (
-        "mistral",
-        f"Sure[TOOL_CALLS]weather[ARGS]{A}[TOOL_CALLS]time[CALL_ID]a1[ARGS]{{}}",
-        "Sure",
-        [WEATHER, TIME],
-    ),
-    ("enforced", f"[{CALL}, {CALL}]", "", [WEATHER, WEATHER]),
-]
-NOT_CALLS = [
-    ("hermes", f"a < b <tool_cal {CALL} <tool"),
-    ("hermes", '<tool_call>\n{"name": "unknown", "arguments": {}}\n</tool_call>'),
-    ("hermes", "<tool_call> {broken"),
-    ("llama3", ' {"answer": 42} and {"name": "time"}'),
-    ("mistral", "[TOOL_CALLS] [1, 2] weather"),
-]
-
-
-def parser(name, several=True):
-    return CallParser(ToolUse(FORMATS.get(name, ENFORCED), {"weather", "time"}, several), b"")
-
-
-def parse(name, text, cuts=(), several=True):
-    reader, bounds = parser(name, several), [0, *sorted(cut % (len(text) + 1) for cut in cuts)]
-    fed = [reader.feed(text[start:end]) for start, end in zip(bounds, bounds[1:])]  # noqa: B905, RUF007
-    fed.append(reader.feed(text[bounds[-1] :], last=True))
-    return join(api.GenerateResponse(text=text, tool_calls=pieces) for text, pieces in fed)
-
-
-def calls_of(whole):
-    return [(call.name, json.loads(call.arguments)) for call in whole.tool_calls]
-
-
-@given(st.sampled_from(CASES), st.lists(st.integers(0, 500), max_size=60))
-def test_calls_are_found_however_the_text_is_cut(case, cuts):
-    name, text, content, calls = case
-    whole = parse(name, text, cuts)
-    assert (whole.text, calls_of(whole)) == (content, calls)
-    assert len({call.id for call in whole.tool_calls if len(call.id) == 9}) == len(calls)
-    assert calls_of(parse(name, text, cuts, several=False)) == calls[:1]
-
-
-@given(st.sampled_from(NOT_CALLS), st.lists(st.integers(0, 500), max_size=60))
-def test_what_is_not_a_call_stays_text(case, cuts):
-    assert parse(*case, cuts) == api.GenerateResponse(text=case[1])
-
-
-FRAGMENTS = [
-    "<tool_call>",
-    "[TOOL_CALLS]",
-    "[ARGS]",
-    '"name":',
-    '"arguments":',
-    '"time"',
-    *'{}[]", \\a',
-]
-
-
-@given(st.sampled_from([*FORMATS]), st.lists(st.sampled_from(FRAGMENTS)).map("".join))
-def test_any_output_parses_the_same_whole_or_by_the_character(name, text):
-    whole = parse(name, text)
-    assert whole == parse(name, text, range(len(text)))
-    assert whole.tool_calls or whole.text == text
-
-
-def test_arguments_stream_before_the_call_is_complete():
-    _, (piece,) = parser("hermes").feed('<tool_call>{"name": "weather", "arguments": {"ci')
-    assert (piece.name, piece.arguments) == ("weather", '{"ci')
-
-
 TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Forecasts."}}]
 HISTORY = [
     {"role": "user", "content": "Rain?"},

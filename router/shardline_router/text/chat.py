@@ -2,17 +2,17 @@
 
 import inspect
 import json
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardline_protos.inference_pb2 import ChatMessage, ToolCall
+from shardline_protos.inference_pb2 import ChatMessage
 from shardline_router.errors import FieldError, RequestError
+from shardline_router.text.history import History
 
 Json = dict[str, Any]
-
-_PROBE = "Is this kept?"
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,12 @@ class Chat:
     tools: list[Json] = field(default_factory=list)  # each with name, description and parameters
     tool_choice: str = "auto"  # or "none", or "required"
     variables: Json = field(default_factory=dict)
+
+    @property
+    def prefill(self) -> str:
+        """The start of the answer, if the client wrote it."""
+        continues = self.messages and self.variables.get("continue_final_message")
+        return self.messages[-1].content if continues else ""
 
 
 class ChatTemplate:
@@ -35,8 +41,11 @@ class ChatTemplate:
             "self",
         }
         self._reserved = arguments - {"add_generation_prompt", "continue_final_message"}
-        # A multimodal model's template may look for text only in a list of parts.
-        self._takes_parts = not self._keeps(_PROBE) and self._keeps(_as_parts(_PROBE))
+        self._history = History(
+            self.source,
+            lambda turns, tools: self._fill(turns, tools, {"add_generation_prompt": False}),
+        )
+        self._example_call = self._history.example_call()
 
     def render(self, chat: Chat) -> str:
         if not self.source:
@@ -47,14 +56,31 @@ class ChatTemplate:
             )
         if reserved := self._reserved & chat.variables.keys():
             raise FieldError("chat_template_kwargs", f"may not set {min(reserved)}")
-        turns = [self._turn(message) for message in chat.messages]
-        plain = self._apply(turns, chat.variables, tools=None)
-        if not chat.tools:
-            return plain
-        tools = [{"type": "function", "function": tool} for tool in chat.tools]
-        text = self._apply(turns, chat.variables, tools)
-        if text != plain or chat.tool_choice == "none":
+        turns = self._history.turns(chat.messages)
+        text = self._apply(turns, chat.tools, chat.variables)
+
+        # With a label for each content, it shows what the template leaves out.
+        labelled = [t | {"content": t["content"] and f"turn{n}here"} for n, t in enumerate(turns)]
+        outline = self._outline(labelled, chat.tools, chat.variables)
+        if outline is not None:
+            _check_kept(turns, outline)
+        if not chat.tools or chat.tool_choice == "none":
             return text
+        if outline is None or outline != self._outline(labelled, [], chat.variables):
+            return text
+        return self._apply(self._with_offer(turns, chat), [], chat.variables)
+
+    def _with_offer(self, turns: list[Json], chat: Chat) -> list[Json]:
+        """For a template that ignores tools."""
+        offer = json.dumps(chat.tools, ensure_ascii=False)
+        system = turns[0] if turns[0]["role"] == "system" else {"role": "system", "content": ""}
+        rest = turns[1:] if system is turns[0] else turns
+        if "<|/tool|>" in self.source:  # Phi's reads them from the system's turn.
+            return [system | {"tools": offer}, *rest]
+        if self._example_call:  # DeepSeek's writes calls, and leaves the offer to its user.
+            offer = f"You may call these functions: {offer}\nA call looks like this: "
+            content = f"{system['content']}\n\n{offer}{self._example_call}".lstrip()
+            return [system | {"content": content}, *rest]
         if chat.tool_choice == "auto":
             raise FieldError(
                 "tools",
@@ -62,50 +88,36 @@ class ChatTemplate:
                 "tool_choice, or start the server with --chat-template",
             )
         # A grammar will make the call well formed. The model need only be told what there is.
-        offer = json.dumps(chat.tools, ensure_ascii=False)
-        turns[-1]["content"] += f"\n\nAnswer by calling one of these functions: {offer}"
-        return self._apply(turns, chat.variables, tools=None)
+        content = f"{turns[-1]['content']}\n\nAnswer by calling one of these functions: {offer}"
+        return [*turns[:-1], turns[-1] | {"content": content}]
 
-    def _keeps(self, content: object) -> bool:
-        with suppress(Exception):
-            turns = [{"role": "user", "content": content}]
-            return _PROBE in self._pretrained.apply_chat_template(turns, tokenize=False)
-        return False
+    def _outline(self, turns: list[Json], tools: list[Json], variables: Json) -> str | None:
+        with suppress(RequestError):
+            return self._apply(turns, tools, variables)
+        return None
 
-    def _turn(self, message: ChatMessage) -> Json:
-        turn: Json = {"role": message.role, "content": message.content}
-        turn |= {key: value for key in ("name", "tool_call_id") if (value := getattr(message, key))}
-        calls = [{"name": call.name, "arguments": _arguments(call)} for call in message.tool_calls]
-        if calls and "tool_calls" not in self.source:
-            turn["content"] += json.dumps(calls, ensure_ascii=False)
-        elif calls:
-            turn["tool_calls"] = [
-                {"id": given.id, "type": "function", "function": call}
-                for given, call in zip(message.tool_calls, calls, strict=True)
-            ]
-        return turn
-
-    def _apply(self, turns: list[Json], variables: Json, tools: list[Json] | None) -> str:
-        variables = {
-            "add_generation_prompt": not variables.get("continue_final_message")
-        } | variables
-        if self._takes_parts:
-            turns = [turn | {"content": _as_parts(turn["content"])} for turn in turns]
+    def _apply(self, turns: list[Json], tools: list[Json], variables: Json) -> str:
+        prompting = {"add_generation_prompt": not variables.get("continue_final_message")}
         try:
-            text: str = self._pretrained.apply_chat_template(
-                turns, tools=tools, tokenize=False, **variables
-            )
+            return self._fill(self._history.spelled(turns), tools, prompting | variables)
         except Exception as error:  # A template is a program, and can raise anything.
             raise RequestError(f"the chat template refused messages: {error!s:.300}") from None
+
+    def _fill(self, turns: list[Json], tools: list[Json], variables: Json) -> str:
+        offered = [{"type": "function", "function": tool} for tool in tools]
+        text: str = self._pretrained.apply_chat_template(
+            turns, tools=offered or None, tokenize=False, **variables
+        )
         return text
 
 
-def _as_parts(text: str) -> list[Json]:
-    return [{"type": "text", "text": text}]
-
-
-def _arguments(call: ToolCall) -> object:
-    """Templates expect an object. A call that was cut short stays the text that it was."""
-    with suppress(ValueError, RecursionError):
-        return json.loads(call.arguments or "{}")
-    return call.arguments
+def _check_kept(turns: list[Json], outline: str) -> None:
+    """Templates leave out some of what an assistant said, by design."""
+    kept = set(re.findall(r"turn(\d+)here", outline, re.IGNORECASE))
+    for index, turn in enumerate(turns):
+        if turn["content"] and turn["role"] != "assistant" and str(index) not in kept:
+            raise FieldError(
+                "messages",
+                f"has a turn of the role {turn['role']!r:.100}, which the chat template would "
+                "drop there. Use another role, or start the server with --chat-template",
+            )

@@ -8,11 +8,15 @@ from shardline_router.text.stops import StopMatcher
 
 class Detokenizer:
     def __init__(
-        self, token_bytes: Callable[[int], bytes], stops: tuple[str, ...], min_tokens: int
+        self,
+        token_bytes: Callable[[int], bytes],
+        stops: tuple[str, ...],
+        min_tokens: int,
+        include_stop: bool = False,
     ) -> None:
         self._token_bytes = token_bytes
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._stops = StopMatcher(stops)
+        self._stops = StopMatcher(stops, include_stop)
         self._min_tokens = min_tokens
         self.tokens = 0
 

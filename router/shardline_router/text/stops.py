@@ -6,7 +6,8 @@ from bisect import bisect_left
 class StopMatcher:
     """Passes text through, but holds back any tail that could grow into a stop string."""
 
-    def __init__(self, stops: tuple[str, ...]) -> None:
+    def __init__(self, stops: tuple[str, ...], include: bool = False) -> None:
+        self._include = include  # the stop string, in the text
         self._stops = sorted(stops)
         self._longest = max(map(len, stops), default=0)
         self._held = ""
@@ -24,8 +25,8 @@ class StopMatcher:
             if armed and (start := text.find(stop, max(0, len(self._held) - len(stop) + 1))) >= 0
         ]
         if hits:
-            (_, start, self.matched), self._held = min(hits), ""
-            return text[:start]
+            (end, start, self.matched), self._held = min(hits), ""
+            return text[: end if self._include else start]
         # Each character is ruled out once, so a token costs the same however much is held.
         safe = max(0, len(text) - self._longest)
         while not self._begins_a_stop(text[safe:]):

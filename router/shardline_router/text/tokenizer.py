@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 
 from shardline_router.errors import RequestError
 from shardline_router.text.chat import Chat, ChatTemplate
-from shardline_router.text.tool_calls import MARKERS
 
 T = TypeVar("T")
 
@@ -30,7 +29,6 @@ class Tokenizer:
         self.longest_token: int = max(map(len, self._backend.get_vocab()))
         added = self._backend.get_added_tokens_decoder()
         self._bytes = {token_id: b"" for token_id, token in added.items() if token.special}
-        self._markers = {i: t.content.encode() for i, t in added.items() if t.content in MARKERS}
         self.added_tokens: dict[str, int] = {t.content: i for i, t in added.items()}
         self._anchor = self._backend.encode("a", add_special_tokens=False).ids
         self._anchor_length = len(self._backend.decode(self._anchor, skip_special_tokens=False))
@@ -61,9 +59,15 @@ class Tokenizer:
             known = self._bytes[token_id] = self._spell(token_id)
         return known
 
-    def token_bytes_with_markers(self, token_id: int) -> bytes:
-        """The same, but the special tokens that mark tool calls show."""
-        return self._markers.get(token_id) or self.token_bytes(token_id)
+    def token_bytes_showing(self, names: Collection[str]) -> Callable[[int], bytes]:
+        """The same, but these special tokens show."""
+        ids = self.added_tokens
+        shown = {ids[name]: name.encode() for name in names if name in ids}
+        return (lambda i: shown.get(i) or self.token_bytes(i)) if shown else self.token_bytes
+
+    def token_bytes_verbatim(self, token_id: int) -> bytes:
+        """The same, but all special tokens show."""
+        return self.token_bytes(token_id) or self._spell(token_id)
 
     def _spell(self, token_id: int) -> bytes:
         # Decoders strip a space from the start of a text, so the token is decoded after another.

@@ -45,13 +45,16 @@ class ToolCall(Shape):
 
 
 class Message(Shape):
-    neutral: ClassVar[Neutral] = {"annotations": ([],)}
+    neutral: ClassVar[Neutral] = {"annotations": ([],), "refusal": ("",)}
 
     role: str
     content: str | List[TextPart] = ""
     name: str = ""
     tool_calls: List[ToolCall] = Field(default_factory=list)
     tool_call_id: str = ""
+    reasoning: str = ""
+    reasoning_content: str = ""
+    """The same, by its older name."""
     parsed: Any = None
     """A copy of `content`, which the `openai` package adds."""
 
@@ -61,7 +64,7 @@ class Function(Shape):
     description: str = ""
     parameters: Object | None = None
     strict: bool = False
-    """Arguments match their schema whenever a call is named or required, strict or not."""
+    """Enforce the arguments' schema. That is always so when a call is named or required."""
 
 
 class Tool(Shape):
@@ -95,6 +98,8 @@ class StructuredOutputs(Shape):
     definition: Object | str | None = Field(None, alias="json")
     regex: str | None = None
     json_object: bool = False
+    choice: List[str] | None = Field(None, min_length=1)
+    grammar: str | None = None
 
 
 class StreamOptions(Shape):
@@ -112,6 +117,7 @@ class Conversation(Shape):
     tools: List[Tool] = Field(default_factory=list)
     tool_choice: Literal["auto", "none", "required"] | NamedTool | None = None
     chat_template_kwargs: Object = Field(default_factory=dict)
+    reasoning_effort: str = ""
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
 
@@ -120,17 +126,13 @@ class GenerationBody(Shape):
     """What both kinds of completion take."""
 
     neutral: ClassVar[Neutral] = {
-        "bad_words": ([],),
         "best_of": (1,),
         "function_call": ("none",),
         "functions": ([],),
-        "include_stop_str_in_output": (False,),
         "length_penalty": (1,),
         "modalities": (["text"],),
-        "priority": (0,),
         "return_tokens_as_token_ids": (False,),
         "service_tier": ("auto", "default"),
-        "skip_special_tokens": (True,),
         "spaces_between_special_tokens": (True,),
         "suffix": ("",),
         "use_beam_search": (False,),
@@ -143,12 +145,20 @@ class GenerationBody(Shape):
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
     return_token_ids: bool = False
     add_special_tokens: bool | None = None
+    skip_special_tokens: bool | None = None
+    truncate_prompt_tokens: Int32 | None = None
+    """Keep only this many of the prompt's last tokens, or with -1 as many as fit."""
+    priority: Int32 = 0
+    """Lower numbers go first."""
+    cache_salt: str = ""
+    """Only requests with the same salt share the prefix cache."""
 
     max_tokens: Int32 | None = None
     min_tokens: Int32 = 0
     stop: str | List[str] = Field(default_factory=list)
     stop_token_ids: List[Int32] = Field(default_factory=list)
     ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
 
     temperature: float | None = None
     top_k: Int32 | None = None
@@ -164,10 +174,15 @@ class GenerationBody(Shape):
         default_factory=dict
     )
 
+    bad_words: List[str] = Field(default_factory=list)
+    allowed_token_ids: List[Int32] | None = Field(None, min_length=1)
+
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     guided_json: Object | str | None = None
     guided_regex: str | None = None
+    guided_choice: List[str] | None = Field(None, min_length=1)
+    guided_grammar: str | None = None
 
     # None of these could change the output.
     user: str = ""
@@ -178,7 +193,11 @@ class GenerationBody(Shape):
 
 
 class ChatBody(GenerationBody, Conversation):
-    neutral: ClassVar[Neutral] = {**GenerationBody.neutral, "echo": (False,)}
+    neutral: ClassVar[Neutral] = {
+        **GenerationBody.neutral,
+        "echo": (False,),
+        "include_reasoning": (True,),
+    }
 
     messages: List[Message] = Field(min_length=1)
     max_completion_tokens: Int32 | None = None

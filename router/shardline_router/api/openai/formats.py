@@ -61,6 +61,8 @@ class ChatFormat:
     async def render(self, choice: Choice, response: api.GenerateResponse) -> dict[str, Any]:
         message: dict[str, Any] = {} if choice.begun else {"role": "assistant"}
         message["content"] = response.text
+        if response.reasoning:
+            message["reasoning"] = message["reasoning_content"] = response.reasoning
         if response.tool_calls:
             message["content"] = response.text or None
             calls = _call_pieces if self.body.stream else _calls

@@ -24,11 +24,6 @@ def chat_request(body: bodies.ChatBody) -> api.GenerateRequest:
     )
     if body.max_completion_tokens is not None:
         request.max_tokens = body.max_completion_tokens
-    if not (request.tool_name or request.tool_choice):
-        for index, tool in enumerate(body.tools):
-            if tool.function.strict:
-                complaint = 'needs a tool_choice that is "required" or names a function'
-                raise ParamError(f"tools[{index}].function.strict", complaint)
     return request
 
 
@@ -88,11 +83,18 @@ def _request(body: bodies.GenerationBody, **fields: Any) -> api.GenerateRequest:
     return api.GenerateRequest(
         model=body.model,
         add_special_tokens=body.add_special_tokens,
+        skip_special_tokens=body.skip_special_tokens,
+        truncate_prompt_tokens=body.truncate_prompt_tokens,
+        priority=body.priority,
+        cache_salt=body.cache_salt,
         max_tokens=body.max_tokens,
         min_tokens=body.min_tokens,
         stop=[body.stop] if body.stop and isinstance(body.stop, str) else list(body.stop),
         stop_token_ids=body.stop_token_ids,
         ignore_eos=body.ignore_eos,
+        include_stop_str_in_output=body.include_stop_str_in_output,
+        bad_words=body.bad_words,
+        allowed_token_ids=body.allowed_token_ids,
         sampling=api.Sampling(
             temperature=body.temperature,
             top_k=0 if body.top_k == -1 else body.top_k,
@@ -138,8 +140,12 @@ def _constraints(body: bodies.GenerationBody) -> Iterator[tuple[str, str, object
         yield "structured_outputs.json", "json_schema", outputs.definition
         yield "structured_outputs.regex", "regex", outputs.regex
         yield "structured_outputs.json_object", "json_object", outputs.json_object
+        yield "structured_outputs.choice", "choice", outputs.choice
+        yield "structured_outputs.grammar", "grammar", outputs.grammar
     yield "guided_json", "json_schema", body.guided_json
     yield "guided_regex", "regex", body.guided_regex
+    yield "guided_choice", "choice", body.guided_choice
+    yield "guided_grammar", "grammar", body.guided_grammar
 
 
 def _conversation(body: bodies.ChatBody | bodies.TokenizeBody) -> dict[str, Any]:
@@ -154,6 +160,7 @@ def _conversation(body: bodies.ChatBody | bodies.TokenizeBody) -> dict[str, Any]
         "messages": [_message(message) for message in body.messages],
         "tools": [_tool(tool.function) for tool in body.tools],
         "chat_template_kwargs": _json("chat_template_kwargs", variables) if variables else "",
+        "reasoning_effort": body.reasoning_effort,
     }
 
 
@@ -164,6 +171,7 @@ def _message(message: bodies.Message) -> api.ChatMessage:
         role="system" if message.role == "developer" else message.role,
         content=content if isinstance(content, str) else "\n".join(part.text for part in content),
         name=message.name,
+        reasoning=message.reasoning or message.reasoning_content,
         tool_call_id=message.tool_call_id,
         tool_calls=[
             api.ToolCall(
@@ -176,7 +184,12 @@ def _message(message: bodies.Message) -> api.ChatMessage:
 
 def _tool(function: bodies.Function) -> api.Tool:
     parameters = _json("tools", function.parameters) if function.parameters else ""
-    return api.Tool(name=function.name, description=function.description, parameters=parameters)
+    return api.Tool(
+        name=function.name,
+        description=function.description,
+        parameters=parameters,
+        strict=function.strict,
+    )
 
 
 def _json(field: str, value: dict[str, Any]) -> str:

@@ -1,22 +1,23 @@
-"""Divides a model's output into its thought, its answer and its calls."""
+"""Divides a model's output into its thought, its answer and its calls, and writes their grammar."""
 
-from dataclasses import dataclass
+from shardline_router.text.parsing.expected import Expected, OutputFormat, Thought, Tool
+from shardline_router.text.parsing.formats import (
+    REASONING_PARSERS,
+    TOOL_CALL_PARSERS,
+    output_format,
+)
+from shardline_router.text.parsing.parser import Parser, Parsing
+from shardline_router.text.parsing.parts import Parts
 
-from shardline_router.text.tool_calls import FORMATS, CallFormat, format_of
-from shardline_router.text.tool_calls import ToolUse as Parsing
-
-TOOL_CALL_PARSERS = ("auto", *FORMATS)
-REASONING_PARSERS = ("auto", "none")
-
-
-@dataclass(frozen=True)
-class OutputFormat:
-    calls: CallFormat | None
-    end_tokens: tuple[str, ...] = ()
-
-
-def output_format(tool_call_parser: str, reasoning_parser: str, template: str) -> OutputFormat:
-    return OutputFormat(FORMATS.get(tool_call_parser) or format_of(template))
-
-
-__all__ = ["REASONING_PARSERS", "TOOL_CALL_PARSERS", "OutputFormat", "Parsing", "output_format"]
+__all__ = [
+    "REASONING_PARSERS",
+    "TOOL_CALL_PARSERS",
+    "Expected",
+    "OutputFormat",
+    "Parser",
+    "Parsing",
+    "Parts",
+    "Thought",
+    "Tool",
+    "output_format",
+]
