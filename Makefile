@@ -54,7 +54,8 @@ chaos: $(VENV)/installed-dev
 mesh-test: $(VENV)/installed-dev
 	$(BIN)/pytest tests/mesh -m mesh --capture=no
 
-conformance: $(VENV)/installed-dev $(VENV)-conformance/installed $(VENV)-conformance-smg/installed
+conformance: $(VENV)/installed-dev $(VENV)-conformance/installed $(VENV)-conformance-smg/installed \
+		$(VENV)-conformance-agents/installed
 	$(BIN)/pytest conformance
 
 # VLLM and LLAMA_CPP are commands that start those peers, and LLAMA_CPP_PYTHON and OPENVINO_PYTHON
@@ -127,7 +128,9 @@ $(VENV)/installed-checkout: pyproject.toml setup.py $(NATIVE) | $(BIN)/pip
 $(VENV)-protos/installed: protos/requirements.txt
 $(VENV)-conformance/installed: conformance/requirements.txt
 $(VENV)-conformance-smg/installed: conformance/requirements-smg.txt
-$(VENV)-protos/installed $(VENV)-conformance/installed $(VENV)-conformance-smg/installed:
+$(VENV)-conformance-agents/installed: conformance/requirements-agents.txt
+$(VENV)-protos/installed $(VENV)-conformance/installed $(VENV)-conformance-smg/installed \
+		$(VENV)-conformance-agents/installed:
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --no-compile --constraint constraints.txt --requirement $<
 	touch $@
