@@ -9,6 +9,7 @@ is marked as lagging: no step waits for it.
 
 import asyncio
 import logging
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -95,7 +96,8 @@ class Masker:
                 if isinstance(mask, RequestError):
                     failures.append((sequence, mask))
                     continue
-                _judge(record, seconds, alone=len(sequences) == 1)
+                overdue = sequence.lagging and not record.lagging  # Its step went on without it.
+                _judge(record, math.inf if overdue else seconds, alone=len(sequences) == 1)
                 sequence.mask, sequence.lagging = mask, bool(record.lagging)
         return failures
 

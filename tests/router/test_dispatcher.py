@@ -74,6 +74,24 @@ def test_once_an_outage_has_outlasted_the_timeout_new_requests_do_not_wait_it_ou
     assert failed == [(early, grpc.StatusCode.UNAVAILABLE), (late, grpc.StatusCode.UNAVAILABLE)]
 
 
+def test_a_prompt_that_no_cache_can_hold_is_refused_as_past_the_context():
+    dispatcher = dispatcher_of(a=2)
+    dispatcher.add(sequence([1] * 32))
+    [(_, error)] = dispatcher.failures
+    assert error.reason == "context_length_exceeded"
+    assert str(error).endswith("This model's maximum context length is 32 tokens")
+
+
+def test_an_urgent_sequence_is_still_first_after_an_outage():
+    dispatcher, begun, urgent = dispatcher_of(a=64), sequence([1], 99), sequence([2], priority=-1)
+    dispatcher.add(begun)
+    run(dispatcher, "a", steps=1)
+    dispatcher.close("a", crashed=True)
+    dispatcher.add(urgent)
+    dispatcher.open("a", capacity(), WEIGHTS)
+    assert list(dispatcher.schedulers["a"].waiting) == [urgent, begun]
+
+
 def test_deaths_while_recomputing_are_weak_evidence_but_not_endless():
     dispatcher, replayed, deaths = dispatcher_of(a=64), sequence([1] * 200, max_tokens=9), 0
     dispatcher.add(replayed)

@@ -232,6 +232,19 @@ def test_a_grammar_that_turns_slow_is_singled_out_and_forgiven_later(fixed_thres
     asyncio.run(run())
 
 
+def test_a_grammar_whose_mask_was_overdue_is_not_waited_for_again_at_once():
+    async def run():
+        masking = Masking(late := sequence([1], grammar=Costly()))
+        await masking.wait(late)
+        masking.give({late: 0})
+        late.lagging = True  # as the scheduler marks it
+        await masking.wait(late)
+        await masking.step(late)
+        assert late.lagging
+
+    asyncio.run(run())
+
+
 def test_the_mask_of_a_sequence_that_has_left_is_dropped():
     async def run():
         gone, staying = (sequence([1], grammar=Costly()) for _ in range(2))

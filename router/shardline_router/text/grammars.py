@@ -5,6 +5,7 @@ import functools
 import json
 import os
 import re
+import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
@@ -63,21 +64,24 @@ def _verbatim(tokenizer_json: str) -> str:
 class Matcher:
     """One request's place in its grammar. Once the grammar is complete, only an end token fits."""
 
-    def __init__(self, matcher: LLMatcher, vocab_size: int) -> None:
+    def __init__(self, matcher: LLMatcher, tokenizer: LLTokenizer) -> None:
         self.error = ""  # kept here, since llguidance's matcher is for one thread at a time
-        self._matcher, self._vocab_size = matcher, vocab_size
+        self._matcher, self._tokenizer = matcher, tokenizer
         self._mask: bytes | None = None  # of this place, once it is known
 
     def mask(self) -> bytes:
         return self._mask or self._keep(self._matcher.compute_bitmask())
 
     def advance(self, token_id: int) -> None:
-        self._mask = None
-        if not self._matcher.consume_token(token_id):
+        """In an ambiguous grammar this can take 100 ms, and llguidance drops the GIL for it only
+        if there are several matchers. So another goes with it, which does nothing."""
+        self._mask, idle = None, _idle_matcher(self._tokenizer).deep_copy()
+        executor = _own_executor(threading.get_ident())
+        if not executor.consume_token_par([(self._matcher, token_id), (idle, 0)])[0]:
             self.error = _explain(self._matcher)
 
     def copy(self) -> "Matcher":
-        other = Matcher(self._matcher.deep_copy(), self._vocab_size)
+        other = Matcher(self._matcher.deep_copy(), self._tokenizer)
         other.error, other._mask = self.error, self._mask
         return other
 
@@ -90,9 +94,9 @@ class Matcher:
     @staticmethod
     def advance_all(moves: list[tuple["Matcher", int]]) -> None:
         """Computes their next masks too: in parallel, and dropping the GIL just twice."""
-        executor, matchers = _executor(), [matcher for matcher, _ in moves]
+        executor, matchers = _batch_executor(), [matcher for matcher, _ in moves]
         executor.consume_token_par([(matcher._matcher, token_id) for matcher, token_id in moves])
-        masks = np.empty((len(moves), -(-matchers[0]._vocab_size // 32)), np.int32)
+        masks = np.empty((len(moves), -(-matchers[0]._tokenizer.vocab_size // 32)), np.int32)
         places = [(matcher._matcher, index) for index, matcher in enumerate(matchers)]
         fill_next_token_bitmask_par(executor, places, masks)
         for matcher, mask in zip(matchers, masks, strict=True):
@@ -110,7 +114,19 @@ def advance_together(moves: Sequence[tuple["Grammar", int]]) -> None:
 
 
 @functools.cache
-def _executor() -> LLExecutor:
+def _own_executor(thread: int) -> LLExecutor:
+    """One for each thread, so that a slow grammar holds up no other's."""
+    return LLExecutor(1)
+
+
+@functools.cache
+def _idle_matcher(tokenizer: LLTokenizer) -> LLMatcher:
+    """Its grammar is invalid, so it refuses any token at once."""
+    return LLMatcher(tokenizer, "", log_level=0)
+
+
+@functools.cache
+def _batch_executor() -> LLExecutor:
     """Shards on this machine need its cores more."""
     return LLExecutor(min(max(len(os.sched_getaffinity(0)) // 4, 2), 8))
 
@@ -142,12 +158,11 @@ class Grammars:
             raise FieldError(field, f"cannot be used with this model: {self._obstacle}")
         limits = LLParserLimits(verbose_errors=False)
         compiled = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
-        matcher = Matcher(compiled, self._tokenizer.vocab_size)
+        matcher = Matcher(compiled, self._tokenizer)
         matcher.mask()  # the costliest mask, and some faults only show in it
         if matcher.error:
             raise FieldError(field, f"cannot be enforced: {matcher.error}")
         for token_id in resumed:  # one at a time, so that the event loop gets its turns
-            matcher.advance(token_id)
-            if matcher.error:
+            if not compiled.consume_token(token_id):
                 raise FieldError("resume_token_ids", f"does not match {field}")
-        return matcher
+        return Matcher(compiled, self._tokenizer) if resumed else matcher
