@@ -18,7 +18,7 @@ from tests.rig.processes import Process, Server, run
 
 CHAT = {"messages": [{"role": "user", "content": "a"}]}
 BAD_REQUESTS = [
-    (CHAT | {"tools": [{"name": "f"}]}, "tool_choice is auto, but how this model writes calls"),
+    (CHAT | {"tools": [{"name": "f"}]}, "tools cannot be offered: the chat template ignores"),
     (CHAT | {"tools": [{"name": "f", "parameters": '{"type": "string"}'}]}, "schema of an object"),
     (CHAT | {"chat_template_kwargs": r'{"continue_final_message": "\ud800"}'}, "template refused"),
     (CHAT | {"json_schema": '{"$ref": "#"}'}, r"enforced: nothing can match it \["),
@@ -51,7 +51,7 @@ BAD_OPTIONS = [
     ({"sampling": {"logit_bias": {331: 1}}}, "logit_bias has token id 331"),
     ({"sampling": {"logit_bias": {3: math.nan}}}, r"logit_bias\[3\] is nan"),
     ({"regex": "(("}, "regex cannot be enforced: .*invalid regex"),
-    ({"regex": "a", "json_object": True}, "json_object and regex cannot be used together"),
+    ({"regex": "a", "json_object": True}, "regex and json_object cannot be used together"),
     ({"regex": "a", "ignore_eos": True}, "ignore_eos cannot be used with regex"),
     ({"regex": "a", "resume_token_ids": [5, 5]}, "resume_token_ids does not match regex"),
     ({"json_schema": "{"}, "json_schema is not valid JSON"),
