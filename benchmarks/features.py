@@ -1,4 +1,4 @@
-"""What a second rank, sampling, tracing and a long prompt cost, each against doing without."""
+"""What two ranks, sampling, tracing, a grammar and a long prompt cost, against doing without."""
 
 import argparse
 import math
@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 
+from benchmarks import grammars
 from benchmarks.contenders import in_rounds, shardline
 from shardline.bench.workload import Workload, random_text
 from shardline.outputs import join
@@ -21,10 +22,15 @@ LOADS = {
     "16 at once": Workload(requests=16, concurrency=16, input_tokens=4, output_tokens=16),
     "Prefill": Workload(requests=1, concurrency=1, input_tokens=512, output_tokens=1),
 }
+SCHEMA_LOAD = "JSON schema"
 LONG_PROMPT, CHUNK, STREAMS = 2000, 256, 4
 
 
 def report(model, rounds, flags, only):
+    if only == SCHEMA_LOAD:
+        with shardline(model, *flags) as plain, plain.awake():
+            structured_output(plain.process, rounds)
+        return
     with Collector() as collector:
         tracing = *flags, "--otlp-traces-endpoint", collector.url
         soon = {"OTEL_BSP_SCHEDULE_DELAY": "200"}  # so that spans leave while the clock runs
@@ -52,6 +58,23 @@ def report(model, rounds, flags, only):
                 with plain.awake():
                     for _ in range(3):
                         long_prompt(plain.process.client)
+                    structured_output(plain.process, rounds)
+
+
+def structured_output(server, rounds):
+    trials = {"free": partial(grammars.run, server, None)}
+    trials["constrained"] = partial(grammars.run, server, grammars.SCHEMA)
+    in_rounds(trials, 1)  # to warm up
+    runs = in_rounds(trials, rounds)
+    free, constrained = ([run.seconds for run in runs[name]] for name in trials)
+    print(f"{grammars.STREAMS} at once under a JSON schema: {speed(free, constrained)}")
+    for name in trials:
+        mean = grammars.Run(*map(statistics.mean, zip(*runs[name], strict=True)))
+        print(
+            f"  {name}: {mean.seconds:.2f} s, {mean.steps:.1f} steps, {mean.router_seconds:.2f} s "
+            f"of the router's CPU and {mean.shard_seconds:.2f} s of the shard's",
+            flush=True,
+        )
 
 
 def seconds(server, load):
@@ -101,7 +124,8 @@ if __name__ == "__main__":
     parser.add_argument("--model", default=SMOLLM)
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--avx2", action="store_true", help="keep the kernels to it")
-    parser.add_argument("--only", choices=LOADS, help="one load, to afford more rounds of it")
+    loads = [*LOADS, SCHEMA_LOAD]
+    parser.add_argument("--only", choices=loads, help="one load, to afford more rounds of it")
     options = parser.parse_args()
     flags = ["--kernels", "avx2"] * options.avx2
     report(options.model, options.rounds, flags, options.only)
