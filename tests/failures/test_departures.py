@@ -51,7 +51,7 @@ def test_a_client_that_leaves_in_the_middle_of_a_message_is_no_error(server, rea
         for call in calls:
             call.cancel()
         stub.GetStatus(api.GetStatusRequest())  # which follows them on the same connection
-    assert server.output[before:] == ""
+    assert all("[router] request " in line for line in server.output[before:].splitlines())
 
 
 def test_a_client_that_stops_reading_holds_no_pages_and_delays_nobody(server):

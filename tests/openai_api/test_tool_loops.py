@@ -91,6 +91,12 @@ def test_a_tool_loop_through_responses(scripted, count, stream):
 
 
 @each_way
+def test_a_thought_is_its_own_summary_if_one_is_asked_for(scripted, stream):
+    thought = respond(scripted.openai, stream, reasoning={"summary": "auto"}).output[0]
+    assert [part.text for part in (*thought.summary, *thought.content)] == [THOUGHT] * 2
+
+
+@each_way
 @pytest.mark.parametrize("display", ["summarized", "omitted"])
 def test_a_tool_loop_through_messages(scripted, count, stream, display):
     thinking = {"type": "enabled", "budget_tokens": 1024, "display": display}

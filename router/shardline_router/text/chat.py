@@ -112,10 +112,10 @@ class ChatTemplate:
 
 
 def _check_kept(turns: list[Json], outline: str) -> None:
-    """Templates leave out some of what an assistant said, by design."""
+    """Every template knows the user and the assistant. What it omits of theirs, it means to."""
     kept = set(re.findall(r"turn(\d+)here", outline, re.IGNORECASE))
     for index, turn in enumerate(turns):
-        if turn["content"] and turn["role"] != "assistant" and str(index) not in kept:
+        if turn["content"] and turn["role"] not in ("user", "assistant") and str(index) not in kept:
             raise FieldError(
                 "messages",
                 f"has a turn of the role {turn['role']!r:.100}, which the chat template would "

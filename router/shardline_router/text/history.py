@@ -39,7 +39,8 @@ class History:
         systems = [ChatMessage(role="system", content=f"Rule {n}.") for n in range(2)]
         self._try("_one_system", [*systems, _USER])
         self._try("_arguments_as_text", _round(calls=1))
-        if (text := self._tried(_round(calls=1))) and _VALUE not in text:
+        _, _, result = called = _round(calls=1)
+        if self._tried(called) == self._tried([_USER, ChatMessage(role="assistant"), result]) != "":
             self._writes_calls = False  # Then they are written into the content.
         self._try("_short_ids", _round(calls=1, id_prefix="call_" * 4))
         self._try("_one_call", _round(calls=2))
@@ -118,7 +119,7 @@ class History:
         return all(each in text for each in said) and text.count(_VALUE) >= calls
 
     def _tried(self, messages: list[ChatMessage]) -> str:
-        tools = _TOOLS if any(message.tool_calls for message in messages) else []
+        tools = _TOOLS if messages[-1].role == "tool" else []
         with suppress(Exception):
             return self._render(self.spelled(self.turns(messages)), tools)
         return ""

@@ -42,6 +42,7 @@ class ToolCall(Shape):
     function: CalledFunction
     index: int | None = None
     """Left over from joining a stream's pieces. The order of the list is what counts."""
+    provider_specific_fields: Object | None = None
 
 
 class Message(Shape):
@@ -57,6 +58,8 @@ class Message(Shape):
     """The same, by its older name."""
     parsed: Any = None
     """A copy of `content`, which the `openai` package adds."""
+    provider_specific_fields: Object | None = None
+    """Where LiteLLM keeps copies of the fields that it does not know."""
 
 
 class Function(Shape):

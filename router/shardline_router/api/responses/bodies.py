@@ -133,7 +133,7 @@ class ReasoningOptions(Shape):
 
     effort: str | None = None
     summary: Literal["auto", "concise", "detailed"] | None = None
-    """The thought is always given in full, and never summarized."""
+    """With any of these, the whole thought is its own summary."""
     generate_summary: Literal["auto", "concise", "detailed"] | None = None
 
 

@@ -36,6 +36,8 @@ class ResponsesReply(PartsReply):
     ) -> None:
         super().__init__(body.stream, send)
         self._namespaces = namespaces
+        asked = body.reasoning
+        self._summarizing = bool(asked and (asked.summary or asked.generate_summary))
         self._unique = uuid.uuid4().hex
         self._numbers = itertools.count()
         self._response: Json = {
@@ -64,7 +66,7 @@ class ResponsesReply(PartsReply):
         item = self._item(part, "in_progress", [])
         self._tell("output_item.added", output_index=part.index, item=item)
         if part.kind != "call":
-            self._tell("content_part.added", **self._place(part), part=_content(part))
+            self._tell_part(part, "added")
 
     def _extend(self, part: Part, text: str) -> None:
         self._tell_text(part, "delta", delta=text)
@@ -74,7 +76,7 @@ class ResponsesReply(PartsReply):
             self._tell_text(part, "done", name=self._called(part)["name"], arguments=part.text)
         else:
             self._tell_text(part, "done", text=part.text)
-            self._tell("content_part.done", **self._place(part), part=_content(part))
+            self._tell_part(part, "done")
         item = self._item(part, "incomplete" if part.cut_short else "completed", [_content(part)])
         self._response["output"].append(item)
         self._tell("output_item.done", output_index=part.index, item=item)
@@ -106,11 +108,23 @@ class ResponsesReply(PartsReply):
     def _tell_text(self, part: Part, stage: str, **fields: object) -> None:
         if part.kind == "text":
             fields["logprobs"] = []
-        self._tell(f"{_EVENTS[part.kind]}.{stage}", **self._place(part), **fields)
+        kind = "reasoning_summary_text" if self._is_summary(part) else _EVENTS[part.kind]
+        self._tell(f"{kind}.{stage}", **self._place(part), **fields)
+
+    def _tell_part(self, part: Part, stage: str) -> None:
+        if self._is_summary(part):
+            self._tell(f"reasoning_summary_part.{stage}", **self._place(part), part=_summary(part))
+        else:
+            self._tell(f"content_part.{stage}", **self._place(part), part=_content(part))
+
+    def _is_summary(self, part: Part) -> bool:
+        """Some clients show only summaries, and would show a thought twice if it streamed twice."""
+        return self._summarizing and part.kind == "reasoning"
 
     def _place(self, part: Part) -> Json:
         place: Json = {"item_id": self._id(part), "output_index": part.index}
-        return place if part.kind == "call" else place | {"content_index": 0}
+        index = "summary_index" if self._is_summary(part) else "content_index"
+        return place if part.kind == "call" else place | {index: 0}
 
     def _id(self, part: Part) -> str:
         return f"{_ID_PREFIXES[part.kind]}_{self._unique}{part.index:02x}"
@@ -118,7 +132,8 @@ class ResponsesReply(PartsReply):
     def _item(self, part: Part, status: str, content: list[Json]) -> Json:
         item: Json = {"id": self._id(part), "status": status}
         if part.kind == "reasoning":
-            return item | {"type": "reasoning", "summary": [], "content": content}
+            summary = [_summary(part)] if content and self._summarizing else []
+            return item | {"type": "reasoning", "summary": summary, "content": content}
         if part.kind == "text":
             return item | {"type": "message", "role": "assistant", "content": content}
         call = {"type": "function_call", "call_id": part.call_id, "arguments": part.text}
@@ -134,6 +149,10 @@ def _content(part: Part) -> Json:
     if part.kind == "reasoning":
         return {"type": "reasoning_text", "text": part.text}
     return {"type": "output_text", "text": part.text, "annotations": [], "logprobs": []}
+
+
+def _summary(part: Part) -> Json:
+    return {"type": "summary_text", "text": part.text}
 
 
 def _usage(usage: api.Usage) -> Json:

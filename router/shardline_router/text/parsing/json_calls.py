@@ -45,6 +45,14 @@ class CallObject:
         return rf'"{{" "\"name\"" /: ?/ {name} /, ?/ {keys} /: ?/ {arguments_rule(lark, tool)} "}}"'
 
 
+class ListedCall(CallObject):
+    """For a model with no spelling of its own, just one is allowed."""
+
+    def rule(self, lark: Lark, tool: Tool) -> str:
+        head = quoted(f'{{"name": "{tool.name}", "arguments": ')
+        return f'{head} {lark.json({"type": "object"} | tool.schema.root, spaced=True)} "}}"'
+
+
 @dataclass(frozen=True)
 class NameThenJson:
     """`weather[ARGS]{...}`, and the like."""

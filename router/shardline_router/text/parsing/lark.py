@@ -12,8 +12,8 @@ from llguidance.gbnf_to_lark import any_to_lark
 Word = str | re.Pattern[str]
 
 # With free whitespace, a model that is unsure can pad for ever.
-_ANSWERS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_ARGUMENTS = _ANSWERS | {"item_separator": ", ?", "key_separator": ": ?"}  # Families differ.
+_SPACED = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_SPACED_OR_NOT = _SPACED | {"item_separator": ", ?", "key_separator": ": ?"}  # Families differ.
 _ANYTHING = "(?s:.*)"
 _LONGEST = 4 << 20
 
@@ -25,7 +25,7 @@ class Unenforceable(ValueError):
 
 
 def json_grammar(schema: dict[str, Any]) -> str:
-    return f"start: {_json(schema, _ANSWERS)}"
+    return f"start: {_json(schema, _SPACED)}"
 
 
 def regex_grammar(regex: str) -> str:
@@ -83,8 +83,9 @@ class Lark:
     def rule(self, body: str) -> str:
         return self._define("rule_{}", body)
 
-    def json(self, schema: Any) -> str:
-        return self.rule(_json(schema if isinstance(schema, dict) else {}, _ARGUMENTS))
+    def json(self, schema: Any, spaced: bool = False) -> str:
+        layout = _SPACED if spaced else _SPACED_OR_NOT
+        return self.rule(_json(schema if isinstance(schema, dict) else {}, layout))
 
     def words(self, *words: Word) -> str:
         """One after another. Whitespace stands for a little of any, or none."""
@@ -102,8 +103,11 @@ class Lark:
             return f"{text} {self._word(marker)}"
         return self._define("lazy_{}", f"{text} {quoted(marker)}", "[lazy]")
 
-    def through(self, marker: str) -> str:
-        return self.then(self.text([marker]), marker)
+    def through(self, marker: str, allowing: Collection[str] = ()) -> str:
+        """Any text up to a marker. Of special tokens, it may have only those of `allowing`."""
+        text = self.text([marker])
+        tokens = [self._word(t) for t in sorted(allowing) if self._special_token(t) is not None]
+        return (f"({text} {either(tokens)})* " if tokens else "") + self.then(text, marker)
 
     def pairs(self, required: Mapping[str, str], optional: Mapping[str, str], comma: str) -> str:
         """Each at most once, in any order. The rule's parameter has a bit for each."""

@@ -6,12 +6,12 @@ from functools import cached_property
 
 from shardline_router.text.parsing.calls import CallFormat, Run
 from shardline_router.text.parsing.expected import Expected, Thought
-from shardline_router.text.parsing.json_calls import CallObject
+from shardline_router.text.parsing.json_calls import ListedCall
 from shardline_router.text.parsing.lark import GAP, Lark
 from shardline_router.text.parsing.parts import Parts
 from shardline_router.text.parsing.reader import SPACE, Reader, Reading
 
-_LISTED = CallFormat((Run(CallObject(), ("[",), (",", " "), ("]",)),))
+_LISTED = CallFormat((Run(ListedCall(), ("[",), (", ",), ("]",)),))
 _NEWLINE = re.compile("\n")
 
 
@@ -93,7 +93,8 @@ class Tagged:
             answer = lark.answer(expected.answer)
         if not tags:
             return answer
-        thought = rf"{lark.through(tags.closer)} /\n{{0,2}}/"
+        mentioned = self.markers - {tags.closer}
+        thought = rf"{lark.through(tags.closer, mentioned)} /\n{{0,2}}/"
         if expected.thought == Thought.OPEN:
             return f"{thought} {answer}"
         return f"({lark.then(GAP, tags.opener)} {thought})? {answer}"
