@@ -134,6 +134,8 @@ class Traffic:
         self._scheduler.add(Sequence(self._engine.request(prompt, **{"temperature": 0} | options)))
 
     def _step(self, traced: bool) -> tuple[int, Counts, list[str], float]:
+        for sequence in (*self._scheduler.running, *self._scheduler.waiting):
+            sequence.mask = sequence.request.grammar and sequence.request.grammar.mask()
         planned = self._scheduler.plan()
         step = planned.encode()
         step.recorded = traced

@@ -1,5 +1,6 @@
 """The ops that adjust and score logits, in torch. They are quick enough to be the CPU's too."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -31,9 +32,9 @@ def add_biases(logits: Tensor, biases: Biases, positions: Tensor) -> None:
 
 
 def apply_masks(logits: Tensor, draws: Tensor, masks: Tensor) -> None:
-    bits = masks[:, :, None] >> torch.arange(8, dtype=torch.uint8) & 1
-    forbidden = bits.flatten(1)[:, : logits.shape[1]] == 0
-    logits[draws] = logits[draws].masked_fill_(forbidden, -torch.inf)
+    for draw, mask in zip(draws.tolist(), masks.numpy(), strict=True):  # in place, a row at a time
+        forbidden = np.unpackbits(~mask, count=logits.shape[1], bitorder="little").view(bool)
+        np.putmask(logits[draw].numpy(), forbidden, -np.inf)
 
 
 def score(logits: Tensor, token_ids: Tensor, logprobs: Tensor, ids: Tensor) -> None:

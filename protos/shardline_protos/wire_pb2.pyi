@@ -612,6 +612,7 @@ class Model(google.protobuf.message.Message):
     ADAPTERS_FIELD_NUMBER: builtins.int
     FILES_FIELD_NUMBER: builtins.int
     GGUF_FILES_FIELD_NUMBER: builtins.int
+    OVERRIDES_FIELD_NUMBER: builtins.int
     source: builtins.str
     """A Hugging Face name, or the absolute path of a folder."""
     revision: builtins.str
@@ -620,6 +621,8 @@ class Model(google.protobuf.message.Message):
     """The config, in current spellings and with its defaults filled in."""
     max_model_len: builtins.int
     """The most tokens that the router lets a sequence have."""
+    overrides: builtins.str
+    """What --hf-overrides changed in its config, as JSON, which a commit does not cover."""
     @property
     def adapters(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Adapter]:
         """Its LoRA adapters. Admissions number them from 1."""
@@ -642,8 +645,9 @@ class Model(google.protobuf.message.Message):
         adapters: collections.abc.Iterable[global___Adapter] | None = ...,
         files: collections.abc.Iterable[global___WeightFile] | None = ...,
         gguf_files: collections.abc.Iterable[builtins.str] | None = ...,
+        overrides: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["adapters", b"adapters", "config_json", b"config_json", "files", b"files", "gguf_files", b"gguf_files", "max_model_len", b"max_model_len", "revision", b"revision", "source", b"source"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapters", b"adapters", "config_json", b"config_json", "files", b"files", "gguf_files", b"gguf_files", "max_model_len", b"max_model_len", "overrides", b"overrides", "revision", b"revision", "source", b"source"]) -> None: ...
 
 global___Model = Model
 

@@ -46,8 +46,8 @@ def check_size(measure: str, size: int, low: int, high: int) -> None:
 
 
 def overlong(field: str, complaint: str, limit: int) -> FieldError:
-    """LiteLLM and others know this refusal only by OpenAI's words for it."""
-    words = f"This model's maximum context length is {limit} tokens"
+    """LiteLLM knows this refusal only by OpenAI's words, and LangChain by its code among them."""
+    words = f"This model's maximum context length is {limit} tokens ({CONTEXT_LENGTH_EXCEEDED})"
     return FieldError(field, f"{complaint}. {words}", reason=CONTEXT_LENGTH_EXCEEDED)
 
 

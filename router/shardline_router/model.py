@@ -1,5 +1,6 @@
 """Resolves MODEL into what the router needs of it: everything but the weights."""
 
+import json
 from dataclasses import dataclass
 
 from grpc import StatusCode
@@ -79,6 +80,7 @@ def resolve_model(settings: RouterSettings) -> ServedModel:
             max_model_len=context_length(config, settings.max_model_len),
             adapters=adapters,
             gguf_files=repository.gguf_files,
+            overrides=json.dumps(settings.hf_overrides, sort_keys=True),
         ),
         tokenizer=tokenizer,
         tokenizer_source=vocabulary.source,

@@ -12,7 +12,7 @@ from grpc import StatusCode
 from shardline_protos.inference_pb2 import GetStatusResponse
 from shardline_router.api.api_key import ApiKey
 from shardline_router.api.grpc_server import GrpcServer
-from shardline_router.api.http_server import HttpServer
+from shardline_router.api.http.server import HttpServer
 from shardline_router.api.sockets import join_address
 from shardline_router.api.tls import load_server_tls
 from shardline_router.cluster.endpoint import ShardEndpoint
@@ -49,7 +49,7 @@ async def run_router(settings: RouterSettings, observe: Observer) -> None:
             signal.SIGINT, lambda: (impatient if stopping.is_set() else stopping).set()
         )
         await grpc_server.start(engine)
-        await http_server.start(engine)
+        await http_server.start(engine, settings.http_keep_alive)
         gc.freeze()  # A full collection of all that was imported would stall every stream.
         gc.enable()
         log.info(

@@ -111,9 +111,6 @@ class Stream:
                 return
 
     def _fault_in(self, output: Output) -> RequestError | None:
-        grammar = self.sequence.request.grammar
-        if grammar and grammar.error:
-            return RequestError(f"the grammar cannot be enforced further: {grammar.error}")
         if output.token_id == NO_TOKEN:
             return RequestError("no allowed token has a finite logit", StatusCode.INTERNAL)
         if self._unsent_bytes > self._max_unread_bytes:

@@ -79,7 +79,9 @@ def test_a_prompt_that_no_cache_can_hold_is_refused_as_past_the_context():
     dispatcher.add(sequence([1] * 32))
     [(_, error)] = dispatcher.failures
     assert error.reason == "context_length_exceeded"
-    assert str(error).endswith("This model's maximum context length is 32 tokens")
+    assert str(error).endswith(
+        "This model's maximum context length is 32 tokens (context_length_exceeded)"
+    )
 
 
 def test_an_urgent_sequence_is_still_first_after_an_outage():

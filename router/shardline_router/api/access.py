@@ -21,6 +21,7 @@ from shardline_router.monitoring.monitor import Monitor
 
 _PROBED_PATHS = "/health", "/live", "/metrics"
 _POLLED_METHODS = "/GetStatus", "/HealthCheck", "/GetLoads", "/GetServerInfo"
+_ANTHROPIC_ID_HEADER = "request-id"
 _CLIENT_LEFT = 499  # as nginx has it
 _HANDLERS: dict[str, Any] = {
     "unary_unary": grpc.unary_unary_rpc_method_handler,
@@ -42,8 +43,10 @@ class HttpAccess:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
-                header = ID_HEADER.encode(), label.encode()
-                message["headers"] = [*message.get("headers", ()), header]
+                ids = [
+                    (name.encode(), label.encode()) for name in (ID_HEADER, _ANTHROPIC_ID_HEADER)
+                ]
+                message["headers"] = [*message.get("headers", ()), *ids]
             await send(message)
 
         try:

@@ -14,7 +14,7 @@ from pydantic import SecretStr
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from shardline_router.api.openai.errors import error_response
+from shardline_router.api.http.errors import error_response
 from shardline_router.errors import RequestError
 
 _OPEN_PATHS = ("/health", "/live", "/metrics")

@@ -42,8 +42,12 @@ async def build_request(given: api.GenerateRequest, model: ServedModel) -> Reque
     chat = read_chat(given, model)
     prompt = await _prompt(given, chat, model, keep)
     room = model.spec.max_model_len - len(prompt)
-    max_tokens = min(given.max_tokens or room, room)
-    bound = "max_tokens" if max_tokens == given.max_tokens else "the room after the prompt"
+    bounds = {
+        "max_tokens": given.max_tokens,
+        "the room after the prompt": room,
+        "the server's max_new_tokens": model.max_new_tokens,
+    }
+    max_tokens, bound = min((most, name) for name, most in bounds.items() if most)
     limit = f"the limit is {max_tokens:,} ({bound})"
     if given.min_tokens > max_tokens:
         raise FieldError("min_tokens", f"is {given.min_tokens:,}; {limit}")

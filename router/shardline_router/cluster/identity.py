@@ -18,6 +18,11 @@ def other_model(ours: wire.Model, theirs: wire.Model) -> str:
             f"the shard holds revision {theirs.revision!r:.100} "
             f"and the router serves {ours.revision!r}"
         )
+    if theirs.overrides != ours.overrides:
+        return (
+            f"the shard loaded it with {theirs.overrides!r:.300} "
+            f"and the router serves it with {ours.overrides!r:.300} (--hf-overrides)"
+        )
     if _adapters(theirs) != _adapters(ours):
         return (
             f"the shard holds the adapters {_adapters(theirs)!r:.1000} "

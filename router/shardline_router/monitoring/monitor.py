@@ -19,7 +19,8 @@ from shardline_router.stream import Stream
 
 class Monitor:
     def __init__(self, model: ServedModel, metrics: Metrics, settings: RouterSettings) -> None:
-        self.metrics, self.settings, self.timeline = metrics, settings, Timeline()
+        self.metrics, self.timeline = metrics, Timeline()
+        self._logs_access = settings.access_log
         self.steps = Steps(settings.trace_steps, metrics, self.timeline)
         self.recoveries = Recoveries(metrics, self.timeline)
         self.cancelled = 0
@@ -56,7 +57,7 @@ class Monitor:
             raise
 
     def answered(self, entry: access_log.Entry, status: int | str) -> None:
-        if self.settings.access_log:
+        if self._logs_access:
             entry.write(status, self._model)
         entry.call = None  # An idle connection keeps the context of its last request.
 

@@ -8,7 +8,7 @@ import re
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
@@ -18,31 +18,6 @@ from shardline_router.errors import FieldError
 
 if TYPE_CHECKING:
     from shardline_router.request import Grammar
-
-# With free whitespace, a model that is unsure can pad for ever.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-
-
-def json_grammar(schema: dict[str, Any]) -> str:
-    return f"start: {_rule(schema)}"
-
-
-def regex_grammar(regex: str) -> str:
-    return LLMatcher.grammar_from_regex(regex)
-
-
-def calls_grammar(tools: list[dict[str, Any]], several: bool) -> str:
-    """A JSON list of calls. Each schema is a rule of its own, so that its `$ref`s still resolve."""
-    openings = [json.dumps(f'{{"name": "{tool["name"]}", "arguments": ') for tool in tools]
-    calls = " | ".join(f'{opening} arguments_{n} "}}"' for n, opening in enumerate(openings))
-    more = '(", " call)*' if several else ""
-    schemas = ({"type": "object"} | tool["parameters"] for tool in tools)
-    arguments = (f"arguments_{n}: {_rule(schema)}" for n, schema in enumerate(schemas))
-    return "\n".join([f'start: "[" call {more} "]"', f"call: {calls}", *arguments])
-
-
-def _rule(schema: dict[str, Any]) -> str:
-    return f"%json {json.dumps(schema | {'x-guidance': _LAYOUT})}"
 
 
 def _explain(matcher: LLMatcher) -> str:

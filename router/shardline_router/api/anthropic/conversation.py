@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from shardline_protos import inference_pb2 as api
 from shardline_router.api.anthropic import bodies, signatures
-from shardline_router.api.openai.errors import ParamError
-from shardline_router.api.openai.turns import join_turns
+from shardline_router.api.http.errors import ParamError
+from shardline_router.api.http.turns import join_turns
 
 # Claude Code starts its system prompt with this. It differs each time, which defeats the cache.
 _BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n?")

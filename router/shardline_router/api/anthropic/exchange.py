@@ -9,10 +9,10 @@ from shardline_protos import inference_pb2 as api
 from shardline_router.api.anthropic import bodies
 from shardline_router.api.anthropic.conversation import turns_of
 from shardline_router.api.anthropic.reply import MessagesReply
+from shardline_router.api.http.errors import ParamError
+from shardline_router.api.http.generation import Choice
 from shardline_router.api.openai import bodies as chat
 from shardline_router.api.openai import options
-from shardline_router.api.openai.errors import ParamError
-from shardline_router.api.openai.formats import Choice
 from shardline_router.errors import FieldError
 
 _LOW_BUDGET, _MEDIUM_BUDGET = 4096, 16384  # tokens of thought, below which the effort is so

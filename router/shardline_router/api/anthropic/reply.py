@@ -10,8 +10,8 @@ from starlette.types import Send
 from shardline_protos import inference_pb2 as api
 from shardline_router.api.anthropic import signatures
 from shardline_router.api.anthropic.bodies import CountBody
-from shardline_router.api.openai.errors import ANTHROPIC_PATH, describe
-from shardline_router.api.openai.parts import Json, Part, PartsReply
+from shardline_router.api.http.errors import ANTHROPIC_PATH, describe
+from shardline_router.api.http.parts import Json, Part, PartsReply
 from shardline_router.errors import RequestError
 
 

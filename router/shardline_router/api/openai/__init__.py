@@ -1,5 +1,1 @@
-"""OpenAI's HTTP API, as a translation to and from the messages of the gRPC one."""
-
-from shardline_router.api.openai.app import create_app
-
-__all__ = ["create_app"]
+"""OpenAI's completions, as a translation to and from the messages of the gRPC API."""

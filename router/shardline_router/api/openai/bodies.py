@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 from pydantic import BeforeValidator, Field
 from pydantic_core import PydanticCustomError
 
-from shardline_router.api.openai.parsing import Neutral, Shape
+from shardline_router.api.http.parsing import Neutral, Shape
 from shardline_router.limits import MAX_N
 
 MAX_CHOICES = 256  # prompts times n
@@ -125,29 +125,11 @@ class Conversation(Shape):
     continue_final_message: bool | None = None
 
 
-class GenerationBody(Shape):
-    """What both kinds of completion take."""
-
-    neutral: ClassVar[Neutral] = {
-        "best_of": (1,),
-        "function_call": ("none",),
-        "functions": ([],),
-        "length_penalty": (1,),
-        "modalities": (["text"],),
-        "return_tokens_as_token_ids": (False,),
-        "service_tier": ("auto", "default"),
-        "spaces_between_special_tokens": (True,),
-        "suffix": ("",),
-        "use_beam_search": (False,),
-        "verbosity": ("medium",),
-    }
+class SharedFields(Shape):
+    """What every API that generates takes: sampling, and vLLM's additions."""
 
     model: str = ""
-    n: int = Field(1, ge=1, le=MAX_N)
     stream: bool = False
-    stream_options: StreamOptions = Field(default_factory=StreamOptions)
-    return_token_ids: bool = False
-    add_special_tokens: bool | None = None
     skip_special_tokens: bool | None = None
     truncate_prompt_tokens: Int32 | None = None
     """Keep only this many of the prompt's last tokens, or with -1 as many as fit."""
@@ -156,9 +138,7 @@ class GenerationBody(Shape):
     cache_salt: str = ""
     """Only requests with the same salt share the prefix cache."""
 
-    max_tokens: Int32 | None = None
     min_tokens: Int32 = 0
-    stop: str | List[str] = Field(default_factory=list)
     stop_token_ids: List[Int32] = Field(default_factory=list)
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
@@ -179,9 +159,34 @@ class GenerationBody(Shape):
 
     bad_words: List[str] = Field(default_factory=list)
     allowed_token_ids: List[Int32] | None = Field(None, min_length=1)
+    structured_outputs: StructuredOutputs | None = None
+
+
+class GenerationBody(SharedFields):
+    """What both kinds of completion take."""
+
+    neutral: ClassVar[Neutral] = {
+        "best_of": (1,),
+        "function_call": ("none",),
+        "functions": ([],),
+        "length_penalty": (1,),
+        "modalities": (["text"],),
+        "return_tokens_as_token_ids": (False,),
+        "service_tier": ("auto", "default"),
+        "spaces_between_special_tokens": (True,),
+        "suffix": ("",),
+        "use_beam_search": (False,),
+        "verbosity": ("medium",),
+    }
+
+    n: int = Field(1, ge=1, le=MAX_N)
+    stream_options: StreamOptions = Field(default_factory=StreamOptions)
+    return_token_ids: bool = False
+    add_special_tokens: bool | None = None
+    max_tokens: Int32 | None = None
+    stop: str | List[str] = Field(default_factory=list)
 
     response_format: ResponseFormat | None = None
-    structured_outputs: StructuredOutputs | None = None
     guided_json: Object | str | None = None
     guided_regex: str | None = None
     guided_choice: List[str] | None = Field(None, min_length=1)

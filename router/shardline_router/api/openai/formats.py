@@ -1,10 +1,10 @@
 """The two kinds of completion: what each asks of the engine, and how it words the answer."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from typing import Any, Protocol
 
 from shardline_protos import inference_pb2 as api
+from shardline_router.api.http.generation import Choice
 from shardline_router.api.openai import translation
 from shardline_router.api.openai.bodies import ChatBody, CompletionBody, GenerationBody
 from shardline_router.api.openai.logprobs import CompletionLogprobs, Vocabulary, chat_logprobs
@@ -14,13 +14,6 @@ _FINISH_REASONS = {
     api.FINISH_REASON_LENGTH: "length",
     api.FINISH_REASON_TOOL_CALLS: "tool_calls",
 }
-
-
-@dataclass
-class Choice:
-    index: int
-    prompt: list[int]
-    begun: bool = False  # some of it has been rendered
 
 
 class Format(Protocol):

@@ -1,62 +1,26 @@
-"""The fields that responses and messages share with chat completions, where they are defined."""
+"""How responses and messages borrow the translation of a chat completion."""
 
 import re
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from pydantic import create_model
+from pydantic import Field
 
 from shardline_protos import inference_pb2 as api
+from shardline_router.api.http.errors import ParamError
 from shardline_router.api.openai import translation
-from shardline_router.api.openai.bodies import ChatBody
-from shardline_router.api.openai.errors import ParamError
-from shardline_router.api.openai.parsing import Shape
+from shardline_router.api.openai.bodies import ChatBody, Object, SharedFields
 from shardline_router.errors import FieldError
 
-_SHARED = {
-    "allowed_token_ids",
-    "bad_words",
-    "cache_salt",
-    "chat_template_kwargs",
-    "frequency_penalty",
-    "ignore_eos",
-    "include_stop_str_in_output",
-    "logit_bias",
-    "min_p",
-    "min_tokens",
-    "presence_penalty",
-    "priority",
-    "repetition_penalty",
-    "seed",
-    "skip_special_tokens",
-    "stop_token_ids",
-    "structured_outputs",
-    "temperature",
-    "top_k",
-    "top_p",
-    "truncate_prompt_tokens",
-}
-_FIELDS: dict[str, Any] = {
-    name: (field.annotation, field)
-    for name, field in ChatBody.model_fields.items()
-    if name in _SHARED
-}
 
-if TYPE_CHECKING:
-    _Shared = Shape
-else:
-    _Shared = create_model("Shared", __base__=Shape, **_FIELDS)
-
-
-class Options(_Shared):
-    model: str = ""
-    stream: bool = False
+class Options(SharedFields):
+    chat_template_kwargs: Object = Field(default_factory=dict)
 
 
 def chat_body(options: Options, **fields: Any) -> ChatBody:
     """With no messages. `fields` are the chat completion's own, and have been checked."""
-    shared = {name: getattr(options, name) for name in _FIELDS}
-    return ChatBody.model_construct(model=options.model, messages=[], **shared, **fields)
+    shared = {name: getattr(options, name) for name in Options.model_fields}
+    return ChatBody.model_construct(messages=[], **shared, **fields)
 
 
 def request_of(chat: ChatBody, names: Mapping[str, str]) -> api.GenerateRequest:

@@ -12,10 +12,11 @@ from starlette.types import Send
 
 from shardline_protos import inference_pb2 as api
 from shardline_router.api.fan_out import HeldLogprobs
+from shardline_router.api.http.errors import ParamError, describe
+from shardline_router.api.http.generation import Choice
+from shardline_router.api.http.outlet import Outlet, event
 from shardline_router.api.openai import translation
-from shardline_router.api.openai.errors import ParamError, describe
-from shardline_router.api.openai.formats import ChatFormat, Choice, Format
-from shardline_router.api.openai.outlet import Outlet, event
+from shardline_router.api.openai.formats import ChatFormat, Format
 from shardline_router.errors import FieldError, RequestError
 
 _DONE = b"data: [DONE]\n\n"

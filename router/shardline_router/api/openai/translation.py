@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import Any, cast
 
 from shardline_protos import inference_pb2 as api
+from shardline_router.api.http.errors import ParamError
 from shardline_router.api.openai import bodies
-from shardline_router.api.openai.errors import ParamError
 from shardline_router.errors import FieldError
 
 Prompt = str | list[int]

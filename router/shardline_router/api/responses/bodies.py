@@ -5,9 +5,9 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import AfterValidator, Field
 from pydantic_core import PydanticCustomError
 
+from shardline_router.api.http.parsing import ByType, Neutral, Shape
 from shardline_router.api.openai.bodies import Int32, List, Object
 from shardline_router.api.openai.options import Options
-from shardline_router.api.openai.parsing import ByType, Neutral, Shape
 
 _DIRECT: Neutral = {"async": (False,), "async_": (False,), "caller": ({"type": "direct"},)}
 

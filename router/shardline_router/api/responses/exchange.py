@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from starlette.types import Send
 
 from shardline_protos import inference_pb2 as api
+from shardline_router.api.http.errors import ParamError
+from shardline_router.api.http.generation import Choice
+from shardline_router.api.http.turns import join_turns
 from shardline_router.api.openai import bodies as chat
 from shardline_router.api.openai import options
-from shardline_router.api.openai.errors import ParamError
-from shardline_router.api.openai.formats import Choice
-from shardline_router.api.openai.turns import join_turns
 from shardline_router.api.responses import bodies
 from shardline_router.api.responses.reply import ResponsesReply
 from shardline_router.errors import FieldError

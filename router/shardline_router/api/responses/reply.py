@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from starlette.types import Send
 
 from shardline_protos import inference_pb2 as api
-from shardline_router.api.openai.errors import describe
-from shardline_router.api.openai.parts import Json, Part, PartsReply
+from shardline_router.api.http.errors import describe
+from shardline_router.api.http.parts import Json, Part, PartsReply
 from shardline_router.api.responses.bodies import ResponsesBody
 from shardline_router.errors import RequestError
 

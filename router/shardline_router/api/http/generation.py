@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
 from typing import Protocol
 
 from starlette.datastructures import Headers
@@ -11,12 +12,18 @@ from starlette.types import Receive, Scope, Send
 
 from shardline_protos import inference_pb2 as api
 from shardline_router.api.fan_out import FanOut
-from shardline_router.api.openai.formats import Choice
 from shardline_router.engine import Engine
 from shardline_router.errors import FieldError, RequestError
 from shardline_router.limits import MAX_MESSAGE_BYTES
 from shardline_router.monitoring.calls import Call
 from shardline_router.stream import Stream
+
+
+@dataclass
+class Choice:
+    index: int
+    prompt: list[int]
+    begun: bool = False  # some of it has been rendered
 
 
 class Reply(Protocol):

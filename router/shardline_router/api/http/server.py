@@ -1,4 +1,4 @@
-"""The HTTP listener: OpenAI's API, and health for probes that do not speak gRPC."""
+"""The HTTP listener: the APIs, and health for probes that do not speak gRPC."""
 
 import asyncio
 from contextlib import AbstractContextManager, nullcontext
@@ -7,7 +7,7 @@ import uvicorn
 
 from shardline_router.api.access import HttpAccess
 from shardline_router.api.api_key import ApiKey, HttpGuard
-from shardline_router.api.openai import create_app
+from shardline_router.api.http.app import create_app
 from shardline_router.api.sockets import listen
 from shardline_router.api.tls import ServerTls
 from shardline_router.engine import Engine
@@ -19,7 +19,7 @@ class HttpServer:
         self._socket = listen(host, port, "--http-port")
         self.port: int = self._socket.getsockname()[1]
 
-    async def start(self, engine: Engine) -> None:
+    async def start(self, engine: Engine, keep_alive: int) -> None:
         app = create_app(engine)
         config = uvicorn.Config(
             HttpAccess(HttpGuard(app, self._key) if self._key else app, engine.monitor),
@@ -27,7 +27,7 @@ class HttpServer:
             ws="none",
             log_config=None,
             access_log=False,
-            timeout_keep_alive=engine.monitor.settings.http_keep_alive,
+            timeout_keep_alive=keep_alive,
             timeout_graceful_shutdown=1,
         )
         config.load()

@@ -11,6 +11,9 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response
 from shardline_router.api import validation
 from shardline_router.api.anthropic.bodies import CountBody, MessagesBody
 from shardline_router.api.anthropic.exchange import MessagesExchange
+from shardline_router.api.http.errors import ParamError, add_error_handlers
+from shardline_router.api.http.generation import Generation
+from shardline_router.api.http.parsing import Shape, read_body
 from shardline_router.api.openai import translation
 from shardline_router.api.openai.bodies import (
     ChatBody,
@@ -19,11 +22,8 @@ from shardline_router.api.openai.bodies import (
     TokenizeBody,
 )
 from shardline_router.api.openai.cards import model_cards
-from shardline_router.api.openai.errors import ParamError, add_error_handlers
 from shardline_router.api.openai.formats import ChatFormat, CompletionFormat
-from shardline_router.api.openai.generation import Generation
 from shardline_router.api.openai.logprobs import Vocabulary
-from shardline_router.api.openai.parsing import Shape, read_body
 from shardline_router.api.openai.replies import CompletionExchange
 from shardline_router.api.responses.bodies import ResponsesBody
 from shardline_router.api.responses.exchange import ResponsesExchange

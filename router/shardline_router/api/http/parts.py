@@ -8,8 +8,8 @@ from pydantic_core import to_json
 from starlette.types import Send
 
 from shardline_protos import inference_pb2 as api
-from shardline_router.api.openai.formats import Choice
-from shardline_router.api.openai.outlet import Outlet, named_event
+from shardline_router.api.http.generation import Choice
+from shardline_router.api.http.outlet import Outlet, named_event
 from shardline_router.errors import RequestError
 
 Json = dict[str, Any]

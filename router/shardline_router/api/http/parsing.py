@@ -18,7 +18,7 @@ from pydantic_core import CoreSchema, ErrorDetails, PydanticCustomError, core_sc
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 
-from shardline_router.api.openai.errors import ParamError
+from shardline_router.api.http.errors import ParamError
 from shardline_router.errors import RequestError
 from shardline_router.limits import MAX_MESSAGE_BYTES
 
