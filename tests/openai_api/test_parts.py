@@ -9,8 +9,8 @@ import pytest
 from grpc import StatusCode
 
 from shardline_protos import inference_pb2 as api
-from shardline_router.api.openai import app
-from shardline_router.api.openai.formats import Choice
+from shardline_router.api.http import app
+from shardline_router.api.http.generation import Choice
 from shardline_router.errors import RequestError
 from tests.openai_api.dialects import (
     anthropic_client,

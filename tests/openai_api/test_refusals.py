@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from shardline_router.api.http.parsing import MAX_OBJECTS
 from shardline_router.api.openai import bodies
-from shardline_router.api.openai.parsing import MAX_OBJECTS
 from shardline_router.limits import MAX_MESSAGE_BYTES
 from tests.openai_api.clients import CHAT, call, error_of, events, send
 from tests.rig.checkpoints import VOCABULARY

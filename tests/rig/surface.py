@@ -17,7 +17,7 @@ from google.protobuf.descriptor_pb2 import FieldDescriptorProto
 import shardline
 from shardline.cli import main
 from shardline_protos import inference_pb2, phase_name, wire_pb2
-from shardline_router.api.openai import create_app
+from shardline_router.api.http.app import create_app
 from shardline_router.monitoring.metrics import Metrics
 from shardline_router.stream import Times
 

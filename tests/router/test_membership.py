@@ -51,6 +51,10 @@ def test_a_shard_that_goes_is_a_warning_only_once_its_group_has_served(world, ca
             {"model": {"source": "acme/model", "revision": "abc", "adapters": [{"name": "sql"}]}},
             "holds the adapters ['sql=@'] and the router serves [] (--lora)",
         ),
+        (
+            {"model": {"source": "acme/model", "revision": "abc", "overrides": '{"a": 1}'}},
+            "--hf-overrides",
+        ),
         ({"protocol": 99}, "speaks protocol 99"),
         ({"tp": 3}, "has 2 ranks, not 3"),
         ({"group": "a\nb"}, r"'a\nb'"),

@@ -14,7 +14,7 @@ from shardline_protos.inference_pb2 import ChatMessage
 from shardline_router.errors import StartError
 from shardline_router.text.chat import Chat
 from shardline_router.text.detokenizer import Detokenizer
-from shardline_router.text.grammars import json_grammar, regex_grammar
+from shardline_router.text.parsing.lark import json_grammar, regex_grammar
 from tests.rig.checkpoints import PROSE, VOCABULARY
 from tests.router.folders import edit, resolve, with_own_code, write
 
