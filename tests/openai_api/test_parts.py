@@ -9,7 +9,7 @@ import pytest
 from grpc import StatusCode
 
 from shardline_protos import inference_pb2 as api
-from shardline_router.api.http import app
+from shardline_router.api.http import app, parts
 from shardline_router.api.http.generation import Choice
 from shardline_router.errors import RequestError
 from tests.openai_api.dialects import (
@@ -46,9 +46,9 @@ def replaying(*script):
         for step in script[:-1] if script[-1] is GONE else script:
             await reply.add(choice, api.GenerateResponse(**step))
         await (reply.fail(GONE) if script[-1] is GONE else reply.finish())
-        start, *parts = sent
-        assert not parts[-1]["more_body"]
-        body = b"".join(part["body"] for part in parts)
+        start, *rest = sent
+        assert not rest[-1]["more_body"]
+        body = b"".join(part["body"] for part in rest)
         return httpx2.Response(start["status"], headers=start["headers"], content=body)
 
     transport = httpx2.MockTransport(lambda request: asyncio.run(answer(request)))
@@ -76,6 +76,18 @@ def test_the_parts_of_one_message_keep_their_order(stream):
     kinds = ["thinking", "text", "f", "thinking", "text", "g"]
     answer = message(anthropic_client(**script), stream)
     assert blocks(answer) == list(zip(kinds, texts, strict=True))
+
+
+def test_a_quiet_stream_sends_comments_which_clients_pass_over(monkeypatch):
+    monkeypatch.setattr(parts, "QUIET_SECONDS", 0)
+    script = replaying({}, {}, {"text": "So"}, STOP)
+    body = {"model": "tiny", "input": "Hi", "stream": True}
+    assert (
+        "\n: generating\n"
+        in script["http_client"].post("http://127.0.0.1/v1/responses", json=body).text
+    )
+    assert items(respond(openai_client(**script), stream=True)) == [("message", "So")]
+    assert blocks(message(anthropic_client(**script), stream=True)) == [("text", "So")]
 
 
 @each_way

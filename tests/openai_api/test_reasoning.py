@@ -122,6 +122,13 @@ def test_an_effort_of_none_has_the_template_close_the_thought(qwen):
         ask(qwen, ASK, reasoning_effort="much")
 
 
+def test_a_schema_that_cannot_be_enforced_is_refused_by_its_tool(qwen):
+    unique = {"type": "object", "properties": {"a": {"type": "array", "uniqueItems": True}}}
+    other = {"type": "function", "function": {"name": "f", "parameters": unique, "strict": True}}
+    with pytest.raises(openai.BadRequestError, match=r"tools\[1\].parameters.*uniqueItems"):
+        ask(qwen, ASK, tools=[*tools(strict=True), other])
+
+
 def test_a_raw_prompt_is_not_parsed(qwen):
     answer = qwen.openai.completions.create(model="tiny", prompt=CUE + "!", max_tokens=99)
     assert answer.choices[0].text == FAMILIES["qwen3_5_think"].answering(ANSWER, AFTERTHOUGHT)

@@ -93,6 +93,52 @@ def test_ids_are_made_to_fit_and_still_pair_up(template, pattern):
     assert re.findall(rf"\(({pattern})\)", text) == ids
 
 
+def test_a_template_as_strict_as_mistral_nemos_gets_a_whole_agent_loop():
+    template = (
+        "{% set ns = namespace(spoken=0) %}{{ tools }}{% for m in messages if m.role != 'system' %}"
+        "{% if m.role != 'tool' and not m.tool_calls %}"
+        "{% if (m.role == 'user') != (ns.spoken is even) %}{{ raise_exception('no') }}{% endif %}"
+        "{% set ns.spoken = ns.spoken + 1 %}{% endif %}"
+        "{{ messages[0].content if loop.last and m.role == 'user' }}"
+        "{{ m.content }}{{ m.tool_calls }}{% endfor %}"
+    )
+    loop = [{"role": "system", "content": "Be brief."}, USER, *round_of("Paris")]
+    for messages in (loop, [*loop, {"role": "user", "content": "And?"}]):
+        assert render(template, messages).count("Be brief.") == 1
+
+
+@pytest.mark.parametrize("name", ["gemma4", "gemma4_v4", "gemma4_v10"])
+def test_text_beside_a_call_leaves_gemma_in_its_own_turn(name):
+    text = render(published(name), [USER, *round_of("Paris", content="One moment.")])
+    assert text.index("One moment.") < text.index("Paris")
+    assert not text.endswith("<turn|>\n")
+
+
+def test_an_empty_answer_can_be_sent_back_to_mistral():
+    messages = [USER, {"role": "assistant", "content": ""}, {"role": "user", "content": "Well?"}]
+    assert "Well?" in render(published("mistral_medium_3_5"), messages)
+
+
+def test_gpt_oss_takes_an_enum_with_a_number_for_its_default():
+    schema = {"type": "object", "properties": {"days": {"enum": [1, 7], "default": 7}}}
+    assert "default: 7" in render(published("gptoss"), [USER], [TOOLS[0] | {"parameters": schema}])
+
+
+@pytest.mark.parametrize(
+    ("name", "asked", "given"),
+    [
+        ("gptoss", "high", "high"),
+        ("gptoss", "none", "low"),
+        ("mistral_medium_3_5", "minimal", "high"),
+        ("mistral_medium_3_5", "none", "none"),
+    ],
+)
+def test_a_template_gets_the_nearest_effort_that_it_takes(name, asked, given):
+    variables = ChatTemplate(tokenizer_with(published(name))).effort_variables(asked)
+    assert variables["reasoning_effort"] == given
+    assert given in render(published(name), [USER], **variables)
+
+
 def test_calls_that_a_template_would_drop_are_written_as_text():
     assert '{"city": "Paris"}' in render(published("deepseekv3_v3"), [USER, *round_of("Paris")], [])
 

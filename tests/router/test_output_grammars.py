@@ -129,6 +129,21 @@ def test_the_grammar_allows_what_a_family_writes_unasked(name, tokens):
     assert calls_of(join(pieces(beside, good))) == calls
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"type": "function", "name": "weather.now", "parameters": {}}',
+        '{\n    "name": "weather.now",\n    "parameters": {}\n}',
+    ],
+)
+def test_llama_may_spell_a_strict_call_in_its_other_ways(text):
+    how = parsing("llama3", strict=SCHEMAS)
+    assert Vocabulary([]).allows(how, text)
+    assert not Vocabulary([]).allows(how, text.replace("{}", '{"a": 1}'))
+    whole = join(pieces(how, text))
+    assert (whole.text, calls_of(whole)) == ("", CALLS[1:])
+
+
 def test_a_schema_that_tags_cannot_follow_is_refused_by_its_tool():
     schemas = {"odd": {"type": "object", "properties": {"a": {}}, "minProperties": 1}}
     with pytest.raises(lark.Unenforceable, match="odd"):

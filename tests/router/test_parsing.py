@@ -48,13 +48,14 @@ NOT_CALLS = [
     ("hermes", '<tool_call>{"name": ["weather"], "arguments": [1]}</tool_call>'),
     ("hermes", '<tool_call>{"name": "weather", "arguments": [1]}</tool_call>'),
     ("llama3", ' {"answer": 42} and {"name": "weather.now"}'),
+    ("llama3", '{"name": "weather", "age": 3}'),
     ("llama3", "[1] says weather.now()"),
     ("pythonic", "[weather(Paris)]"),
     ("pythonic", "[weather(city=__import__('os'))]"),
     ("pythonic", "[weather(city={1, 2}, days=b'x')]"),
     ("mistral", "[TOOL_CALLS] [1, 2] weather"),
     ("mistral", "[TOOL_CALLS]weather is {}"),
-    ("qwen3_coder", "<tool_call>\n<function=weather>\n<parameter=city>\nParis\n</function>"),
+    ("qwen3_coder", "<tool_call>\n<function=weather>\n<parameter=city>\nParis"),
     ("qwen3_coder", "<tool_call>\n<function=unknown>\n</function>\n</tool_call>"),
     ("glm45", "<tool_call>weather\n<arg_key>city</arg_key>Paris</tool_call>"),
     ("glm45", "<tool_call>weather"),
@@ -100,6 +101,22 @@ def test_what_is_not_a_call_stays_text(name, text):
 def test_text_around_calls_is_kept_and_so_is_a_broken_call_after_a_good_one():
     whole = parse(parsing("hermes"), f"So:\n<tool_call>{NOW}</tool_call>\n<tool_call>{{x}} Done")
     assert (whole.text, calls_of(whole)) == ("So:\n<tool_call>{x} Done", CALLS[1:])
+
+
+def test_a_value_whose_closing_tag_is_forgotten_ends_at_the_next_tag():
+    text = "<function=weather>\n<parameter=city>\nParis\n<parameter=days>\n3\n</function>"
+    whole = parse(parsing("qwen3_coder"), text)
+    assert calls_of(whole) == [("weather", {"city": "Paris", "days": 3})]
+
+
+def test_a_bracket_after_a_call_is_text():
+    assert parse(parsing("mistral"), "[TOOL_CALLS]weather.now[ARGS]{}[a](b)").text == "[a](b)"
+
+
+def test_harmony_messages_of_one_kind_are_on_lines_of_their_own():
+    message = "<|start|>assistant<|channel|>{}<|message|>{}<|end|>".format
+    text = "".join(map(message, ["analysis", "commentary", "analysis", "final"], "abcd"))
+    assert parse(parsing("openai"), text) == api.GenerateResponse(reasoning="a\nc", text="b\nd")
 
 
 def test_harmony_has_a_preamble_as_text_and_a_recipient_on_either_side_of_the_channel():
@@ -157,6 +174,10 @@ def test_arguments_stream_only_if_a_grammar_vouches_for_them():
         ({"type": "object"}, "{'a': None}", {"a": None}),
         ({"enum": ["1", "2"]}, "1", "1"),
         ({"$ref": "#/properties/a"}, "1", 1),
+        ({"anyOf": [{"$ref": "#/properties/a"}] * 99 + [{}]}, "1", 1),
+        ({}, "1,000", "1,000"),
+        ({"type": "array"}, '["a\nb"]', ["a\nb"]),
+        ({"type": "array"}, "...", "..."),
         ({"type": {"odd": 1}, "anyOf": 3}, "x", "x"),
     ],
 )

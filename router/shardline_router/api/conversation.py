@@ -9,10 +9,9 @@ from shardline_router import limits
 from shardline_router.errors import FieldError
 from shardline_router.limits import check_size
 from shardline_router.model import ServedModel
-from shardline_router.text.chat import Chat, Json
+from shardline_router.text.chat import EFFORTS, Chat, Json
 
 _NO_ARGUMENTS = '{"type": "object", "properties": {}, "additionalProperties": false}'
-_EFFORTS = "none", "minimal", "low", "medium", "high", "xhigh", "max"
 
 
 def read_chat(given: api.GenerateRequest | api.TokenizeRequest, model: ServedModel) -> Chat:
@@ -24,19 +23,15 @@ def read_chat(given: api.GenerateRequest | api.TokenizeRequest, model: ServedMod
             raise FieldError(f"messages[{index}].role", "is empty; use system, user or assistant")
     variables = json_object("chat_template_kwargs", given.chat_template_kwargs or "{}")
     tools = _tools(given)
-    variables = model.template_variables | _effort(given) | variables
+    variables = model.template_variables | _effort(given.reasoning_effort, model) | variables
     return Chat(given.messages, tools, _tool_choice(given, tools), variables)
 
 
-def _effort(given: api.GenerateRequest | api.TokenizeRequest) -> Json:
-    """Most templates have only a switch, under one of two names."""
-    if not (effort := given.reasoning_effort):
-        return {}
-    if effort not in _EFFORTS:
-        complaint = f"is {effort!r:.100}; it must be one of {', '.join(_EFFORTS)}"
+def _effort(effort: str, model: ServedModel) -> Json:
+    if effort and effort not in EFFORTS:
+        complaint = f"is {effort!r:.100}; it must be one of {', '.join(EFFORTS)}"
         raise FieldError("reasoning_effort", complaint)
-    thinks = effort != "none"
-    return {"reasoning_effort": effort, "enable_thinking": thinks, "thinking": thinks}
+    return model.tokenizer.template.effort_variables(effort) if effort else {}
 
 
 def _tools(given: api.GenerateRequest | api.TokenizeRequest) -> list[Json]:

@@ -34,7 +34,20 @@ async def shape_output(
         parsing, grammar = await asyncio.to_thread(_with_grammar, given, field, parsing, model)
     except lark.Unenforceable as error:
         raise FieldError(field, f"cannot be enforced: {error}") from None
-    return parsing, await model.grammars.compile(field, grammar, given.resume_token_ids)
+    try:
+        return parsing, await model.grammars.compile(field, grammar, given.resume_token_ids)
+    except FieldError as error:
+        if parsing and error.field == field:
+            await _blame_a_tool(chat, parsing.expected, model)
+        raise
+
+
+async def _blame_a_tool(chat: Chat, expected: Expected, model: ServedModel) -> None:
+    """The grammar of them all does not say whose schema it could not take."""
+    for index, tool in enumerate(chat.tools):
+        if (offered := expected.tools.get(tool["name"])) and offered.strict:
+            grammar = lark.json_grammar(tool["parameters"])
+            await model.grammars.compile(f"tools[{index}].parameters", grammar, ())
 
 
 async def _parsing(

@@ -14,6 +14,8 @@ from shardline_router.text.history import History
 
 Json = dict[str, Any]
 
+EFFORTS = "none", "minimal", "low", "medium", "high", "xhigh", "max"
+
 
 @dataclass(frozen=True)
 class Chat:
@@ -41,11 +43,27 @@ class ChatTemplate:
             "self",
         }
         self._reserved = arguments - {"add_generation_prompt", "continue_final_message"}
+        self._is_harmony = "<|channel|>" in self.source
         self._history = History(
             self.source,
             lambda turns, tools: self._fill(turns, tools, {"add_generation_prompt": False}),
         )
         self._example_call = self._history.example_call()
+        hello = [{"role": "user", "content": "Hello"}]
+        self._efforts = [
+            effort
+            for effort in (("low", "medium", "high") if self._is_harmony else EFFORTS)
+            if self._outline(hello, [], _thinking(effort, effort))
+        ]
+
+    def effort_variables(self, asked: str) -> Json:
+        """With the nearest effort that the template takes. One that thinks is nearer than none."""
+
+        def distance(effort: str) -> tuple[bool, int]:
+            stops_thinking = effort == "none" != asked
+            return stops_thinking, abs(EFFORTS.index(effort) - EFFORTS.index(asked))
+
+        return _thinking(asked, min(self._efforts or [asked], key=distance))
 
     def render(self, chat: Chat) -> str:
         if not self.source:
@@ -104,11 +122,27 @@ class ChatTemplate:
             raise RequestError(f"the chat template refused messages: {error!s:.300}") from None
 
     def _fill(self, turns: list[Json], tools: list[Json], variables: Json) -> str:
+        if self._is_harmony:
+            tools = json.loads(json.dumps(tools), object_hook=_with_default_as_text)
         offered = [{"type": "function", "function": tool} for tool in tools]
         text: str = self._pretrained.apply_chat_template(
             turns, tools=offered or None, tokenize=False, **variables
         )
         return text
+
+
+def _thinking(asked: str, effort: str) -> Json:
+    """Most templates have only a switch, under one of two names."""
+    thinks = asked != "none"
+    return {"reasoning_effort": effort, "enable_thinking": thinks, "thinking": thinks}
+
+
+def _with_default_as_text(schema: Json) -> Json:
+    """gpt-oss's template joins the default of an enum or a union to a string."""
+    has_options = isinstance(schema.get("enum", schema.get("oneOf")), list)
+    if has_options and not isinstance(schema.get("default", ""), str):
+        return schema | {"default": json.dumps(schema["default"])}
+    return schema
 
 
 def _check_kept(turns: list[Json], outline: str) -> None:

@@ -56,8 +56,6 @@ class MessagesReply(PartsReply):
             self._tell(part, "thinking_delta", thinking=text)
         elif part.name in self._eager:
             self._tell(part, "input_json_delta", partial_json=text)
-        else:
-            self._emit({"type": "ping"})  # or a proxy could take the stream for idle
 
     def _close(self, part: Part) -> None:
         block = self._message["content"][part.index]

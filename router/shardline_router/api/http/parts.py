@@ -1,5 +1,6 @@
 """An answer as a row of parts, each a thought, a text or a call, for the APIs that list them."""
 
+import time
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -14,6 +15,8 @@ from shardline_router.errors import RequestError
 
 Json = dict[str, Any]
 Kind = Literal["reasoning", "text", "call"]
+
+QUIET_SECONDS = 5  # after which a stream that is holding a call back shows that it is alive
 
 
 @dataclass
@@ -40,6 +43,7 @@ class PartsReply(ABC):
         self._events: list[bytes] = []
         self._part: Part | None = None
         self._begun = False
+        self._sent = time.monotonic()
 
     async def add(self, choice: Choice, response: api.GenerateResponse) -> None:
         if not self._begun:
@@ -61,6 +65,9 @@ class PartsReply(ABC):
             self._end(response)
         elif self._events:
             await self._flush(last=False)
+        elif self._stream and time.monotonic() - self._sent >= QUIET_SECONDS:
+            self._events.append(b": generating\n\n")
+            await self._flush(last=False)
 
     async def finish(self) -> None:
         if self._stream:
@@ -79,7 +86,7 @@ class PartsReply(ABC):
             self._events.append(named_event(payload))
 
     async def _flush(self, last: bool) -> None:
-        events, self._events = self._events, []
+        events, self._events, self._sent = self._events, [], time.monotonic()
         await self._outlet.send_events(b"".join(events), last)
 
     def _start(self, kind: Kind, call_id: str = "", name: str = "") -> Part:

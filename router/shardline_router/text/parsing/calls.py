@@ -112,7 +112,7 @@ class CallFormat:
                 reader.release()
             if not (filler := (yield from reader.accept(*self._fillers))):
                 return
-            after_call = after_call and filler not in self._openers
+            after_call = after_call and filler not in (*self._openers, "[")
 
     def rule(self, lark: Lark, expected: Expected, not_starting: list[str]) -> str:
         options = [run.rule(lark, expected) for run in self.runs]
@@ -126,6 +126,6 @@ class CallFormat:
         text = lark.text(self._openers, not_starting + unbracketed)
         options = [run.rule(lark, expected, "" if run.bracket else text) for run in self.runs]
         # The bracket is a lexeme of its own, so that what follows it can decide.
-        calls = [r'"name"', rf"{any_of(expected.tools)}\("]
+        calls = [r'\s*"(name|type)"', rf"{any_of(expected.tools)}\("]
         rest = lark.text(self._openers, calls)
         return either([text, *(f"{quoted(each)} {rest}" for each in sorted(brackets)), *options])

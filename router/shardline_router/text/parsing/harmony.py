@@ -37,6 +37,7 @@ class Harmony:
 
     def read(self, reader: Reader, parts: Parts, expected: Expected) -> Reading[None]:
         header = "" if expected.thought == Thought.OVER else (yield from _header(reader))
+        spoken = set[Emit]()
         while header is not None:
             emit: Emit = parts.text.append
             if recipient := re.search(r"to=([\w.-]+)", header):
@@ -49,6 +50,9 @@ class Harmony:
             elif self.thinks and f"{_CHANNEL}analysis" in header:
                 emit, parts.thinking = parts.add_reasoning, True
             reader.release()
+            if not recipient:
+                emit("\n" if emit in spoken else "")
+                spoken.add(emit)
             yield from reader.relay([_END, _START], emit)
             yield from reader.accept(_END)
             parts.thinking = False

@@ -11,9 +11,12 @@ from shardline_router.text.parsing.lark import Lark, Word, quoted
 from shardline_router.text.parsing.parts import Parts
 from shardline_router.text.parsing.reader import NAME, Reader, Reading
 
-_HEAD = re.compile(r'\{"name": ?"([\w.-]+)", ?"(?:arguments|parameters)": ?')
+_HEAD = re.compile(
+    r'\{\s*(?:"type": ?"function",\s*)?"name": ?"([\w.-]+)",\s*"(?:arguments|parameters)": ?'
+)
 _NO_BRACE = re.compile("[^{}]")
-_LONGEST_HEAD = 128
+_LONGEST_HEAD = 160
+_INDENT = r"[ \n]{0,9}"
 
 
 class CallObject:
@@ -29,20 +32,27 @@ class CallObject:
             )
             found = head and (yield from read_arguments(head[1], reader, parts, expected))
             if found:
-                yield from reader.accept("}")
+                yield from reader.expect("}")
             return bool(found)
         match loads((yield from reader.nested())):
-            case {"name": str(name)} as call if name in expected.tools:
-                arguments = call.get("arguments", call.get("parameters")) or {}
-                return add_call(
-                    parts, name, loads(arguments) if isinstance(arguments, str) else arguments
-                )
+            case {"name": str(name), **rest} if name in expected.tools:
+                # With other keys and no arguments, it is some object that merely has a name.
+                absent = None if rest.keys() - {"type", "id"} else {}
+                arguments = rest.get("arguments", rest.get("parameters", absent))
+                arguments = loads(arguments) if isinstance(arguments, str) else arguments
+                return add_call(parts, name, arguments)
         return False
 
     def rule(self, lark: Lark, tool: Tool) -> str:
         # In JSON's own lexemes, or the lexer could not tell it from an answer in JSON.
-        name, keys = quoted(quoted(tool.name)), r'("\"arguments\"" | "\"parameters\"")'
-        return rf'"{{" "\"name\"" /: ?/ {name} /, ?/ {keys} /: ?/ {arguments_rule(lark, tool)} "}}"'
+        def key(pattern: str) -> str:
+            return f'/{_INDENT}"{pattern}"/ /: ?/'
+
+        typed = rf"""({key("type")} "\"function\"" ",")?"""
+        head = (
+            f'{typed} {key("name")} {quoted(quoted(tool.name))} "," {key("(arguments|parameters)")}'
+        )
+        return f'"{{" {head} {arguments_rule(lark, tool)} /{_INDENT}/ "}}"'
 
 
 class ListedCall(CallObject):

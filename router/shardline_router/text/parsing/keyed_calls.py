@@ -26,7 +26,7 @@ class Tags:
     key: tuple[str, str]  # what opens it, and what closes it
     value: tuple[str, str]
     end: str
-    padding: str = ""  # on each side of a value
+    padding: str = ""  # on each side of a value. With it, a model may forget to close one.
 
     first = NAME
 
@@ -45,16 +45,19 @@ class Tags:
                 return False
             try:
                 key = key.strip()
-                arguments[key] = yield from self._read_value(reader, tool, tool.schema.of(key))
+                arguments[key] = yield from self._read_value(reader, expected, tool, key)
             except ValueError:
                 return False
         return bool((yield from reader.accept(self.end))) and add_call(parts, tool.name, arguments)
 
-    def _read_value(self, reader: Reader, tool: Tool, schema: Schema) -> Reading[Any]:
+    def _read_value(self, reader: Reader, expected: Expected, tool: Tool, key: str) -> Reading[Any]:
         """Under a grammar, all but plain strings are written as JSON: a date has its quotes."""
+        schema = tool.schema.of(key)
         as_json = _follows_schema(tool) and not schema.strings()
         written = (yield from reader.nested(stops="<")) if as_json else ""
-        if (text := (yield from reader.through(self.value[1]))) is None:
+        lenient = self.padding and not expected.constrained
+        following = [self.padding + tag for tag in (self.key[0], self.end)] if lenient else []
+        if (text := (yield from reader.through(self.value[1], following))) is None:
             raise ValueError("it is not closed")
         if as_json:
             return literal(written)
@@ -168,7 +171,11 @@ class Gemma:
             rest = f"{either(map(quoted, choices))} {quote}" if choices else text
             return either([f"{quote} {rest}", *['"null"', '"None"'] * nullable])
         if depth < self._DEEPEST:
-            if keywords.get("type") == "array" and keywords.keys() == {"type", "items"}:
+            if (
+                keywords.get("type") == "array"
+                and keywords.keys() == {"type", "items"}
+                and isinstance(keywords["items"], dict)
+            ):
                 item = lark.rule(self._value(lark, schema.part(keywords["items"]), depth + 1))
                 return f'"[" ({item} ({_COMMA} {item})*)? "]"'
             if keywords.get("type") == "object" and (rule := self._object(lark, schema, depth)):

@@ -79,13 +79,13 @@ class Reader:
             emit(rest[:run])
         return ""
 
-    def through(self, end: str) -> Reading[str | None]:
+    def through(self, end: str, or_before: Collection[str] = ()) -> Reading[str | None]:
         """Takes all up to `end`, and that too. Returns what came before it, if it came."""
         start = len(self.taken)
-        if not (yield from self.relay([end], self.taken.append)):
+        if not (found := (yield from self.relay([end, *or_before], self.taken.append))):
             return None
         text = "".join(self.taken[start:])
-        self.take(len(end))
+        self.take(len(end) if found == end else 0)
         return text
 
     def nested(self, stops: str = "", emit: Emit | None = None) -> Reading[str]:

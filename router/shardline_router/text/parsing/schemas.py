@@ -6,6 +6,7 @@ import re
 import warnings
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from pydantic_core import from_json
@@ -19,8 +20,10 @@ _TYPES = {
     dict: "object",
     type(None): "null",
 }
-_ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema"}
-_DEFINITIONS = {"$defs", "definitions"}
+_ANNOTATION = re.compile(
+    r"title|description|default|examples|deprecated|definitions|\$(comment|schema|id|defs)|x-.*"
+)
+_COMBINERS = "anyOf", "oneOf", "allOf"
 _MOST_PROPERTIES = 64  # A rule of llguidance's has that many bits to note which it has had.
 _MOST_STEPS = 64  # through references and unions, which may go round in circles
 
@@ -32,16 +35,18 @@ class Schema:
     given: Any
     root: dict[str, Any]
 
-    @property
+    @cached_property
     def keywords(self) -> dict[str, Any]:
         """Those that constrain a value, after any reference that stands alone."""
-        node = self.given
-        for _ in range(_MOST_STEPS):
-            node = {k: v for k, v in _dict(node).items() if k not in _ANNOTATIONS | _DEFINITIONS}
-            if node.keys() != {"$ref"} or (target := self._follow(node["$ref"])) is None:
+        node, seen = _dict(self.given), set[int]()
+        while len(seen) < _MOST_STEPS:
+            seen.add(id(node))
+            keywords = {key: value for key, value in node.items() if not _ANNOTATION.fullmatch(key)}
+            target = self._follow(keywords["$ref"]) if keywords.keys() == {"$ref"} else None
+            if target is None or id(target) in seen:
                 break
             node = target
-        return _dict(node)
+        return keywords
 
     def part(self, given: Any) -> "Schema":
         return Schema(given, self.root)
@@ -88,17 +93,17 @@ class Schema:
         return None
 
     def types(self) -> set[str]:
-        types, pending = set[str](), [self.keywords]
-        for _ in range(_MOST_STEPS):
-            if not pending:
-                break
-            keywords = pending.pop()
-            declared = keywords.get("type")
+        types, nodes = set[str](), [_dict(self.given)]
+        for node in nodes:
+            declared = node.get("type")
             types.update(t for t in _list(declared) or [declared] if isinstance(t, str))
-            values = [keywords["const"]] if "const" in keywords else _list(keywords.get("enum"))
-            types.update(_TYPES[type(value)] for value in values)
-            options = [o for key in ("anyOf", "oneOf", "allOf") for o in _list(keywords.get(key))]
-            pending += (self.part(option).keywords for option in options[:_MOST_STEPS])
+            values = [node["const"]] if "const" in node else _list(node.get("enum"))
+            types.update(_TYPES[kind] for kind in set(map(type, values)))
+            inner = [self._follow(node.get("$ref"))]
+            inner += (o for key in _COMBINERS for o in _list(node.get(key))[:_MOST_STEPS])
+            for each in inner:
+                if len(nodes) < _MOST_STEPS and _dict(each) and all(each is not n for n in nodes):
+                    nodes.append(each)
         return types | {"integer"} if "number" in types else types
 
     def typed(self, text: str) -> Any:
@@ -109,8 +114,9 @@ class Schema:
         if "string" not in types and "integer" in types:
             text = re.sub(r"\A(\s*-?)0+(?=\d)", r"\1", text)
         with suppress(ValueError):
-            value = literal(text)
-            if "string" not in types or _TYPES.get(type(value)) in types - {"string"}:
+            value = literal(text) if types else from_json(text, allow_inf_nan=False)
+            kind = _TYPES.get(type(value))
+            if kind and ("string" not in types or kind in types - {"string"}):
                 return value
         return text
 
@@ -119,7 +125,7 @@ class Schema:
         if self.given is self.root or '"$ref"' not in json.dumps(self.given):
             return self.given
         root = {key: value for key, value in self.root.items() if key not in ("$id", "$schema")}
-        text = json.dumps(self.given | {"$defs": {"root": root}})
+        text = json.dumps(_dict(self.given) | {"$defs": {"root": root}})
         return json.loads(text.replace('"$ref": "#', '"$ref": "#/$defs/root'))
 
     def _follow(self, reference: object) -> Any:
@@ -132,8 +138,8 @@ class Schema:
 
 def literal(text: str) -> Any:
     """JSON, or Python's spelling of it, which templates fall into."""
-    with suppress(ValueError):
-        return from_json(text, allow_inf_nan=False)
+    with suppress(ValueError, RecursionError):
+        return json.loads(text, strict=False)
     try:
         with warnings.catch_warnings(action="ignore"):
             return ast.literal_eval(text.strip())
