@@ -18,17 +18,22 @@ class Tile(NamedTuple):
     waves: int = 8  # of programs, for whose partial results there is room
     merged_queries: int = 8  # the merge's own tile is of queries and splits
     merged_splits: int = 8
+    alone: int | None = None  # a thread's registers, if only one program is resident
 
     @property
     def registers(self) -> int | None:
         """Each thread's share of an SM's. Left to itself, ptxas spills to fit in more programs."""
-        return 2**16 // (self.resident * self.warps * 32) // 8 * 8 if self.resident > 1 else None
+        share = 2**16 // (self.resident * self.warps * 32) // 8 * 8
+        return share if self.resident > 1 else self.alone
 
 
 # Hopper's wgmma needs 64 queries for every four warps, and reads its operands from shared memory.
 _HOPPER_PREFILL = [Tile(128, 64, 64, 8, 5), Tile(128, 64, 128, 8, 5), Tile(128, 32, 256, 8, 5)]
 # Other chips hold the operands in registers, and some have only 99 KiB of shared memory.
-_PREFILL = [Tile(128, 64, 64, 8, 5), Tile(128, 32, 128, 8, 5), Tile(32, 32, 256, 4, 5)]
+_PREFILL = [
+    Tile(*shape, stages=5, alone=255)
+    for shape in [(128, 64, 64, 8), (128, 32, 128, 8), (32, 32, 256, 4)]
+]
 # A decode has only its group's heads for queries, and 16 is the least that a matmul takes.
 _DECODE = [
     Tile(16, keys, dims, 4, 5, resident=3, waves=4, merged_queries=1, merged_splits=32)
