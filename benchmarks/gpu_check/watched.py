@@ -30,9 +30,9 @@ def watch():
         layers.append(layer)
         return attend(layer, *operands)
 
-    def logged(runner, step):
+    def logged(runner, step, *masks):
         layers.clear()
-        launched = launch(runner, step)
+        launched = launch(runner, step, *masks)
         decodes = step.counts[:].count(1)
         os.write(1, f"{Step(decodes, sum(step.counts) - decodes, len(layers))}\n".encode())
         return launched

@@ -852,6 +852,8 @@ class TokenizeRequest(google.protobuf.message.Message):
     TOOL_CHOICE_FIELD_NUMBER: builtins.int
     TOOL_NAME_FIELD_NUMBER: builtins.int
     REASONING_EFFORT_FIELD_NUMBER: builtins.int
+    TRUNCATE_PROMPT_TOKENS_FIELD_NUMBER: builtins.int
+    MAX_TOKENS_FIELD_NUMBER: builtins.int
     prompt: builtins.str
     """Plain text."""
     chat_template_kwargs: builtins.str
@@ -864,6 +866,10 @@ class TokenizeRequest(google.protobuf.message.Message):
     """As in GenerateRequest."""
     reasoning_effort: builtins.str
     """As in GenerateRequest."""
+    truncate_prompt_tokens: builtins.int
+    """As in GenerateRequest."""
+    max_tokens: builtins.int
+    """As in GenerateRequest. It matters only if truncate_prompt_tokens is -1."""
     @property
     def messages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ChatMessage]:
         """A conversation, rendered by the model's chat template."""
@@ -883,13 +889,19 @@ class TokenizeRequest(google.protobuf.message.Message):
         tool_choice: builtins.str = ...,
         tool_name: builtins.str = ...,
         reasoning_effort: builtins.str = ...,
+        truncate_prompt_tokens: builtins.int | None = ...,
+        max_tokens: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_add_special_tokens", b"_add_special_tokens", "_prompt", b"_prompt", "add_special_tokens", b"add_special_tokens", "prompt", b"prompt"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_add_special_tokens", b"_add_special_tokens", "_prompt", b"_prompt", "add_special_tokens", b"add_special_tokens", "chat_template_kwargs", b"chat_template_kwargs", "messages", b"messages", "prompt", b"prompt", "reasoning_effort", b"reasoning_effort", "tool_choice", b"tool_choice", "tool_name", b"tool_name", "tools", b"tools"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_add_special_tokens", b"_add_special_tokens", "_max_tokens", b"_max_tokens", "_prompt", b"_prompt", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "add_special_tokens", b"add_special_tokens", "max_tokens", b"max_tokens", "prompt", b"prompt", "truncate_prompt_tokens", b"truncate_prompt_tokens"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_add_special_tokens", b"_add_special_tokens", "_max_tokens", b"_max_tokens", "_prompt", b"_prompt", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "add_special_tokens", b"add_special_tokens", "chat_template_kwargs", b"chat_template_kwargs", "max_tokens", b"max_tokens", "messages", b"messages", "prompt", b"prompt", "reasoning_effort", b"reasoning_effort", "tool_choice", b"tool_choice", "tool_name", b"tool_name", "tools", b"tools", "truncate_prompt_tokens", b"truncate_prompt_tokens"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_add_special_tokens", b"_add_special_tokens"]) -> typing.Literal["add_special_tokens"] | None: ...
     @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_max_tokens", b"_max_tokens"]) -> typing.Literal["max_tokens"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_prompt", b"_prompt"]) -> typing.Literal["prompt"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_truncate_prompt_tokens", b"_truncate_prompt_tokens"]) -> typing.Literal["truncate_prompt_tokens"] | None: ...
 
 global___TokenizeRequest = TokenizeRequest
 

@@ -3,8 +3,8 @@
 A sequence's next mask is begun as soon as its last token is back, while its group is computing the
 step that will need it. Most masks take microseconds, and those of one step are computed in a single
 call that drops the GIL. That call is as slow as its slowest grammar, so a new grammar is first
-timed alone, as is each of a batch that took too long. One that proves slow has other threads, and
-is marked as lagging: no step waits for it.
+timed alone, as is each of a batch that took too long. One that proves slow is marked as lagging:
+no step waits for it. The slowest have other threads.
 """
 
 import asyncio
@@ -31,6 +31,7 @@ _LAGGING_MASKS = 16  # and for a slow one to be waited for again
 _MOST_ON_TRIAL = 16  # in one step, since each must win the GIL from the event loop
 # What is slow depends on the time between a sequence's tokens, in which its mask can hide.
 _SLOW_SECONDS, _SLOW_SHARE = 1e-3, 1 / 8
+_SLOW_LANE_SECONDS = 0.01
 _SLOW_BATCH_SECONDS, _SLOW_BATCH_SHARE = 5e-3, 1 / 2
 
 
@@ -42,6 +43,7 @@ class _Record:
     pace: float = 0  # seconds between the last two
     on_trial: int = _TRIAL_MASKS  # masks still to be timed alone
     lagging: int = 0  # masks still to go without being waited for
+    seconds: float = 0  # that its last mask took, if that was timed alone
 
 
 _Masks = list[bytes | RequestError]
@@ -74,8 +76,11 @@ class Masker:
             if not (record := self._records.get(sequence)):
                 continue
             record.pace, record.asked = now - record.asked, now
-            if record.lagging:
-                self._submit(self._slow_lanes, [sequence])
+            if (
+                record.lagging
+            ):  # Most have had one costly mask, and should not queue with the worst.
+                is_slow = record.seconds > _SLOW_LANE_SECONDS
+                self._submit(self._slow_lanes if is_slow else self._quick_lanes, [sequence])
             elif record.on_trial and places:
                 places -= 1
                 self._submit(self._quick_lanes, [sequence])
@@ -96,6 +101,7 @@ class Masker:
                 if isinstance(mask, RequestError):
                     failures.append((sequence, mask))
                     continue
+                record.seconds = seconds if len(sequences) == 1 else 0
                 overdue = sequence.lagging and not record.lagging  # Its step went on without it.
                 _judge(record, math.inf if overdue else seconds, alone=len(sequences) == 1)
                 sequence.mask, sequence.lagging = mask, bool(record.lagging)

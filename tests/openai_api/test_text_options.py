@@ -40,6 +40,17 @@ def test_an_overlong_prompt_has_the_code_that_agents_know_unless_it_may_be_trunc
     assert choice.prompt_token_ids == prompt[-5:]
 
 
+def test_an_echo_is_of_the_prompt_as_it_was_truncated(client, llama):
+    tokenizer, prompt = reference_tokenizer(llama), "The first part goes, and then the end"
+    fields = {"truncate_prompt_tokens": 3, "echo": True, "logprobs": 0, "max_tokens": 0}
+    (choice,) = complete(client, prompt, **fields).choices
+    assert (
+        choice.text
+        == "".join(choice.logprobs.tokens)
+        == tokenizer.decode(tokenizer.encode(prompt)[-3:])
+    )
+
+
 def test_only_the_same_salt_shares_the_cache(client):
     def cached(salt):
         answer = complete(client, random_prompt(70), cache_salt=salt, priority=-1, max_tokens=1)

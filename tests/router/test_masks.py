@@ -232,6 +232,28 @@ def test_a_grammar_that_turns_slow_is_singled_out_and_forgiven_later(fixed_thres
     asyncio.run(run())
 
 
+def test_a_grammar_with_one_costly_mask_does_not_queue_behind_the_slowest(fixed_thresholds):
+    async def run():
+        sequences = healthy, *worst = [sequence([1], grammar=Costly()) for _ in range(3)]
+        masking = Masking(*sequences)
+        await masking.wait(*sequences)
+        for each, seconds in zip(sequences, (0.006, 0.02, 0.02), strict=True):
+            each.request.grammar.seconds = seconds
+        await masking.step(*sequences)
+        assert all(each.lagging for each in sequences)
+
+        for each in worst:
+            each.request.grammar.gate.clear()
+        masking.give(dict.fromkeys(worst, 0))
+        await masking.step(healthy)
+        assert [each.mask for each in worst] == [None, None]
+        for each in worst:
+            each.request.grammar.gate.set()
+        await masking.wait(*worst)
+
+    asyncio.run(run())
+
+
 def test_a_grammar_whose_mask_was_overdue_is_not_waited_for_again_at_once():
     async def run():
         masking = Masking(late := sequence([1], grammar=Costly()))

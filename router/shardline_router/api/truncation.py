@@ -15,7 +15,7 @@ _USUAL_CHARACTERS = 6  # in a token, with some to spare
 _render_lane = ThreadPoolExecutor(1, "render-long")
 
 
-def tokens_to_keep(given: api.GenerateRequest, limit: int) -> int | None:
+def tokens_to_keep(given: api.GenerateRequest | api.TokenizeRequest, limit: int) -> int | None:
     if not given.HasField("truncate_prompt_tokens"):
         return None
     if (count := given.truncate_prompt_tokens) == -1:
@@ -25,13 +25,13 @@ def tokens_to_keep(given: api.GenerateRequest, limit: int) -> int | None:
                 f"is -1, but no prompt fits beside {given.max_tokens:,} tokens of output; "
                 f"the limit for both is {limit:,} (--max-model-len)",
             )
-        return limit - (given.max_tokens or 1)
+        return limit - max(given.max_tokens, 1)
     if not 1 <= count <= limit:
         raise FieldError(
             "truncate_prompt_tokens",
             f"is {count}; it must be -1, or from 1 to {limit} (--max-model-len)",
         )
-    return count
+    return min(count, limit - 1)
 
 
 async def encode_end(text: str | Chat, keep: int, special: bool, tokenizer: Tokenizer) -> list[int]:

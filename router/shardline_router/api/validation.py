@@ -80,8 +80,10 @@ async def build_request(given: api.GenerateRequest, model: ServedModel) -> Reque
 async def tokenize(given: Text, model: ServedModel) -> list[int]:
     if given.HasField("prompt") == bool(given.messages):
         raise RequestError("set exactly one of prompt and messages")
-    _check_text_fits(given, model)
-    return await _encode(given, read_chat(given, model), model)
+    keep = truncation.tokens_to_keep(given, model.spec.max_model_len)
+    _check_text_fits(given, model, truncated=bool(keep))
+    token_ids = await _encode(given, read_chat(given, model), model, keep)
+    return token_ids[-keep:] if keep else token_ids
 
 
 def cache_salt(given: str, model: ServedModel) -> str:

@@ -103,9 +103,9 @@ class CompletionFormat:
 
     async def _prompt_text(self, choice: Choice) -> str:
         prompt = self._prompts[choice.index // self.body.n]
-        if isinstance(prompt, str):
+        if isinstance(prompt, str) and self.body.truncate_prompt_tokens is None:
             return prompt
-        return await self._vocabulary.tokenizer.decode(prompt, False)
+        return await self._vocabulary.tokenizer.decode(choice.prompt, False)
 
 
 def _choice(choice: Choice, response: api.GenerateResponse, body: GenerationBody) -> dict[str, Any]:
