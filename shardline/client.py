@@ -286,9 +286,14 @@ def _merge(params: SamplingParams | None, options: dict[str, Any]) -> SamplingPa
 def _tokenize_request(
     text: str | Conversation, params: SamplingParams | None
 ) -> api.TokenizeRequest:
+    params = _merge(params, {"n": 1, "best_of": None})
     if isinstance(text, str):
-        return api.TokenizeRequest(prompt=text)
-    chat = _merge(params, {"n": 1}).request(messages=text)
+        return api.TokenizeRequest(
+            prompt=text,
+            truncate_prompt_tokens=params.truncate_prompt_tokens,
+            max_tokens=params.max_tokens,
+        )
+    chat = params.request(messages=text)
     shared = api.TokenizeRequest.DESCRIPTOR.fields_by_name
     return api.TokenizeRequest(
         **{field.name: value for field, value in chat.ListFields() if field.name in shared}

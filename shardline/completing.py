@@ -13,7 +13,7 @@ from shardline_protos import inference_pb2 as api
 
 def complete_prompt(client: Client, prompt: Any, params: SamplingParams) -> RequestOutput:
     text = prompt if isinstance(prompt, str) else None
-    tokens = token_ids(prompt) if text is None else client.tokenize(text)
+    tokens = token_ids(prompt) if text is None else client.tokenize(text, params)
     wholes = [join(client.generate(tokens, each)) for each in _choices(params)]
     return _result(text, tokens, wholes, params)
 
@@ -52,21 +52,25 @@ def _answer_with_calls_in_text(
 def _choices(params: SamplingParams) -> list[SamplingParams]:
     if params.n < 1:
         raise ValueError(f"n is {params.n}; it must be at least 1")
-    return [replace(params, n=1, seed=(params.seed or 0) + n) for n in range(params.n)]
+    return [
+        replace(params, n=1, best_of=None, seed=(params.seed or 0) + n) for n in range(params.n)
+    ]
 
 
 def _result(
     text: str | None, tokens: list[int], wholes: list[api.GenerateResponse], params: SamplingParams
 ) -> RequestOutput:
     first, scored = wholes[0], params.prompt_logprobs is not None
+    outputs = [
+        completion_output(n, whole, params.stop_token_ids or ()) for n, whole in enumerate(wholes)
+    ]
+    if not params.detokenize:
+        outputs = [replace(output, text="", reasoning=None) for output in outputs]
     return RequestOutput(
         request_id="",
         prompt=text,
         prompt_token_ids=tokens[-first.usage.prompt_tokens :],  # It may have been truncated.
         prompt_logprobs=[None, *map(by_token, first.prompt_logprobs)] if scored else None,
-        outputs=[
-            completion_output(n, whole, params.stop_token_ids or ())
-            for n, whole in enumerate(wholes)
-        ],
+        outputs=outputs,
         num_cached_tokens=first.usage.cached_tokens,
     )

@@ -9,9 +9,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from queue import Empty, SimpleQueue
-from typing import Any, Literal, Self
+from typing import Any, Self
 
-from pydantic import ValidationError
 from rich.console import Console
 from rich.progress import track
 
@@ -19,12 +18,14 @@ from shardline.adapters import Choices, LoRARequest, one_for_each, with_requeste
 from shardline.client import Client
 from shardline.completing import complete_chat, complete_prompt
 from shardline.errors import LaunchError, RequestError
+from shardline.hub_access import hub_access
 from shardline.inputs import as_batch, unwrap
 from shardline.launcher.private import PrivateServer
-from shardline.llm_keywords import as_settings
 from shardline.outputs import RequestOutput
 from shardline.sampling_params import Conversation, Prompt, SamplingParams, chat_messages
-from shardline.settings import ClientSettings, ServeSettings, describe
+from shardline.settings import ClientSettings, ServeSettings
+from shardline.vllm.flags import FLAGS
+from shardline.vllm.keywords import translate_keywords
 
 PromptLike = Prompt | Mapping[str, Any]  # the latter is a TextPrompt or a TokensPrompt
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -33,7 +34,7 @@ Job = Callable[..., RequestOutput]  # given a client and `params`
 
 
 class LLM:
-    """Other keyword arguments are the settings of `shardline serve`, such as `max_model_len`.
+    """Other keyword arguments are vLLM's, and the settings of `shardline serve`.
 
     `seed` makes a whole script repeatable, by giving a seed to each request that has none.
 
@@ -47,30 +48,19 @@ class LLM:
         *,
         tensor_parallel_size: int = 1,
         seed: int | None = None,
-        tokenizer_mode: Literal["auto"] = "auto",
+        tokenizer_mode: str = "auto",
         tokenizer: str | os.PathLike[str] | None = None,
         **settings: Any,
     ) -> None:
-        if tokenizer_mode != "auto":
-            raise ValueError(f"tokenizer_mode is {tokenizer_mode!r}; only 'auto' is supported")
-        settings = as_settings(settings)
         client_only = ClientSettings.model_fields.keys() - ServeSettings.model_fields.keys()
         access = {name: settings.pop(name) for name in client_only & settings.keys()}
         own = {"port": 0, "http_port": 0, "drain_timeout": 0, "log_level": "warning"}
-        given = {
-            "model": os.fspath(model),
-            "tokenizer": tokenizer and os.fspath(tokenizer),
-            "tp": tensor_parallel_size,
-        }
-        try:
-            checked = ServeSettings.model_validate(own | given | settings)
-        except ValidationError as error:
-            field, fault = describe(error)
-            if field not in ServeSettings.model_fields:
-                raise TypeError(f"LLM() does not support the argument {field!r}") from None
-            raise ValueError(
-                f"{'tensor_parallel_size' if field == 'tp' else field} {fault}"
-            ) from None
+        named = {"tokenizer": tokenizer, "tokenizer_mode": tokenizer_mode}
+        ranks = {} if tensor_parallel_size == 1 else {"tensor_parallel_size": tensor_parallel_size}
+        translation = translate_keywords(
+            named | ranks | settings, own | {"model": os.fspath(model)}
+        )
+        checked, self._variables = translation.settings, translation.variables
 
         # Enough to keep every group's queue from running dry, however many prompts there are.
         self._window = min(
@@ -81,7 +71,7 @@ class LLM:
         # Unless told of an authority, it trusts its server's own certificate: a self-signed one.
         implied = {"api_key": checked.api_key, "tls_ca": checked.tls_cert}
         self._access: dict[str, Any] = implied | access
-        self._server = PrivateServer(checked)
+        self._server = PrivateServer(checked, self._variables)
         self._restarting = threading.Lock()
         self._stop = weakref.finalize(self, self._server.stop)  # also runs at exit
         self.address = self._server.address
@@ -118,7 +108,7 @@ class LLM:
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
-        chat_template_content_format: Literal["auto", "string"] = "auto",
+        chat_template_content_format: str = "auto",
         add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
     ) -> list[RequestOutput]:
@@ -127,10 +117,11 @@ class LLM:
         Calls of `tools` are in each output's `tool_calls`, and stay in its text too, as in vLLM.
         With a `chat_template` of the call's own, the output is not parsed at all.
         """
-        if chat_template_content_format not in ("auto", "string"):
+        known = FLAGS["chat-template-content-format"].usual
+        if chat_template_content_format not in known:
             raise ValueError(
                 f"chat_template_content_format is {chat_template_content_format!r}; "
-                "only 'auto' and 'string' are supported"
+                f"it must be one of {', '.join(known)}"
             )
         variables = dict(chat_template_kwargs or {})
         if add_generation_prompt is not None:
@@ -160,8 +151,9 @@ class LLM:
         from shardline_router.checkpoint.tokenizer import find_tokenizer, load_tokenizer
 
         settings = self._settings
-        model = open_model(settings.model, settings.revision)
-        return load_tokenizer(find_tokenizer(settings, model), settings)
+        with hub_access(self._variables):
+            model = open_model(settings.model, settings.revision)
+            return load_tokenizer(find_tokenizer(settings, model), settings)
 
     def get_default_sampling_params(self) -> SamplingParams:
         """Its unset fields take the model's own defaults."""
@@ -199,7 +191,7 @@ class LLM:
         """A server runs no template that a request brings, so this process does."""
         tokenizer, texts = self.get_tokenizer(), []
         for conversation, params in zip(batch, each, strict=True):
-            if params.tool_choice not in ("", "auto", "none"):
+            if params.tool_choice not in (None, "", "auto", "none"):
                 raise ValueError("to require a call, give chat_template to LLM(), not to chat()")
             given = dict(params.chat_template_kwargs or {})
             variables = {
@@ -210,7 +202,7 @@ class LLM:
                 ),
                 **given,
             }
-            options = {"tools": [*params.tools] or None, "chat_template": template}
+            options = {"tools": list(params.tools or ()) or None, "chat_template": template}
             texts.append(
                 tokenizer.apply_chat_template(conversation, tokenize=False, **options | variables)
             )

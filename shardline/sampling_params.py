@@ -1,10 +1,11 @@
 """How to continue a prompt. The names, and the default length, are vLLM's."""
 
+import copy
 import json
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from shardline.structured_outputs import GuidedDecodingParams as GuidedDecodingParams
 from shardline.structured_outputs import Schema
@@ -51,11 +52,29 @@ class SamplingParams:
     json_object: bool = False
     regex: str | None = None
     # For conversations only. Tools and tool_choice have OpenAI's shapes.
-    tools: Sequence[Mapping[str, Any]] = ()
-    tool_choice: str | Mapping[str, Any] = ""
+    tools: Sequence[Mapping[str, Any]] | None = ()
+    tool_choice: str | Mapping[str, Any] | None = ""
     parallel_tool_calls: bool | None = None
     chat_template_kwargs: Mapping[str, Any] | None = None
     reasoning_effort: str | None = None
+    # vLLM's, with no field in the proto.
+    detokenize: bool = True  # False leaves the texts of LLM's outputs empty.
+    spaces_between_special_tokens: bool = True  # Text is always as the tokenizer decodes it.
+    best_of: int | None = None  # only `n`
+    logits_processors: Sequence[Any] | None = None  # only none
+    extra_args: Mapping[str, Any] | None = None  # only none
+
+    def __post_init__(self) -> None:
+        if self.best_of not in (None, self.n):
+            raise ValueError(f"best_of is {self.best_of}; it must equal n, which is {self.n}")
+        if self.stop and not self.detokenize:
+            raise ValueError("stop needs detokenize=True; without text, use stop_token_ids")
+        for name in "logits_processors", "extra_args":
+            if getattr(self, name):
+                raise TypeError(f"{name} is not supported: vLLM's plugins do not run here")
+
+    def clone(self) -> Self:
+        return copy.deepcopy(self)
 
     def request(
         self, prompt: Prompt | None = None, messages: Conversation = ()
@@ -64,7 +83,8 @@ class SamplingParams:
             raise ValueError(f"n is {self.n}, but a stream is one completion; LLM can make several")
         if self.allowed_token_ids is not None and not len(self.allowed_token_ids):
             raise ValueError("allowed_token_ids is empty; give None to allow every token")
-        choice, functions = self.tool_choice, [tool.get("function", tool) for tool in self.tools]
+        choice = self.tool_choice or ""
+        functions = [tool.get("function", tool) for tool in self.tools or ()]
         return api.GenerateRequest(
             prompt=prompt if isinstance(prompt, str) else None,
             prompt_token_ids=None

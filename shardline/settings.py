@@ -1,9 +1,10 @@
 """The settings of every process, of a client, and of `serve`: a router's and a shard's."""
 
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError
+from pydantic.fields import FieldInfo
 
 from shardline_router.settings import BearerToken, RouterSettings
 from shardline_shard.settings import ComputeSettings
@@ -76,6 +77,11 @@ class ClientSettings(BaseModel, extra="forbid", frozen=True, hide_input_in_error
 def part(kind: type[S], whole: BaseModel, **more: object) -> S:
     """The fields of `whole` that belong to `kind`."""
     return kind(**whole.model_dump(include=set(kind.model_fields)) | more)
+
+
+def flags_of(name: str, field: FieldInfo) -> list[str]:
+    extra: Any = field.json_schema_extra or {}
+    return [f"--{name.replace('_', '-')}", *extra.get("flags", ())]
 
 
 def describe(error: ValidationError) -> tuple[str, str]:

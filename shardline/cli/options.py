@@ -13,7 +13,7 @@ import click
 from pydantic import BaseModel, SecretStr, ValidationError
 from pydantic.fields import FieldInfo
 
-from shardline.settings import describe
+from shardline.settings import describe, flags_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 S = TypeVar("S", bound=BaseModel)
@@ -117,11 +117,6 @@ def is_given(name: str) -> bool:
     return context.get_parameter_source(name) is click.core.ParameterSource.COMMANDLINE or any(
         os.environ.get(variable) for variable in variables if variable.startswith("SHARDLINE_")
     )
-
-
-def flags_of(name: str, field: FieldInfo) -> list[str]:
-    extra: Any = field.json_schema_extra or {}
-    return [f"--{name.replace('_', '-')}", *extra.get("flags", ())]
 
 
 def _type_of(field: FieldInfo) -> dict[str, Any]:

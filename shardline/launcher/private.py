@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+from collections.abc import Mapping
 
 from shardline.errors import LaunchError
 from shardline.launcher import children, notices
@@ -14,7 +15,8 @@ _STOP_SECONDS = 10
 class PrivateServer:
     """Nothing of the caller's is run again or inherited, so it needs no `__main__` guard."""
 
-    def __init__(self, settings: ServeSettings) -> None:
+    def __init__(self, settings: ServeSettings, variables: Mapping[str, str] | None = None) -> None:
+        self._variables = dict(variables or {})
         self._owner = os.getpid()
         self._drain_timeout = settings.drain_timeout
         self._start(settings)
@@ -29,7 +31,7 @@ class PrivateServer:
         with to_owner:
             self._process = subprocess.Popen(
                 children.command("supervisor", to_owner, self._owner),
-                env=children.environment(settings),
+                env=children.environment(settings) | self._variables,
                 stdin=subprocess.DEVNULL,
                 pass_fds=[to_owner.fileno()],
                 start_new_session=True,  # A notebook's interrupt is for the cell, not for it.

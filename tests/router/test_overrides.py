@@ -66,6 +66,24 @@ def test_overrides_reach_the_text_part_of_a_multimodal_model(folder, nest):
     assert changed == config_of(folder) | {"rope_parameters": YARN | THETA, "rms_norm_eps": 0.5}
 
 
+def test_overrides_of_a_text_part_reach_a_model_that_is_all_text(folder):
+    restate(folder, **THETA)
+    overrides = {"text_config": {"rope_parameters": YARN}, "rms_norm_eps": 0.5}
+    changed = config_of(folder, hf_overrides=overrides)
+    assert changed == config_of(folder) | {"rope_parameters": YARN | THETA, "rms_norm_eps": 0.5}
+
+
+@pytest.mark.parametrize("wrong", ["x", -1, 10**9, True, 2.0, [], [2, "x"]])
+def test_end_tokens_must_be_tokens(llama, wrong):
+    with pytest.raises(StartError, match="--override-generation-config: eos_token_id is"):
+        resolve(llama, override_generation_config={"eos_token_id": wrong})
+
+
+def test_end_tokens_can_be_overridden(llama):
+    model = resolve(llama, override_generation_config={"eos_token_id": [3, 4]})
+    assert model.end_token_ids == {3, 4}
+
+
 def test_overrides_reach_a_config_that_is_the_models_own_code(folder):
     settings = {"trust_remote_code": True, "hf_overrides": {"rms_norm_eps": 0.5}}
     config = config_of(with_own_code(folder), **settings)

@@ -144,6 +144,9 @@ def test_each_way_to_give_a_form_is_enforced(llm, form, pattern):
         ({"structured_outputs": {"structural_tag": "a"}}, TypeError, "structural_tag"),
         ({"structured_outputs": Pet}, TypeError, "is a StructuredOutputsParams"),
         ({"guided_decoding": {"regex": "a"}, "regex": "b"}, ValueError, "beside another form"),
+        ({"best_of": 3}, ValueError, "best_of is 3"),
+        ({"detokenize": False, "stop": "a"}, ValueError, "stop needs detokenize"),
+        ({"logits_processors": [abs]}, TypeError, "logits_processors is not supported"),
         ({"allowed_token_ids": []}, ValueError, "allowed_token_ids is empty"),
     ],
 )
@@ -165,8 +168,31 @@ def test_tokens_can_be_barred_and_text_can_be_kept(llm):
     assert [result.outputs[0].text for result in results] == [*expected]
 
 
-def test_a_truncated_prompt_is_its_last_tokens(llm, llama):
-    text = "7 8 9 " * 200
+def test_vllms_other_options_are_taken(llm):
+    hello = [{"role": "user", "content": "Hello"}]
+    same = replace(
+        GREEDY, tools=None, tool_choice=None, best_of=1, spaces_between_special_tokens=False
+    )
+    (expected,) = llm.chat(hello, GREEDY)[0].outputs
+    assert llm.chat(hello, same, chat_template_content_format="openai")[0].outputs == [expected]
+    bare = llm.chat(hello, replace(GREEDY, detokenize=False, n=2, best_of=2))[0].outputs
+    assert [(output.text, output.token_ids) for output in bare] == [("", expected.token_ids)] * 2
+
+
+def test_a_clone_shares_nothing():
+    params = SamplingParams(stop=["a"])
+    params.clone().stop.append("b")
+    assert params.clone() == SamplingParams(stop=["a"])
+
+
+def test_truncation_can_leave_just_room_for_the_output(llm):
+    (result,) = llm.generate("word " * 10_000, replace(GREEDY, truncate_prompt_tokens=-1))
+    assert (len(result.prompt_token_ids), len(result.outputs[0].token_ids)) == (507, 5)
+
+
+@pytest.mark.parametrize("repeats", [200, 10_000])
+def test_a_truncated_prompt_is_its_last_tokens(llm, llama, repeats):
+    text = "7 8 9 " * repeats
     kept = oracle.reference_tokenizer(llama).encode(text)[-9:]
     (result,) = llm.generate(text, replace(GREEDY, truncate_prompt_tokens=9))
     assert (result.prompt_token_ids, result.outputs[0].token_ids) == (kept, greedy(llama, kept))
@@ -257,8 +283,8 @@ def test_stop_reason_names_the_string_or_token(llm):
 
 
 def test_bad_arguments_are_named(llama, tmp_path):
-    with pytest.raises(TypeError, match="'cpu_offload_gb'"):
-        LLM(llama, cpu_offload_gb=4)
+    with pytest.raises(TypeError, match="'pipeline_parallel_size'"):
+        LLM(llama, pipeline_parallel_size=2)
     with pytest.raises(ValueError, match="tensor_parallel_size is 0"):
         LLM(llama, tensor_parallel_size=0)
     with pytest.raises(LaunchError, match=r"has no config\.json"):

@@ -8,8 +8,8 @@ import pytest
 from click import UsageError
 
 from shardline.cli.vllm import translate
-from shardline.cli.vllm.flags import FLAGS, SHORT
 from shardline.settings import ServeSettings
+from shardline.vllm.flags import FLAGS, SHORT
 
 KEY = "sk-marmalade"
 YARN = {"rope_type": "yarn", "factor": 4.0}
@@ -100,6 +100,9 @@ def test_a_recipe_with_a_config_file_is_taken_as_it_is():
             {"model_impl": "native", "load_format": "dummy"},
         ),
         ("m --tokenizer_mode mistral --config_format mistral --load_format mistral", {}),
+        ("m --shard-secret None --hf-token None", {"shard_secret": "None"}),
+        ("m --tls-cert None --tls-key None", {"tls_cert": "None", "tls_key": "None"}),
+        ("m --lora a=x --lora-modules b=y", {"lora": {"a": "x", "b": "y"}}),
         ("m --max-model-len 32k", {"max_model_len": 32000}),
         ("m --max-model-len 32K", {"max_model_len": 32768}),
         ("m --max_model_len=25.6k", {"max_model_len": 25600}),
@@ -184,6 +187,11 @@ def test_no_flag_is_passed_over_in_silence(fate):
         (f"m --api-key {KEY}é", "--api-key is not valid"),
         ("m --api-key ''", "--api-key is not valid: it is empty"),
         ("m --api-key --port 1", "--api-key needs a value"),
+        (f"m --hf-token -{KEY}", "starts with a dash as --hf-token=VALUE"),
+        (f"m --api-key a --{KEY}", "starts with a dash as --api-key=VALUE"),
+        (f"m --hf-token{KEY}", "--hf-token and its value must be two arguments"),
+        ("m --hf-token a --zebra", "--zebra is not a flag"),
+        ("m --hf-overrides {a --hf-overrides.b 1", "--hf-overrides is not JSON"),
         ("m --port 70000", "--port is '70000'"),
         ("m -tp 0", "--tensor-parallel-size is '0'"),
         ("m --max-model-len 1.5K", "--max-model-len is '1.5K'"),
@@ -250,6 +258,7 @@ def test_flags_win_over_a_config_file_however_it_was_saved(encoding):
         (f"api-key: *{KEY}", "is not valid YAML, at line 1"),
         (f"api-key={KEY}", "must have a line of `flag: value`"),
         ("api-key:", "--api-key needs a value"),
+        ("shard-secret:", "--shard-secret needs a value"),
         ("zebra: 1", "--config c.yaml: --zebra is not a flag"),
         ("port: [1, 2]", "--port takes one value"),
         ("config: c.yaml", "names another --config"),
@@ -258,6 +267,31 @@ def test_flags_win_over_a_config_file_however_it_was_saved(encoding):
 def test_a_mistake_in_a_config_file_is_named(text, message):
     Path("c.yaml").write_text(text)
     assert message in refusal("m --config c.yaml")
+
+
+def test_a_config_file_reads_exponents_as_numbers():
+    Path("c.yaml").write_text("hf-overrides: {rope_theta: 1e6, a: [1.5E3, -2e-1], b: '1e6', c: 1e}")
+    expected = {"rope_theta": 1e6, "a": [1500, -0.2], "b": "1e6", "c": "1e"}
+    assert settings_of("m --config c.yaml").hf_overrides == expected
+
+
+@pytest.mark.parametrize(
+    ("line", "settings", "loser"),
+    [
+        ("--kv-offloading-size 4 --swap-space 2", {"swap_space": 4}, "--swap-space"),
+        ("--swap-space 2 --kv-offloading-size 4", {"swap_space": 4}, "--swap-space"),
+        ("--replicas 2 -dp 3", {"replicas": 3}, "--replicas"),
+        (
+            "--rope-theta 2 --hf-overrides.rope_theta 3",
+            {"hf_overrides": {"rope_theta": 2}},
+            "--hf-overrides.rope_theta",
+        ),
+    ],
+)
+def test_a_flag_that_another_overrides_is_noted(line, settings, loser):
+    translation = translate(["m", *line.split()])
+    assert translation.settings == plain(**settings)
+    assert translation.notes[0].startswith(f"{loser} is overridden by")
 
 
 def test_variables_give_way_to_flags(monkeypatch):

@@ -26,12 +26,17 @@ class GenerationConfig:
         kept = ["eos_token_id", *(_NEUTRAL if source == "auto" else ())]
         self._given = {name: own[name] for name in kept if name in own}
         sources = [repository.where(_FILE)] if source == "auto" else []
+        self._ends_from = ""  # the flag that names the end tokens, if one does
         if source not in ("auto", "vllm"):
-            self._given |= _read(other := _open(source))
+            self._given |= (chosen := _read(other := _open(source)))
             sources.append(other.where(_FILE))
+            if "eos_token_id" in chosen:
+                self._ends_from = f"--generation-config {source}"
         if overrides := settings.override_generation_config:
             self._given |= overrides
             sources.append("--override-generation-config")
+            if "eos_token_id" in overrides:
+                self._ends_from = "--override-generation-config"
         if unread := [name for name in overrides if name not in _READ]:
             log.warning("--override-generation-config: %s has no effect", ", ".join(unread))
         self._given = _without_nulls(self._given)
@@ -40,6 +45,13 @@ class GenerationConfig:
     def end_token_ids(self, config: Any, tokenizer: Any) -> frozenset[int]:
         end = self._given.get("eos_token_id", getattr(config, "eos_token_id", None))
         ends: list[Any] = [*end] if isinstance(end, list) else [end]
+        # A checkpoint's own stray ids are passed over, since its user cannot mend them.
+        are_ids = ends and all(type(i) is int and 0 <= i < config.vocab_size for i in ends)
+        if self._ends_from and "eos_token_id" in self._given and not are_ids:
+            raise StartError(
+                f"{self._ends_from}: eos_token_id is {end!r:.80}; it must be a token id from 0 to "
+                f"{config.vocab_size - 1:,}, or a list of one or more"
+            )
         # These name the end of a document, and only their tokenizer names the end of a turn.
         if hasattr(config, "wrapper_type") or config.model_type.startswith("qwen3_5"):
             ends.append(tokenizer.eos_token_id)

@@ -16,6 +16,9 @@ _NUMBERS = *_UNSCALED, "factor", "original_max_position_embeddings"
 def overridden(raw: Fields, overrides: Fields) -> Fields:
     """A part, such as `text_config`, is changed field by field. Any other value is replaced."""
     parts = {name for name, value in raw.items() if _is_part(name, value)}
+    if "text_config" in overrides and "text_config" not in parts:  # All of this model is text.
+        rest = {name: value for name, value in overrides.items() if name != "text_config"}
+        return overridden(raw, rest | _object("text_config", overrides["text_config"]))
     own = {name: value for name, value in overrides.items() if name not in parts}
     changes = {name: _object(name, overrides[name]) for name in parts & overrides.keys()}
     if "text_config" in parts:

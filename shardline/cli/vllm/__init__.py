@@ -3,16 +3,16 @@
 import logging
 import os
 from collections.abc import Sequence
-from pathlib import Path
 
 import click
 
 from shardline.cli import servers
-from shardline.cli.vllm.arguments import Given, parse
+from shardline.cli.vllm.arguments import parse
 from shardline.cli.vllm.config_file import read_config
-from shardline.cli.vllm.flags import FLAGS
-from shardline.cli.vllm.translation import Translation
 from shardline.telemetry import start_logging
+from shardline.vllm.errors import FlagError
+from shardline.vllm.flags import FLAGS, Given
+from shardline.vllm.translation import Translation
 
 log = logging.getLogger(__name__)
 
@@ -62,6 +62,13 @@ def vllm() -> None:
 
 
 def translate(arguments: Sequence[str]) -> Translation:
+    try:
+        return _translate(arguments)
+    except FlagError as error:
+        raise click.UsageError(str(error)) from None
+
+
+def _translate(arguments: Sequence[str]) -> Translation:
     """Flags win over --config, that over SHARDLINE_<FLAG>, and that over vLLM's variables."""
     flags = parse(arguments)
     filed = read_config(path) if (path := flags.pop("config", None)) else {}
@@ -71,8 +78,6 @@ def translate(arguments: Sequence[str]) -> Translation:
         raise click.UsageError("MODEL is missing: give it first, or as `model` in --config")
     defaults = servers.serve.make_context("serve", ["--", model], default_map={"port": 0}).params
     translation = Translation(given, defaults)
-    if folder := translation.variables.get("HF_HUB_CACHE"):
-        _check_folder(Path(folder).expanduser())
     if not (given.get("host") or os.environ.get("SHARDLINE_HOST")):
         translation.notes.append("only this machine can connect; --host 0.0.0.0 admits others")
     return translation
@@ -88,10 +93,3 @@ def _from_variables(given: Given) -> Given:
             raise click.UsageError(f"{variable} is set, but empty")
         found[flag.name] = [value] if flag.takes == "several" else value
     return found
-
-
-def _check_folder(folder: Path) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise click.UsageError(f"cannot use {folder} (--download-dir): {error.strerror}") from None

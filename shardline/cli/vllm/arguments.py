@@ -6,27 +6,24 @@ import re
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
 
 from click import UsageError
 
-from shardline.cli.vllm.flags import FLAGS, OBJECTS, SHORT, Flag
+from shardline.vllm.flags import FLAGS, OBJECTS, SECRETS, SHORT, Flag, Given
+from shardline.vllm.values import json_object, size
 
-Given = dict[str, Any]
-"""By each flag's full name, in the order given: a bool, a string, a list of strings or None."""
-
-_SIZE = re.compile(r"(\d+(?:\.\d+)?)([kmgt])|(\d+)([KMGT])")
 _TRUTHS = {"true": True, "1": True, "false": False, "0": False}
 
 
 def parse(arguments: Sequence[str]) -> Given:
     given: Given = {}
     rest, last, model = deque(arguments), "MODEL", None
+    may_be_secret = False  # whether the next word could have been meant as a secret's value
     while rest:
         if _is_flag(word := rest.popleft()):
             spelling, equals, attached = re.sub(r"^-O(?=[\d{])", "-O=", word).partition("=")
             values = [attached] if equals else []
-            flag, _ = find(spelling)
+            flag, _ = _find_after_secret(last, spelling) if may_be_secret else find(spelling)
             most = {"nothing": 0, "several": len(arguments)}.get(flag.takes, 1)
             while rest and not _is_flag(rest[0]) and len(values) < most:
                 values.append(rest.popleft())
@@ -34,8 +31,9 @@ def parse(arguments: Sequence[str]) -> Given:
                 values.append(rest.popleft())
             assign(given, spelling, values)
             last = str(flag)
+            may_be_secret = flag.name in SECRETS and (not values or flag.takes == "several")
         elif model is None:
-            model, last = word, "MODEL"
+            model, last, may_be_secret = word, "MODEL", False
         else:
             raise UsageError(f"there is a stray value after {last}")
     return given if model is None else given | {"model": model}
@@ -44,6 +42,9 @@ def parse(arguments: Sequence[str]) -> Given:
 def find(spelling: str) -> tuple[Flag, bool]:
     """The flag, and False if this is its `--no-` form. Any start that only one has will do."""
     written = re.split(r"[^\w-]", spelling)[0]
+    for secret in SECRETS:  # Whatever is stuck to its name is likely its value.
+        if written.lstrip("-").replace("_", "-").startswith(secret):
+            written = written[: len(written) - len(written.lstrip("-")) + len(secret)]
     if spelling.partition(".")[0] != written:
         raise UsageError(f"{written:.100} and its value must be two arguments, or joined by `=`")
     short = "" if written.startswith("--") else SHORT.get(written[1:], "")
@@ -80,23 +81,14 @@ def assign(given: Given, spelling: str, values: list[str]) -> None:
         given[flag.name] = values[0] if values else None
 
 
-def json_object(flag: object, text: str) -> dict[str, Any]:
+def _find_after_secret(secret: str, spelling: str) -> tuple[Flag, bool]:
     try:
-        parsed = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise UsageError(f"{flag} is not JSON: {error}") from None
-    if not isinstance(parsed, dict):
-        raise UsageError(f"{flag} must be a JSON object")
-    return parsed
-
-
-def size(text: str) -> int | str:
-    """32k is 32,000 and 32K is 32,768. Anything else stays as it is."""
-    if not (match := _SIZE.fullmatch(text.strip())):
-        return text
-    number, unit = filter(None, match.groups())
-    factor: int = (1000 if unit.islower() else 1024) ** ("kmgt".index(unit.lower()) + 1)
-    return round(float(number[:30]) * factor)
+        return find(spelling)
+    except UsageError:
+        raise UsageError(
+            f"the word after {secret} is not a flag that Shardline knows; "
+            f"write a value that starts with a dash as {secret}=VALUE"
+        ) from None
 
 
 def _is_flag(word: str) -> bool:

@@ -1,13 +1,27 @@
 """Reads `--config`: YAML whose keys are flags."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
 import yaml
 from click import UsageError
 
-from shardline.cli.vllm.arguments import Given, assign, find
+from shardline.cli.vllm.arguments import assign, find
+from shardline.vllm.errors import FlagError
+from shardline.vllm.flags import GUARDS, Given
+
+
+class _Loader(yaml.SafeLoader):
+    """Reads 1e6 as a number, as JSON and YAML 1.2 do. PyYAML wants a dot and a sign in it."""
+
+
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float",
+    re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"),
+    list("-+.0123456789"),
+)
 
 
 def read_config(path: str) -> Given:
@@ -18,10 +32,10 @@ def read_config(path: str) -> Given:
             spelling = f"--{str(key).lstrip('-')}"
             if value is not None and value != []:
                 assign(given, spelling, _words(value, written.get(key, value)))
-            elif find(spelling)[0].name == "api-key":  # which must not leave a server open
-                raise UsageError("--api-key needs a value")
-    except UsageError as error:
-        raise UsageError(f"--config {path}: {error.message}") from None
+            elif (flag := find(spelling)[0]).name in GUARDS:
+                raise UsageError(f"{flag} needs a value")
+    except (UsageError, FlagError) as error:
+        raise UsageError(f"--config {path}: {error}") from None
     if "config" in given:
         raise UsageError(f"--config {path} names another --config")
     return given
@@ -31,7 +45,7 @@ def _load(path: str) -> tuple[dict[Any, Any], dict[Any, Any]]:
     """The file as YAML reads it, and with each value left as text: the name 3.10 is not 3.1."""
     try:
         data = Path(path).expanduser().read_bytes()  # YAML tells the encoding by its mark.
-        typed, written = yaml.safe_load(data), yaml.load(data, yaml.BaseLoader)
+        typed, written = yaml.load(data, _Loader), yaml.load(data, yaml.BaseLoader)
     except OSError as error:
         raise UsageError(f"cannot read {path} (--config): {error.strerror}") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:

@@ -3,14 +3,15 @@
 import json
 from collections import defaultdict
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
-from click import UsageError
 from pydantic import ValidationError
 
-from shardline.cli.vllm.arguments import Given, json_object, size
-from shardline.cli.vllm.flags import FLAGS, OBJECTS
 from shardline.settings import ServeSettings, describe
+from shardline.vllm.errors import FlagError, UnsupportedError
+from shardline.vllm.flags import FLAGS, GUARDS, OBJECTS, Given
+from shardline.vllm.values import json_object, size
 from shardline_protos import PAGE_TOKENS
 
 _RENAMED = {
@@ -52,6 +53,7 @@ _SYNONYMS: dict[str, dict[str | None, str]] = {
 }
 _CHOICES = *_SYNONYMS, "device"
 _BUDGETS = "max_num_seqs", "max_num_batched_tokens"
+_EMPTY: tuple[object, ...] = "{}", {}, []
 
 
 class Translation:
@@ -62,11 +64,13 @@ class Translation:
         self.notes: list[str] = []
         self._values = dict(defaults)
         self._sources: dict[str, str] = {}  # the flag behind each setting, for errors
-        # To vLLM, these are ways to leave a flag unset. An empty secret stays, to be refused.
-        given = {name: value for name, value in given.items() if value not in (None, "None")}
-        self._given = {n: v for n, v in given.items() if v != "" or n.endswith("secret")}
+        # To vLLM, these are ways to leave a flag unset.
+        self._given = {n: v for n, v in given.items() if n in GUARDS or v not in (None, "None", "")}
 
         self._sort_out()
+        if "kv-offloading-size" in self._given and "swap-space" in self._given:
+            del self._given["swap-space"]  # Only the other sizes vLLM's cache in host memory.
+            self._overridden("swap-space", "kv-offloading-size")
         for name, value in self._given.items():
             self._honour(name, value)
         self._scale_rope()
@@ -75,42 +79,49 @@ class Translation:
             self._set("port", self._values["http_port"], "port")
             self._values["http_port"] = 0
         self.settings = self._place_ranks(self._validated())
+        if folder := self.variables.get("HF_HUB_CACHE"):
+            _make_folder(Path(folder).expanduser())
 
     def _sort_out(self) -> None:
         """Refuses every flag at once, so that nobody has to find them one by one."""
-        not_needed, refusals = defaultdict(list), []
+        not_needed, refusals = defaultdict(list), {}
         for name, value in self._given.items():
             flag = FLAGS[name]
-            if flag.usual and value not in flag.usual:
-                refusals.append(f"{flag} {value:.80} is not supported: {flag.reason}")
-            elif flag.fate == "refused" and (flag.usual or value in (False, "{}")):
+            if flag.usual and str(value) not in flag.usual:
+                refusals[name] = f"{flag} {value!s:.80} is not supported: {flag.reason}"
+            elif flag.fate == "refused" and (flag.usual or value is False or value in _EMPTY):
                 not_needed["it is so already"].append(_as_written(name, value))
             elif flag.fate == "refused":
-                refusals.append(f"{flag} is not supported: {flag.reason}")
+                refusals[name] = f"{flag} is not supported: {flag.reason}"
             elif flag.fate == "not needed":
                 not_needed[flag.reason].append(_as_written(name, value))
         if refusals:
-            raise UsageError("\n".join(refusals))
+            message = "\n".join(refusals.values())
+            missing = [name for name in refusals if FLAGS[name].fate == "refused"]
+            raise UnsupportedError(message, missing) if missing else FlagError(message)
         for reason, flags in not_needed.items():
             self._not_needed(", ".join(flags), reason)
 
     def _not_needed(self, flags: str, reason: str) -> None:
         self.notes.append(f"{flags}: not needed here; {reason}")
 
+    def _overridden(self, loser: str, winner: str) -> None:
+        self.notes.append(f"--{loser} is overridden by --{winner}, which sets the same thing here")
+
     def _honour(self, name: str, value: Any) -> None:
         if name in OBJECTS:
             value = json_object(f"--{name}", value)
         if name in _VARIABLES:
-            if value.lower() != "true":  # which means the token that is saved on this machine
-                self.variables[_VARIABLES[name]] = value
+            if str(value).lower() not in ("true", "false"):  # Both leave this machine's own.
+                self.variables[_VARIABLES[name]] = str(value)
         elif name in _OPPOSITES:
             self._set(_OPPOSITES[name], not value, name)
         elif name == "api-key":
-            if value[1:]:
-                raise UsageError(f"--api-key takes one key here, and was given {len(value)}")
+            if len(value) != 1:
+                raise FlagError(f"--api-key takes one key here, and was given {len(value)}")
             self._set("api_key", value[0], name)
-        elif name == "lora-modules":
-            self._set("lora", [_adapter(module) for module in value if module], name)
+        elif name in ("lora", "lora-modules") and "lora-modules" in self._given:
+            self._set("lora", self._adapters(), "lora-modules")
         elif name == "num-gpu-blocks-override":
             block = self._count("block-size") if "block-size" in self._given else PAGE_TOKENS
             self._set("kv_cache_tokens", self._count(name) * block, name)
@@ -120,16 +131,25 @@ class Translation:
             self._set(setting, self._in_our_words(name, setting, value), name)
 
     def _set(self, setting: str, value: Any, flag: str) -> None:
+        earlier = self._sources.get(setting, flag)
+        if earlier != flag and self._values[setting] != value:
+            self._overridden(earlier, flag)
         self._values[setting], self._sources[setting] = value, flag
 
+    def _adapters(self) -> list[str]:
+        """Those of --lora and of --lora-modules."""
+        own = self._given.get("lora", [])
+        pairs = [f"{name}={path}" for name, path in own.items()] if isinstance(own, dict) else own
+        return [*pairs, *(_adapter(module) for module in self._given["lora-modules"] if module)]
+
     def _count(self, name: str) -> int:
-        if not (text := self._given[name]).isdecimal() or len(text) > 18:
-            raise UsageError(f"--{name} is {text!r:.80}; it must be a whole number")
+        if not (text := str(self._given[name])).isdecimal() or len(text) > 18:
+            raise FlagError(f"--{name} is {text!r:.80}; it must be a whole number")
         return int(text)
 
     def _in_our_words(self, name: str, setting: str, value: Any) -> Any:
         for ours, theirs in _SYNONYMS.get(setting, {}).items():
-            if value.lower() in theirs.split():
+            if str(value).lower() in theirs.split():
                 if setting != "max_model_len" and ours in ("auto", None):
                     self._not_needed(f"--{name} {value}", "the checkpoint and the device decide it")
                 return ours
@@ -141,7 +161,7 @@ class Translation:
                 return most
         if setting in (*_BUDGETS, "max_model_len", "kv_cache_tokens"):
             return size(value)
-        return value.lower() if setting in _CHOICES else value
+        return value.lower() if setting in _CHOICES and isinstance(value, str) else value
 
     def _structure(self, config: dict[str, Any]) -> None:
         if parser := config.pop("reasoning_parser", None):
@@ -149,32 +169,34 @@ class Translation:
         for field, value in config.items():
             flag = f"--structured-outputs-config.{field}"
             if value and field not in ("backend", "disable_fallback"):
-                raise UsageError(f"{flag} is not supported: grammars have no such setting")
+                raise FlagError(f"{flag} is not supported: grammars have no such setting")
             self._not_needed(flag, FLAGS["guided-decoding-backend"].reason)
 
     def _scale_rope(self) -> None:
         for name in "rope-scaling", "rope-theta":
-            if text := self._given.get(name):
-                overrides = self._values["hf_overrides"]
-                if isinstance(overrides, str):
-                    overrides = json_object("--hf-overrides", overrides)
-                try:
-                    change = {name.replace("-", "_"): json.loads(text)}
-                except ValueError:
-                    raise UsageError(f"--{name} is {text!r:.80}; it must be a number") from None
-                self._values["hf_overrides"] = overrides | change
+            if (value := self._given.get(name)) is None:
+                continue
+            overrides = json_object("--hf-overrides", self._values.get("hf_overrides", {}))
+            try:
+                value = json.loads(value) if isinstance(value, str) else value
+            except ValueError:
+                raise FlagError(f"--{name} is {value!r:.80}; it must be a number") from None
+            if overrides.get(field := name.replace("-", "_"), value) != value:
+                self._overridden(f"hf-overrides.{field}", name)
+            self._values["hf_overrides"] = overrides | {field: value}
 
     def _secure(self) -> None:
-        if "ssl-certfile" in self._given and not self._values["tls_key"]:  # One file has both.
+        if "ssl-certfile" in self._given and not self._values.get("tls_key"):  # One file has both.
             self._values["tls_key"] = self._values["tls_cert"]
-        authorities, demand = self._given.get("ssl-ca-certs"), self._given.get("ssl-cert-reqs", "0")
+        authorities = self._given.get("ssl-ca-certs")
+        demand = str(self._given.get("ssl-cert-reqs", 0))
         if demand not in ("0", "2"):
-            raise UsageError(
+            raise FlagError(
                 f"--ssl-cert-reqs {demand:.80} is not supported: a client's certificate is either "
                 "not asked for (0) or required (2)"
             )
         if demand == "2" and not authorities:
-            raise UsageError("--ssl-cert-reqs 2 needs --ssl-ca-certs")
+            raise FlagError("--ssl-cert-reqs 2 needs --ssl-ca-certs")
         if demand == "2":
             self._set("tls_client_ca", authorities, "ssl-ca-certs")
         elif authorities:
@@ -186,12 +208,12 @@ class Translation:
         except ValidationError as error:
             setting, fault = describe(error)
             flag = self._sources.get(setting, setting.replace("_", "-"))
-            raise UsageError(f"--{flag} {fault}") from None
+            raise FlagError(f"--{flag} {fault}") from None
 
     def _place_ranks(self, settings: ServeSettings) -> ServeSettings:
         local = "data-parallel-size-local"
         if local in self._given and self._count(local) != settings.replicas:
-            raise UsageError(f"--{local} must equal --data-parallel-size: {FLAGS['nnodes'].reason}")
+            raise FlagError(f"--{local} must equal --data-parallel-size: {FLAGS['nnodes'].reason}")
         if not self._given.get("enable-expert-parallel"):
             return settings
         if settings.replicas == 1:
@@ -207,12 +229,19 @@ def _as_written(name: str, value: Any) -> str:
     return f"--no-{name}" if value is False else f"--{name}"
 
 
-def _adapter(module: str) -> str:
+def _make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise FlagError(f"cannot use {folder} (--download-dir): {error.strerror}") from None
+
+
+def _adapter(module: object) -> str:
     """As NAME=PATH, from that or from JSON."""
-    if not module.lstrip().startswith("{"):
+    if isinstance(module, str) and not module.lstrip().startswith("{"):
         return module
     fields = json_object("--lora-modules", module)
     name, path = fields.get("name"), fields.get("path")
     if not (isinstance(name, str) and isinstance(path, str)) or "=" in name:
-        raise UsageError("--lora-modules needs a path for each adapter, and a name without `=`")
+        raise FlagError("--lora-modules needs a path for each adapter, and a name without `=`")
     return f"{name}={path}"

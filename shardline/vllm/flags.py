@@ -1,5 +1,7 @@
 """Every flag of `vllm serve`, past and present, and what becomes of it here.
 
+The keywords of `LLM` have the same names, with underscores, and the same fates.
+
 A row has a word for each flag. `name` is a switch, `name=` takes a value, `name=?` may take one,
 and `name=+` takes several. `name=a|b` takes a value, and refuses all but those listed.
 """
@@ -7,8 +9,7 @@ and `name=+` takes several. `name=a|b` takes a value, and refuses all but those 
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from shardline.cli.options import flags_of
-from shardline.settings import ServeSettings
+from shardline.settings import ServeSettings, flags_of
 from shardline_protos import MAX_LOGPROBS
 
 # Beside these, each flag of `serve` is honoured. translation.py says how.
@@ -25,24 +26,32 @@ _NOT_NEEDED = {
     "tool calls and thoughts are parsed unasked": "enable-auto-tool-choice enable-reasoning",
     "a request's priority is always honoured": "scheduling-policy=",
     "a request's own seed makes it repeatable": "seed=",
-    "the chat template shows which form of content it takes": "chat-template-content-format=",
+    "the chat template shows which form of content it takes": """
+        chat-template-content-format=auto|string|openai""",
+    "a stream sends each step's text at once": "stream-interval=",
+    "streams carry no keep-alive comments, so give a proxy a long read timeout": """
+        sse-keep-alive-interval=""",
+    "the queue is limited in requests, by --max-waiting": "max-num-queued-tokens=",
+    "the limits on HTTP headers are fixed": "h11-max-incomplete-event-size= h11-max-header-count=",
+    "unknown VLLM_ variables are always ignored": "fail-on-environ-validation",
+    "no supported quantization is deprecated": "allow-deprecated-quantization",
     "replies always have it": "enable-prompt-tokens-details enable-request-id-headers",
     "grammars are always llguidance's": "guided-decoding-backend= guided-decoding-disable-fallback",
     "speculative decoding is missing, which changes only speed": """
         speculative-config= spec-method= spec-model= spec-tokens= speculative-model=
         num-speculative-tokens= speculative-draft-tensor-parallel-size= ngram-prompt-lookup-max=
-        ngram-prompt-lookup-min= per-request-spec-decode-metrics=""",
+        ngram-prompt-lookup-min= per-request-spec-decode-metrics= num-lookahead-slots=""",
     "every adapter is loaded at the start, whatever its rank": """
         enable-lora max-loras= max-lora-rank= max-cpu-loras= lora-dtype= fully-sharded-loras
         lora-extra-vocab-size= specialize-active-lora enable-mixed-moe-lora-format
         enable-moe-shared-loras""",
+    "the scheduler has one policy, within --max-num-seqs and --max-num-batched-tokens": """
+        scheduler-delay-factor= watermark= max-num-scheduled-tokens= max-num-active-seqs=
+        preemption-mode= scheduler-reserve-full-isl prefill-schedule-interval= performance-mode=""",
     "steps always overlap, and long prompts always go in chunks": """
         enable-chunked-prefill async-scheduling num-scheduler-steps= multi-step-stream-outputs
-        scheduler-delay-factor= max-num-partial-prefills= max-long-partial-prefills= watermark=
-        long-prefill-token-threshold= long-prefill-token-threshold-adaptive stream-interval=
-        max-num-scheduled-tokens= max-num-active-seqs= max-num-queued-tokens= preemption-mode=
-        scheduler-reserve-full-isl prefill-schedule-interval= num-lookahead-slots=
-        performance-mode= sse-keep-alive-interval=""",
+        max-num-partial-prefills= max-long-partial-prefills= long-prefill-token-threshold=
+        long-prefill-token-threshold-adaptive""",
     "the cache lays itself out, and --kv-cache-tokens sets its size": """
         block-size= kv-cache-memory-bytes= prefix-caching-hash-algo= prefix-match-unit=
         prefix-cache-retention-interval= disable-hybrid-kv-cache-manager use-v2-block-manager
@@ -57,7 +66,7 @@ _NOT_NEEDED = {
         gdn-prefill-backend= kda-prefill-backend= kda-decode-backend= ir-op-priority=
         sparse-indexer-topk-backend= enable-flashinfer-autotune disable-cascade-attn
         use-fp64-gumbel enable-batch-sharded-sampling enable-cumem-allocator
-        disable-async-output-proc allow-deprecated-quantization""",
+        disable-async-output-proc""",
     "a group divides all of its work by tensor parallelism": """
         decode-context-parallel-size= dcp-comm-backend= dcp-q-replicate enable-hc-sp
         dcp-kv-cache-interleave-size= cp-kv-cache-interleave-size= all2all-backend= enable-dbo
@@ -74,8 +83,7 @@ _NOT_NEEDED = {
         dp-supervisor-probe-timeout-s= dp-supervisor-probe-failure-threshold=""",
     "one router serves every group": """
         api-server-count= renderer-num-workers= disable-frontend-multiprocessing
-        tokenizer-pool-size= tokenizer-pool-type= tokenizer-pool-extra-config=
-        h11-max-incomplete-event-size= h11-max-header-count=""",
+        tokenizer-pool-size= tokenizer-pool-type= tokenizer-pool-extra-config=""",
     "a checkpoint is always read from its Hugging Face files": """
         tokenizer-mode=auto|hf|slow|mistral config-format=auto|hf|mistral ignore-patterns=+
         safetensors-load-strategy= safetensors-prefetch-num-threads= use-tqdm-on-load
@@ -97,7 +105,7 @@ _NOT_NEEDED = {
     "logs follow --log-level and --no-access-log, and never hold a prompt": """
         disable-log-requests enable-log-requests enable-log-outputs enable-log-deltas max-log-len=
         disable-log-stats uvicorn-log-level= disable-access-log-for-endpoints= log-error-stack
-        logging-config= log-config-file= aggregate-engine-logging fail-on-environ-validation
+        logging-config= log-config-file= aggregate-engine-logging
         enable-logging-iteration-details jit-monitor-mode= jit-monitor-verbose""",
     "metrics, spans and /docs are always the same": """
         show-hidden-metrics-for-version= collect-detailed-traces=+ kv-cache-metrics
@@ -182,6 +190,14 @@ SHORT = {
     "cc": "compilation-config",
     "O": "optimization-level",
 }
+
+SECRETS = "api-key", "hf-token", "shard-secret"
+# Taking an empty value, or "None", to leave one of these unset would leave a server open.
+GUARDS = "api-key", "shard-secret", "tls-cert", "tls-key", "tls-client-ca"
+
+Given = dict[str, Any]
+"""By each flag's full name, in the order given. A command line's values are bools, strings, lists
+of strings and None. Those of `LLM` are as Python has them."""
 
 Fate = Literal["honoured", "not needed", "refused"]
 Takes = Literal["nothing", "one", "at most one", "several"]
