@@ -3,8 +3,13 @@
 from pathlib import Path
 from typing import Literal, get_args, get_origin
 
-from shardline.cli.options import flags_of
-from shardline.settings import ClientSettings, NodeSettings, ServeSettings, TelemetrySettings
+from shardline.settings import (
+    ClientSettings,
+    NodeSettings,
+    ServeSettings,
+    TelemetrySettings,
+    flags_of,
+)
 from shardline_router.settings import RouterSettings
 from shardline_shard.settings import ComputeSettings, ShardSettings
 

@@ -37,7 +37,7 @@ class CallObject:
         match loads((yield from reader.nested())):
             case {"name": str(name), **rest} if name in expected.tools:
                 # With other keys and no arguments, it is some object that merely has a name.
-                absent = None if rest.keys() - {"type", "id"} else {}
+                absent: object = None if rest.keys() - {"type", "id"} else {}
                 arguments = rest.get("arguments", rest.get("parameters", absent))
                 arguments = loads(arguments) if isinstance(arguments, str) else arguments
                 return add_call(parts, name, arguments)
