@@ -34,11 +34,13 @@ def queries():
     ]
 
 
-def test_promtool_objects_only_to_the_colons_in_vllms_names(exposed):
+def test_promtool_objects_only_to_the_names_that_vllm_chose(exposed):
     with pytest.raises(RefusedError) as refusal:
         run("promtool", "check", "metrics", input=exposed)
     for line in str(refusal.value).strip().splitlines():
-        assert re.fullmatch(r"vllm:\w+ metric names should not contain ':'", line)
+        assert re.fullmatch(r"vllm:\w+ metric names should not contain ':'", line) or line == (
+            'vllm:iteration_tokens_total non-counter metrics should not have "_total" suffix'
+        )
 
 
 def test_every_series_that_is_asked_for_is_exposed(exposed, queries):

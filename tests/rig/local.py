@@ -74,11 +74,13 @@ class LocalEngine:
     def run(self, requests):
         sequences, wholes = [Sequence(r) for r in requests], defaultdict(api.GenerateResponse)
         for sequence in sequences:
+            _find_mask(sequence)
             self.scheduler.add(sequence)
         while self.scheduler.waiting or self.scheduler.running or self.scheduler.in_flight:
             while self.scheduler.plan():
                 pass
-            launched = self._launch(self.scheduler.in_flight[0].encode())
+            step, late = self.scheduler.in_flight[0].encode(), self.scheduler.masks()
+            launched = self._launch(step, lambda late=late: late.masks)
             self.steps += 1
             wait_for(launched.done, "the device", pause=1e-4)
             for output in self.scheduler.apply(launched.result()):
@@ -86,6 +88,22 @@ class LocalEngine:
                 whole.token_ids.append(output.token_id)
                 whole.logprobs.extend([output.scores] if output.scores else [])
                 whole.finish_reason = output.finish_reason
+                if not output.finish_reason:
+                    _find_mask(output.sequence, after=output.token_id)
         for sequence in sequences:
             wholes[sequence].prompt_logprobs.extend(sequence.prompt_scores)
         return [wholes[sequence] for sequence in sequences]
+
+
+def _find_mask(sequence, after=None):
+    """What a server's masker does on its threads."""
+    if not sequence.constrained:
+        return
+    request, grammar = sequence.request, sequence.request.grammar
+    if grammar and after is not None:
+        grammar.advance(after)
+    sequence.mask = grammar.mask() if grammar else None
+    if request.restriction:
+        sequence.mask = request.restriction.mask(
+            sequence.tokens, len(request.prompt), sequence.mask
+        )
