@@ -5,6 +5,7 @@ import pytest
 from shardline_protos import HEARTBEAT_SECONDS
 from shardline_protos import wire_pb2 as wire
 from shardline_router.cluster.membership import Closed
+from tests.rig.simulation import capacity
 from tests.rig.world import World
 
 SHRINK_AFTER = 5
@@ -190,3 +191,17 @@ def test_a_replica_with_other_weights_is_refused_even_after_the_first_has_gone()
     assert "'a.safetensors' of 'm' differs" in world.refusals[other]
     assert [file.digest for file in world.welcomes[same].model.files] == ["old"]
     assert world.membership.groups["old"].ready
+
+
+def test_a_new_router_does_not_take_its_weights_from_a_shard_that_has_yet_to_load():
+    def holding(source):
+        return {"weights": [{"file": {"source": source, "name": "model.safetensors"}}]}
+
+    world = World(SHRINK_AFTER)
+    fields = {"tp": 1, "has_served": True, "holdings": holding("acme/earlier"), "capacity": None}
+    world.report(heir := world.start(0, **fields))
+    loaded = wire.Report(capacity=capacity(), holdings=holding("acme/model"))
+    world.shards[heir].ClearField("holdings")
+    world.shards[heir].MergeFrom(loaded)
+    world.heartbeat(2)
+    assert (world.refusals, serving(world)) == ({}, (0,))

@@ -126,7 +126,8 @@ class Membership:
         group.roster.resume(group.loaded, already_shrunk=set(sizes) == {len(sizes)})
 
     def _pin(self, report: wire.Report) -> None:
-        if not self._welcome.model.files:
+        """Until a shard has loaded, the files that it was lent may be another model's."""
+        if report.HasField("capacity") and not self._welcome.model.files:
             self._welcome.model.files.extend(files_of(report))
 
     def _advance(self, group: Group) -> None:
