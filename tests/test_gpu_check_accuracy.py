@@ -50,8 +50,8 @@ def scores_scaled_by(factor):
     return {"paged_attention": paged_attention}
 
 
-def window_one_too_wide(q, cache, batch, scale, out, window, softcap, kv_scales):
-    reference.paged_attention(q, cache, batch, scale, out, window=window + 1, softcap=softcap)
+def window_one_too_wide(q, cache, batch, scale, out, window, **options):
+    reference.paged_attention(q, cache, batch, scale, out, window=window + 1, **options)
 
 
 def blind_to_the_newest_key(where):

@@ -99,7 +99,8 @@ class _Present(Collector):
         self._membership = membership
 
     def collect(self) -> Iterator[Metric]:
-        groups, labels = self._membership.groups.values(), ("group", "rank")
+        groups = [group for group in self._membership.groups.values() if group.members]
+        labels = "group", "rank"
         states = GaugeMetricFamily("shardline_groups", "Groups with any shard.", labels=["state"])
         steps = SummaryMetricFamily("shardline_step_seconds", "A rank's steps.", labels=labels)
         waits = CounterMetricFamily(
@@ -112,7 +113,7 @@ class _Present(Collector):
             "shardline_group_missing_ranks", "Ranks that a group has lost.", labels=["group"]
         )
         for name, state in _STATES.items():
-            states.add_metric([name], sum(g.state == state and bool(g.members) for g in groups))
+            states.add_metric([name], sum(group.state == state for group in groups))
         for group in groups:
             degraded.add_metric([group.name], group.degraded)
             missing.add_metric([group.name], len(group.roster.absent))
