@@ -36,7 +36,6 @@ struct IntegerMatmul : IntegerOperands {
   using Shared = Unpacked<kDigits<Codes>>;
 
   static constexpr Index kItemBytes = 16 << 10;  // of weights, for one token
-  static constexpr Index kAheadBytes = 4 << 10;
 
   Copied* copy = nullptr;  // [tiles, spans, the tile's tokens]
   Index spans = weight.matrix.columns / Span;
@@ -71,9 +70,7 @@ struct IntegerMatmul : IntegerOperands {
     }
     const Index last = std::min((item + 1) * item_panels, weight.count);
     for (Index panel = item * item_panels; panel < last; ++panel) {
-      PanelView view = view_of(panel, scales);
-      view.ahead = reinterpret_cast<const char*>(view.codes) + kAheadBytes;
-      multiply<1, Packed<Codes>>(0, panel, view);
+      multiply<1, Packed<Codes>>(0, panel, view_of(panel, scales));
     }
   }
 

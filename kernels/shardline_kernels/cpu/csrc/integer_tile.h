@@ -64,7 +64,7 @@ struct PanelView {
   const float* scales;  // [spans, planes, kPanelWidth]
   Index chunks, planes;
   int zero;           // of its codes
-  const char* ahead;  // weights to ask memory for meanwhile,
+  const char* ahead;  // weights that several tokens' tile asks memory for meanwhile,
   Index lines;        // so many cache lines at each chunk
 };
 
@@ -72,6 +72,7 @@ template <int Height, int Span, class Source>
 struct IntegerTile {
   static constexpr int kDigitCount = Source::kDigitCount, kSpanSteps = Span / 4;
   static constexpr int kVectors = kTileVectors / kDigitCount;  // at a time
+  static constexpr Index kAheadBytes = 256 * kPanelWidth;
 
   using Totals = Tile<Height, kTileVectors>;
 
@@ -79,7 +80,7 @@ struct IntegerTile {
   static NOINLINE void multiply(const QuantizedSpan<Span>* x, PanelView panel, float* out) {
     Totals totals = offsets_of(x, panel);
     for (Index chunk = 0; chunk < panel.chunks; ++chunk, panel.codes += Source::kChunkWords) {
-      const Index lines = Height == 1 ? Source::kChunkWords * 4 / kCacheLine : panel.lines;
+      const Index lines = Height == 1 ? 0 : panel.lines;
       for (Index line = 0; line < lines; ++line, panel.ahead += kCacheLine) prefetch(panel.ahead);
       UNROLLED for (int step = 0; step < kChunkSteps; step += kSpanSteps) {
         UNROLLED for (int v = 0; v < kTileVectors; v += kVectors) add_span(totals, x, panel, step, v);
@@ -105,6 +106,17 @@ struct IntegerTile {
     return totals;
   }
 
+  // One token waits on memory. A wide panel's lines are asked for in turns: all at once, they stall.
+  static INLINE void fetch_ahead(const std::uint32_t* chunk, int step) {
+    constexpr int kLines = Source::kChunkWords * 4 / kCacheLine;
+    constexpr int kTurns = kLines > 8 ? kChunkSteps : 1;
+    if (step >= kTurns) return;
+    const char* const ahead = reinterpret_cast<const char*>(chunk) + kAheadBytes;
+    UNROLLED for (int i = step * kLines / kTurns; i < (step + 1) * kLines / kTurns; ++i) {
+      prefetch(ahead + i * kCacheLine);
+    }
+  }
+
   static INLINE void add_span(Totals& totals, const QuantizedSpan<Span>* x, const PanelView& panel,
                               int first_step, int first_vector) {
     asm volatile("" : "+r"(x));  // or GCC keeps every broadcast for the next vector, on the stack
@@ -115,6 +127,7 @@ struct IntegerTile {
       }
     }
     UNROLLED for (int step = 0; step < kSpanSteps; ++step) {
+      if (Height == 1 && first_vector == 0) fetch_ahead(panel.codes, first_step + step);
       Words codes[kTileVectors];
       UNROLLED for (int c = 0; c < kTileVectors; ++c) {
         codes[c] = Source::read(panel.codes, first_step + step, first_vector + c / kDigitCount,
