@@ -110,7 +110,7 @@ class Masker:
     def _submit(
         self, lanes: ThreadPoolExecutor, sequences: list[Sequence], advance: bool = True
     ) -> None:
-        future = lanes.submit(_compute, sequences, advance)
+        future = lanes.submit(compute_masks, sequences, advance)
         future.add_done_callback(partial(self._finish, asyncio.get_running_loop(), sequences))
 
     def _finish(
@@ -136,7 +136,7 @@ def _judge(record: _Record, seconds: float, alone: bool) -> None:
         record.on_trial -= 1
 
 
-def _compute(sequences: list[Sequence], advance: bool) -> tuple[_Masks, float]:
+def compute_masks(sequences: list[Sequence], advance: bool) -> tuple[_Masks, float]:
     """On a thread. No sequence gets a token until it has this mask, so nothing here changes."""
     # A thread's own time is not blurred by a busy machine, but a batch runs on other threads.
     clock = time.thread_time if len(sequences) == 1 else time.monotonic

@@ -9,6 +9,7 @@ from shardline import SamplingParams
 from shardline_protos import inference_pb2 as api
 from shardline_protos import wire_pb2 as wire
 from shardline_router.api.validation import build_request
+from shardline_router.masker import compute_masks
 from shardline_router.model import resolve_model
 from shardline_router.scheduling.scheduler import Scheduler
 from shardline_router.scheduling.sequence import Sequence
@@ -74,7 +75,7 @@ class LocalEngine:
     def run(self, requests):
         sequences, wholes = [Sequence(r) for r in requests], defaultdict(api.GenerateResponse)
         for sequence in sequences:
-            _find_mask(sequence)
+            _find_mask(sequence, advance=False)
             self.scheduler.add(sequence)
         while self.scheduler.waiting or self.scheduler.running or self.scheduler.in_flight:
             while self.scheduler.plan():
@@ -89,21 +90,14 @@ class LocalEngine:
                 whole.logprobs.extend([output.scores] if output.scores else [])
                 whole.finish_reason = output.finish_reason
                 if not output.finish_reason:
-                    _find_mask(output.sequence, after=output.token_id)
+                    _find_mask(output.sequence, advance=True)
         for sequence in sequences:
             wholes[sequence].prompt_logprobs.extend(sequence.prompt_scores)
         return [wholes[sequence] for sequence in sequences]
 
 
-def _find_mask(sequence, after=None):
-    """What a server's masker does on its threads."""
-    if not sequence.constrained:
-        return
-    request, grammar = sequence.request, sequence.request.grammar
-    if grammar and after is not None:
-        grammar.advance(after)
-    sequence.mask = grammar.mask() if grammar else None
-    if request.restriction:
-        sequence.mask = request.restriction.mask(
-            sequence.tokens, len(request.prompt), sequence.mask
-        )
+def _find_mask(sequence, advance):
+    if sequence.constrained:
+        [mask], _ = compute_masks([sequence], advance)
+        assert isinstance(mask, bytes), mask
+        sequence.mask = mask

@@ -121,7 +121,7 @@ def test_a_mask_binds_its_own_sequence_and_no_other(llama, engine):
     class Chain:
         """Allows only tokens that differ from the last in their remainder by 3, by one."""
 
-        remainder = 0
+        remainder, error = 0, ""
 
         def mask(self):
             allowed = np.arange(VOCABULARY) % 3 == self.remainder
