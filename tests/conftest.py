@@ -38,6 +38,15 @@ def pytest_collection_finish():
     gc.freeze()  # or every full collection walks all of torch and transformers
 
 
+@pytest.fixture(autouse=True)
+def forget_remote_code():
+    """transformers imports it as one package, whose folder would hide the next test's."""
+    yield
+    if sys.modules.pop("transformers_modules", None):
+        for name in [name for name in sys.modules if name.startswith("transformers_modules.")]:
+            del sys.modules[name]
+
+
 @pytest.fixture(scope="session")
 def llama(tmp_path_factory):
     return checkpoints.save_llama(tmp_path_factory.mktemp("tiny llama"))
