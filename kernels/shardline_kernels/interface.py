@@ -106,6 +106,10 @@ class Batch:
     # int32 [sequences + 1]: where each finds its recurrent state, and where it leaves the next
     states: tuple[Tensor, Tensor] | None = None
     rope_offsets: Tensor | None = None  # int32 [rows]: where `rotate` finds a row's position 0
+    # int32 [any length]: for each of the step's first tokens, -1 or a slot that also gets the state
+    # after it, with the bits of a chunk that ends there. No such slot is used twice in a step, or
+    # is a source or a target. The entries of padding and of a chunk's last token are not read.
+    draft_states: Tensor | None = None
     # What a backend works out for the first layer and keeps for the rest.
     plans: dict[object, Any] = field(default_factory=dict, init=False)
 
@@ -332,6 +336,8 @@ class Kernels(Protocol):
         """Copies pages, given as int32, between caches of `[layers, pages, kv_heads, ...]`.
 
         Those three dimensions may have any strides. Either cache may be in pinned host memory.
+        Both may be the same tensor. Then a page that is copied to itself is skipped, and no other
+        may be both read and written.
         """
 
     def rotate_and_cache(

@@ -161,14 +161,14 @@ def swapping(model, step):
     gpu.copy_pages(slots, indices, pages, indices)
 
 
-def recent(model, step):
+def recent(model, step, draft_states=None):
     """The ops that came after Llama, at the sizes of DeepSeek-V3, Qwen3.5 and gpt-oss."""
 
     def buffer(*shape, dtype=model.dtype):
         return empty(step.tokens, *shape, dtype=dtype)
 
     f32, slots = torch.float32, step.column(step.sequences + 1)
-    batch = replace(step.batch_of(), states=(slots, slots))
+    batch = replace(step.batch_of(), states=(slots, slots), draft_states=draft_states)
     latents = empty(1000, 1, 16, 576, dtype=torch.float8_e4m3fn if model.fp8_cache else model.dtype)
     gpu.cache_latents(buffer(576), batch, latents)
     gpu.latent_attention(buffer(16 * 576), latents, batch, 0.1, buffer(16 * 512))
@@ -182,6 +182,8 @@ def recent(model, step):
     gpu.causal_conv(buffer(8192), empty(4, 8192, dtype=f32), inputs, batch, buffer(8192))
     gates = DeltaGates(*[buffer(32, dtype=f32)] * 2, *[empty(32, dtype=f32)] * 2)
     gpu.gated_delta_rule(buffer(8192), gates, memory, batch, buffer(4096))
+    states = empty(24, 9, 16, 34816, dtype=f32)
+    gpu.copy_pages(states, slots, states, slots)
 
     cache, q = gpu.new_cache(1000, 16, 8, 64, model.dtype, slots.device), buffer(4096)
     gpu.paged_attention(q, cache, batch, 0.1, q, window=128, sinks=empty(64, dtype=f32))

@@ -60,6 +60,18 @@ def test_no_product_needs_a_kernel_beyond_the_smallest_and_largest_steps(model, 
         assert variants(step) <= compiled, step
 
 
+def test_draft_states_need_no_kernels_of_their_own():
+    def variants(step, draft_states):
+        with captured_launches() as launches:
+            steps.recent(Model(), step, draft_states)
+        return {variant(launch) for launch in launches}
+
+    for step in Step(3), Step(2, (50,), offset=1):
+        compiled = variants(step, None)
+        for entries in 1, 7, 256:
+            assert variants(step, step.column(entries)) == compiled
+
+
 @pytest.mark.parametrize("model", [MIXTRAL, QWEN], ids=["mixtral", "qwen"])
 @pytest.mark.parametrize("tokens", [1, 64, 8192])
 def test_experts_have_a_program_for_each_processor_of_an_h100(model, tokens):

@@ -4,8 +4,9 @@ import sys
 import pytest
 import torch
 
-from shardline_kernels import Draws, Groups, cpu
+from shardline_kernels import Chunks, Draws, Groups, Inputs, cpu
 from tests.kernels.tensors import assert_same_bits, batch_of, int32
+from tests.rig import ops
 from tests.rig.matrices import pack
 
 
@@ -72,6 +73,40 @@ def test_a_replay_of_fewer_tokens_computes_those_and_leaves_the_rest(tokens):
     cpu.Recording(lambda: experts(8, replayed), tokens=8)(tokens)
     assert_same_bits(replayed, direct)
     assert replayed[2 * tokens - 1].any()
+
+
+@pytest.mark.parametrize("entries", [5, 8, 128])
+@pytest.mark.parametrize(
+    ("op", "sizes"), [("causal_conv", (2, 21, 4)), ("gated_delta_rule", (2, 2, 12, 40))]
+)
+def test_a_short_replay_reads_and_checks_fresh_draft_states(op, sizes, entries):
+    recurrence = ops.Recurrence(ops.Backend(cpu), op, 8, *sizes)
+    drafts = int32([-1] * entries)
+    slots = {"states": (int32([0, 0]), int32([1, 0])), "draft_states": drafts}
+    batch = ops.batch_of({0: range(3, 11)}, **slots)
+    replay = cpu.Recording(lambda: recurrence.issue(batch), tokens=8)
+
+    batch.starts[1], drafts[0], drafts[4] = 6, 7, 5
+    replay(6)
+    replayed = ops.bits(recurrence.states)
+    assert torch.equal(replayed, recurrence.run(ops.batch_of({0: range(3, 9)}, **slots))[0])
+    assert not torch.equal(replayed[5], ops.bits(recurrence.before[5]))
+
+    for slot in -2, 10:
+        drafts[4] = slot
+        with pytest.raises(IndexError, match=f"draft slot {slot} is outside the states"):
+            replay(6)
+
+
+def test_a_replay_expands_chunks_from_a_shifted_table():
+    table, lengths = torch.zeros(2, 16, dtype=torch.int32), int32([13, 0])
+    chunks, out = Chunks(*int32([[0, 2], [0, 1], [-1, -1]])), int32([[-7] * 4] * 4)
+    replay = cpu.Recording(
+        lambda: cpu.expand_chunks(chunks, table[:, 1:], lengths, Inputs(*out)), tokens=4
+    )
+    table.copy_(torch.arange(32).view(2, 16))
+    replay(3)
+    assert out[0].tolist() == [14, 15, 17, -7]
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,11 @@
-"""Checks that hold for any backend: each runs an op beside the reference in float64."""
+"""Checks that hold for any backend: most run an op beside the reference in float64."""
 
 from dataclasses import dataclass, fields, is_dataclass, replace
 from itertools import accumulate
 
 import torch
 
-from shardline_kernels import Batch, DeltaGates, Groups, SigmoidRouting, reference
+from shardline_kernels import Batch, Chunks, DeltaGates, Groups, Inputs, SigmoidRouting, reference
 
 TOLERANCES = {torch.bfloat16: 3e-2, torch.float16: 4e-3, torch.float32: 5e-5}
 ROWS = 3
@@ -162,6 +162,99 @@ def delta_rule(on, heads, sharing, key_size, value_size):
         on.check("gated_delta_rule", qkv, given, states, batch, out)
 
 
+class Recurrence:
+    """One of the two recurrent ops, with fixed inputs and ten slots of random states."""
+
+    def __init__(self, on, op, tokens, heads, *sizes):
+        self.on, self.op = on, getattr(on.kernels, op)
+        if op == "causal_conv":
+            channels, taps = sizes
+            inputs, outputs, size = channels, channels, (taps - 1) * channels
+            weight = torch.randn(taps, heads * channels).to(on.device)
+            self.second = lambda rows: weight
+        else:
+            sharing, key_size, value_size = sizes
+            outputs = sharing * value_size
+            inputs, size = 2 * key_size + outputs, key_size * outputs
+            by_token = torch.randn(2, tokens, heads * sharing).to(on.device)
+            by_head = torch.rand(2, heads * sharing).to(on.device)
+            self.second = lambda rows: DeltaGates(*by_token[:, rows], *by_head)
+        self.x = on.random(tokens, heads * inputs).to(on.device)
+        self.out = self.x.new_zeros(tokens, heads * outputs)
+        self.before = torch.randn(10, heads, size)
+        self.states = self.before.to(on.device, copy=True)
+
+    def issue(self, batch, first=0):
+        rows = slice(first, first + len(batch.rows))
+        self.op(self.x[rows], self.second(rows), self.states, batch, self.out[rows])
+
+    def run(self, batch, first=0):
+        """The bits of the states and outputs, having started afresh."""
+        self.states.copy_(self.before)
+        self.out.zero_()
+        self.issue(_converted(batch, lambda x: x.to(self.on.device)), first)
+        return bits(self.states), bits(self.out)
+
+
+def bits(x):
+    return x.to("cpu", torch.float32, copy=True).view(torch.int32)
+
+
+def draft_states(on, op, length, entries, *sizes):
+    """A new sequence, one that stays in its slot, and one of `length` tokens that moves."""
+    step, slots = {0: range(2), 1: range(5, 7), 2: range(9, 9 + length)}, [(0, 0), (1, 1), (2, 3)]
+    tokens = 4 + length
+    recurrence = Recurrence(on, op, tokens, *sizes)
+    batch = batch_of(step, states=tuple(map(int32, zip(*slots, (0, 0), strict=True))))
+    expected, outputs = recurrence.run(batch)
+
+    drafts = int32([-1] * max(entries, tokens) + [9])
+    drafts[[1, tokens - 1, *range(tokens, entries)]] = 9  # last tokens and padding, never read
+    for slot, (row, count) in enumerate([(0, 1), (1, 1), (2, 1), (2, 3), (2, length - 1)], 4):
+        first, (source, _) = 2 * row, slots[row]
+        drafts[first + count - 1] = slot
+        if first + count <= entries:
+            short = batch_of({row: step[row][:count]}, states=(int32([source, 0]), int32([3, 0])))
+            expected[slot] = recurrence.run(short, first)[0][3]
+
+    actual = recurrence.run(replace(batch, draft_states=drafts[:entries]))
+    assert torch.equal(actual[0], expected)
+    assert torch.equal(actual[1], outputs)
+
+
+def shifted_tokens(on):
+    table = torch.arange(3 * 16, dtype=torch.int32, device=on.device).view(3, 16)
+    chunks = Chunks(*int32([[0, 2, 3], [1, 0, 2], [-1, -1, -1]]).to(on.device))
+    lengths, out = int32([14, 3, 0]).to(on.device), table.new_zeros(4, 4)
+    on.kernels.expand_chunks(chunks, table[:, 1:], lengths, Inputs(*out))
+    assert out[:3].tolist() == [[20, 21, 15, 33], [1, 1, 0, 2], [3, 4, 14, 0]]
+    assert lengths.tolist() == [15, 5, 0]
+
+
+def states_copied_in_place(on, layers, heads, width):
+    before = torch.randn(layers, 6, heads, width)
+    states = before.to(on.device, copy=True)
+    for old, new in ([], []), ([4, 2, 0, 5, 5], [1, 2, 3, 5, 5]):
+        on.kernels.copy_pages(states, int32(old).to(on.device), states, int32(new).to(on.device))
+    assert torch.equal(states.cpu(), before[:, [0, 4, 2, 0, 4, 5]])
+
+
+# These need no oracle but the backend itself, so the reference has to pass them too.
+DRAFTING = [
+    (draft_states, "causal_conv", 5, 12, 2, 21, 4),
+    (draft_states, "gated_delta_rule", 5, 7, 1, 2, 6, 5),
+    (shifted_tokens,),
+    (states_copied_in_place, 2, 2, 48),
+]
+MORE_DRAFTING = [
+    (draft_states, "causal_conv", 5, 6, 1, 5, 2),
+    (draft_states, "causal_conv", 270, 300, 2, 48, 4),
+    (draft_states, "gated_delta_rule", 6, 128, 2, 2, 12, 40),
+    (draft_states, "gated_delta_rule", 5, 0, 1, 1, 7, 3),
+    (draft_states, "gated_delta_rule", 5, 256, 1, 1, 128, 128),
+    (states_copied_in_place, 1, 1, 7),
+    (states_copied_in_place, 3, 0, 16),
+]
 SMALL = [
     (rotation, False, 6),
     (rotation, True, 64),

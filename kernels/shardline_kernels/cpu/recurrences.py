@@ -47,9 +47,11 @@ def _states(states: Tensor, size: int, batch: Batch, tokens: int) -> tuple[int, 
         refuse("states", states, "three-dimensional, with slots in the batch")
     (slots, heads, _), entries = states.shape, max(batch.starts.numel(), 1)
     data, *_ = rows("states", states[:, 0], slots, size)
+    drafts = 0 if batch.draft_states is None else batch.draft_states.numel()
     return (
         array("starts", batch.starts, entries, dtype=torch.int32),
         array("positions", batch.positions, tokens, dtype=torch.int32),
         *(array("slots", each, entries, dtype=torch.int32) for each in batch.states),
         *(entries - 1, data, slots, heads, states.stride(0), states.stride(1)),
+        *(array("draft_states", batch.draft_states, drafts, dtype=torch.int32), drafts),
     )

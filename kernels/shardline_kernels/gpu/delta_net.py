@@ -12,6 +12,14 @@ from shardline_kernels.interface import Batch, DeltaGates
 
 _CHANNELS, _TOKENS = 64, 32  # of a convolution's tile
 _COLUMNS = 16  # of a state, for one warp
+_DRAFTS = 256  # entries of `draft_states` that are searched at once
+_INDICES = ["starts", "positions", "sources", "targets", "drafts", "draft_count"]
+
+
+def _drafts(batch: Batch) -> tuple[Tensor, int]:
+    """Any int32 address will do for no entries, whereas None would be compiled separately."""
+    drafts = batch.draft_states
+    return (batch.starts, 0) if drafts is None else (drafts, len(drafts))
 
 
 def causal_conv(x: Tensor, weight: Tensor, states: Tensor, batch: Batch, out: Tensor) -> None:
@@ -28,6 +36,7 @@ def causal_conv(x: Tensor, weight: Tensor, states: Tensor, batch: Batch, out: Te
         batch.starts,
         batch.positions,
         *batch.states,
+        *_drafts(batch),
         out,
         out.stride(0),
         TAPS=taps,
@@ -35,10 +44,11 @@ def causal_conv(x: Tensor, weight: Tensor, states: Tensor, batch: Batch, out: Te
         HEAD_WIDTH=width // states.shape[1],
         TOKENS=triton.next_power_of_2(taps) if batch.decode_only else max(_TOKENS, taps),
         CHANNELS=_CHANNELS,
+        DRAFTS=0 if batch.decode_only else _DRAFTS,
     )
 
 
-@triton.jit(do_not_specialize=["starts", "positions", "sources", "targets"])
+@triton.jit(do_not_specialize=_INDICES)
 def _causal_conv(
     x: tl.tensor,
     x_stride: tl.tensor,
@@ -50,6 +60,8 @@ def _causal_conv(
     positions: tl.tensor,
     sources: tl.tensor,
     targets: tl.tensor,
+    drafts: tl.tensor,
+    draft_count: tl.tensor,
     out: tl.tensor,
     out_stride: tl.tensor,
     TAPS: tl.constexpr,
@@ -57,6 +69,7 @@ def _causal_conv(
     HEAD_WIDTH: tl.constexpr,
     TOKENS: tl.constexpr,
     CHANNELS: tl.constexpr,
+    DRAFTS: tl.constexpr,
 ) -> None:
     sequence = tl.program_id(0)
     start = tl.load(starts + sequence)
@@ -84,6 +97,18 @@ def _causal_conv(
         tl.store(results, total * tl.sigmoid(total), inside)
 
     inside = real & (tile < TAPS - 1)
+    if DRAFTS:
+        drafts_end = tl.minimum(count - 1, draft_count - start)
+        for first in range(0, drafts_end, DRAFTS):
+            # Most chunks have no draft slot, and must not wait for a load per token to learn that.
+            entries = first + tl.arange(0, DRAFTS)
+            drafted = tl.load(drafts + start + entries, entries < drafts_end, other=-1) >= 0
+            for token in range(first, tl.max(tl.where(drafted, entries + 1, 0))):
+                slot = tl.load(drafts + start + token).to(tl.int64)
+                wanted = inside & (slot >= 0)
+                kept = _input(inputs, token + 1 + tile, wanted, TAPS - 1, HEAD_WIDTH)
+                tl.store(states + slot * slot_stride + tile * HEAD_WIDTH, kept, wanted)
+
     last = _input(inputs, count + tile, inside, TAPS - 1, HEAD_WIDTH)
     tl.debug_barrier()  # The target may be the source, which other threads have been reading.
     target = states + tl.load(targets + sequence).to(tl.int64) * slot_stride
@@ -127,6 +152,7 @@ def gated_delta_rule(
         batch.starts,
         batch.positions,
         *batch.states,
+        *_drafts(batch),
         out,
         out.stride(0),
         SHARING=heads // key_heads,
@@ -135,11 +161,11 @@ def gated_delta_rule(
         DIMS=triton.next_power_of_2(key_size),
         COLUMNS=_COLUMNS,
         num_warps=1,  # so that no sum waits at a barrier
-        maxnreg=255,
+        maxnreg=168 if key_size <= 128 else 255,  # With more than 168, an SM holds 8 warps, not 12.
     )
 
 
-@triton.jit(do_not_specialize=["forget", "write", "starts", "positions", "sources", "targets"])
+@triton.jit(do_not_specialize=["forget", "write", *_INDICES])
 def _gated_delta_rule(
     qkv: tl.tensor,
     qkv_stride: tl.tensor,
@@ -156,6 +182,8 @@ def _gated_delta_rule(
     positions: tl.tensor,
     sources: tl.tensor,
     targets: tl.tensor,
+    drafts: tl.tensor,
+    draft_count: tl.tensor,
     out: tl.tensor,
     out_stride: tl.tensor,
     SHARING: tl.constexpr,
@@ -177,10 +205,13 @@ def _gated_delta_rule(
     rate, bias = tl.load(rates + head), tl.load(biases + head)
     qkv += head // SHARING * (2 * KEY_SIZE + SHARING * VALUE_SIZE)
     values = 2 * KEY_SIZE + head % SHARING * VALUE_SIZE + columns
+    target, drafts_end = tl.load(targets + sequence), tl.minimum(end - 1, draft_count)
 
     for index in range(start, end):
         token = tl.cast(index, tl.int64)
         row = qkv + token * qkv_stride
+        slot = tl.load(drafts + token, index < drafts_end, other=-1)
+        slot = tl.where(index == end - 1, target, slot)
         q = tl.load(row + dims, dims < KEY_SIZE, other=0.0).to(tl.float32)
         k = tl.load(row + KEY_SIZE + dims, dims < KEY_SIZE, other=0.0).to(tl.float32)
         v = tl.load(row + values, columns < VALUE_SIZE, other=0.0).to(tl.float32)
@@ -192,7 +223,5 @@ def _gated_delta_rule(
         state += ((v - tl.sum(state * k[None, :], 1)) * strength)[:, None] * k[None, :]
         results = out + token * out_stride + head * VALUE_SIZE + columns
         tl.store(results, tl.sum(state * q[None, :], 1), columns < VALUE_SIZE)
-
-    tl.store(
-        states + tl.load(targets + sequence).to(tl.int64) * slot_stride + places, state, inside
-    )
+        if slot >= 0:  # One store serves drafts and the target, so their bits cannot differ.
+            tl.store(states + slot.to(tl.int64) * slot_stride + places, state, inside)

@@ -1,4 +1,4 @@
-"""Copies cache pages between the GPU and pinned host memory, every layer in one launch."""
+"""Copies cache pages to or from pinned host memory, or within a cache, all layers in one launch."""
 
 import math
 
@@ -17,7 +17,9 @@ def copy_pages(source: Tensor, source_pages: Tensor, target: Tensor, target_page
         return
     source, target = (x.flatten(3).view(torch.int32) for x in (source, target))
     layers, _, heads, words = source.shape
-    _copy_pages[(_PROGRAMS,)](
+    # Within a cache there is no PCIe to wait for, and the next forward pass waits for the copy.
+    within = source.data_ptr() == target.data_ptr()
+    _copy_pages[(max(len(source_pages), 1) * layers * heads if within else _PROGRAMS,)](
         source,
         *source.stride()[:3],
         source_pages,
@@ -58,6 +60,7 @@ def _copy_pages(
         old += layer * source_layer_stride + head * source_head_stride
         new = tl.load(target_pages + index).to(tl.int64) * target_page_stride
         new += layer * target_layer_stride + head * target_head_stride
-        for first in tl.static_range(0, WORDS, BLOCK):
-            words = first + tl.arange(0, BLOCK)
-            tl.store(target + new + words, tl.load(source + old + words))
+        if (source + old).to(tl.int64) != (target + new).to(tl.int64):
+            for first in tl.static_range(0, WORDS, BLOCK):
+                words = first + tl.arange(0, BLOCK)
+                tl.store(target + new + words, tl.load(source + old + words))

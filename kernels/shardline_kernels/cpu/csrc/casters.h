@@ -77,7 +77,7 @@ template <> struct type_caster<shardline::Batch> : shardline::FromTuple<shardlin
 template <> struct type_caster<shardline::Draws> : shardline::FromTuple<shardline::Draws, 6> {};
 template <> struct type_caster<shardline::HeadParts> : shardline::FromTuple<shardline::HeadParts, 3> {};
 template <> struct type_caster<shardline::Scoring> : shardline::FromTuple<shardline::Scoring, 3> {};
-template <> struct type_caster<shardline::States> : shardline::FromTuple<shardline::States, 10> {};
+template <> struct type_caster<shardline::States> : shardline::FromTuple<shardline::States, 12> {};
 template <> struct type_caster<shardline::Routing> : shardline::FromTuple<shardline::Routing, 4> {};
 // clang-format on
 

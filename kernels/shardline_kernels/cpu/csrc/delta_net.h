@@ -36,6 +36,9 @@ void causal_conv(Rows x, Table<float> weight, States states, Rows out) {
     const auto input = [&](Index i) {  // counted from the oldest that is kept
       return i < kept ? earlier + i * width : x[start + i - kept] + head * width;
     };
+    const auto save = [&](Index tokens, float* state) {  // as it is after so many
+      for (Index i = 0; i < kept; ++i) std::copy_n(input(tokens + i), width, state + i * width);
+    };
     for (Index token = 0; token < count; ++token) {
       for_lanes(width, [&](Lanes lanes) {
         Floats sum{};
@@ -45,10 +48,9 @@ void causal_conv(Rows x, Table<float> weight, States states, Rows out) {
         }
         lanes.write(out[start + token] + head * width, silu(sum));
       });
+      if (float* draft = states.draft(sequence, start + token, head)) save(token + 1, draft);
     }
-    for (Index i = 0; i < kept; ++i) {
-      std::copy_n(input(count + i), width, states.target(sequence, head) + i * width);
-    }
+    save(count, states.target(sequence, head));
   });
 }
 
@@ -61,7 +63,7 @@ struct DeltaRule {
 
   struct Token {
     const float *q, *k, *v;
-    float* out;
+    float *out, *state;  // where it leaves its output, and the value head's matrix
     float kept, strength, q_scale, k_scale, overlap;
   };
 
@@ -74,18 +76,20 @@ struct DeltaRule {
 
   void run(Index sequence, Index head) const {
     static thread_local std::vector<Token> tokens;
-    tokens.clear();
-    for (Index i = states.starts[sequence]; i < states.starts[sequence + 1]; ++i) {
-      tokens.push_back(prepare(i, head));
-    }
     const Index size = key_size * value_size, offset = head % sharing * size;
     const float* source = states.source(sequence, head / sharing);
     float* const target = states.target(sequence, head / sharing) + offset;
     source = source ? source + offset : std::fill_n(target, size, 0.f) - size;
+    tokens.clear();
+    for (Index i = states.starts[sequence]; i < states.starts[sequence + 1]; ++i) {
+      // The next token reads the state wherever this one leaves it, so a draft slot needs no copy.
+      float* const draft = states.draft(sequence, i, head / sharing);
+      tokens.push_back(prepare(i, head, draft ? draft + offset : target));
+    }
     for (Index first = 0; first < value_size; first += kStrip) {
       const float* from = source + first * key_size;
-      float* const to = target + first * key_size;
       for (const Token& token : tokens) {
+        float* const to = token.state + first * key_size;
         first + kStrip <= value_size ? step<true>(token, first, from, to)
                                      : step<false>(token, first, from, to);
         from = to;
@@ -93,7 +97,7 @@ struct DeltaRule {
     }
   }
 
-  Token prepare(Index token, Index head) const {
+  Token prepare(Index token, Index head, float* state) const {
     const float* q = qkv[token] + head / sharing * (qkv.width / states.heads);
     const float *k = q + key_size, *v = k + key_size + head % sharing * value_size;
     const auto dot = [&](const float* a, const float* b) {
@@ -103,12 +107,13 @@ struct DeltaRule {
       return fold(sums, 0.f, [](auto x, auto y) { return x + y; });
     };
     const float x = forget[token][head] + bias[head];
-    const float kept = std::exp(-rate[head] * (x > 20 ? x : std::log1p(std::exp(x))));
+    const float decay = std::exp(-rate[head] * (x > 20 ? x : std::log1p(std::exp(x))));
+    const float kept = decay < 1e-20f ? 0 : decay;
     const float strength = 1 / (1 + std::exp(-write[token][head]));
     const float q_scale = 1 / std::sqrt((dot(q, q) + 1e-6f) * key_size);
     const float k_scale = 1 / std::sqrt(dot(k, k) + 1e-6f);
     float* const result = out[token] + head * value_size;
-    return {q, k, v, result, kept < 1e-20f ? 0 : kept, strength, q_scale, k_scale, dot(q, k)};
+    return {q, k, v, result, state, kept, strength, q_scale, k_scale, dot(q, k)};
   }
 
   // The output is worked out from the old state, so that one pass reads it for both the key and

@@ -57,6 +57,10 @@ void check_states(const States& states, Index tokens) {
     check_range("token", states.starts[i + 1] - 1, "the step", tokens);
     check_range("slot", states.sources[i], "the states", states.slots);
     check_range("slot", states.targets[i], "the states", states.slots);
+    for (Index token = states.starts[i]; token < states.drafts_end(i); ++token) {
+      const Index slot = states.drafts[token];
+      if (slot != -1) check_range("draft slot", slot, "the states", states.slots);
+    }
   }
 }
 

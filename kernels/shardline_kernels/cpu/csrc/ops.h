@@ -117,12 +117,15 @@ struct Scoring {
   const float* sinks;  // or none
 };
 
-// A step's sequences, and a recurrent layer's states. Each reads one slot and writes one.
+// A step's sequences, and a recurrent layer's states. Each reads one slot and writes one, and one
+// more for each token that has a draft slot.
 struct States {
   const std::int32_t *starts, *positions, *sources, *targets;
   Index sequences;
   float* data;
   Index slots, heads, slot_stride, head_stride;
+  const std::int32_t* drafts;
+  Index draft_count;  // not a Count: it has nothing to do with the step's size
 
   float* of(Index slot, Index head) const { return data + slot * slot_stride + head * head_stride; }
   float* target(Index sequence, Index head) const { return of(targets[sequence], head); }
@@ -130,6 +133,17 @@ struct States {
   // None at a sequence's start.
   const float* source(Index sequence, Index head) const {
     return positions[starts[sequence]] ? of(sources[sequence], head) : nullptr;
+  }
+
+  // Of a sequence's tokens, only those before this one can have a draft slot.
+  Index drafts_end(Index sequence) const {
+    const Index last = starts[sequence + 1] - 1;
+    return last < draft_count ? last : draft_count;
+  }
+
+  // None for a token that has no draft slot.
+  float* draft(Index sequence, Index token, Index head) const {
+    return token < drafts_end(sequence) && drafts[token] != -1 ? of(drafts[token], head) : nullptr;
   }
 };
 
