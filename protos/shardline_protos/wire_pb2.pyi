@@ -79,6 +79,7 @@ class ToRouter(google.protobuf.message.Message):
     RESULT_FIELD_NUMBER: builtins.int
     ENTRY_FIELD_NUMBER: builtins.int
     TIMELINE_FIELD_NUMBER: builtins.int
+    DRAFTS_FIELD_NUMBER: builtins.int
     @property
     def epoch(self) -> global___Epoch:
         """The epoch that the shard is in, or last was. Results and entries of any other are dropped."""
@@ -99,6 +100,10 @@ class ToRouter(google.protobuf.message.Message):
     def timeline(self) -> global___Timeline:
         """For anyone who is recording."""
 
+    @property
+    def drafts(self) -> global___Drafts:
+        """From rank 0 only, for a step that asked."""
+
     def __init__(
         self,
         *,
@@ -107,10 +112,11 @@ class ToRouter(google.protobuf.message.Message):
         result: global___StepResult | None = ...,
         entry: global___StoreEntry | None = ...,
         timeline: global___Timeline | None = ...,
+        drafts: global___Drafts | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["body", b"body", "entry", b"entry", "epoch", b"epoch", "report", b"report", "result", b"result", "timeline", b"timeline"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["body", b"body", "entry", b"entry", "epoch", b"epoch", "report", b"report", "result", b"result", "timeline", b"timeline"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["report", "result", "entry", "timeline"] | None: ...
+    def HasField(self, field_name: typing.Literal["body", b"body", "drafts", b"drafts", "entry", b"entry", "epoch", b"epoch", "report", b"report", "result", b"result", "timeline", b"timeline"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["body", b"body", "drafts", b"drafts", "entry", b"entry", "epoch", b"epoch", "report", b"report", "result", b"result", "timeline", b"timeline"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["report", "result", "entry", "timeline", "drafts"] | None: ...
 
 global___ToRouter = ToRouter
 
@@ -447,7 +453,7 @@ class WeightFile(google.protobuf.message.Message):
     NAME_FIELD_NUMBER: builtins.int
     DIGEST_FIELD_NUMBER: builtins.int
     adapter: builtins.int
-    """The number of the adapter that it belongs to, or 0 for the base model."""
+    """The number of the adapter that it belongs to, 0 for the base model or -1 for its drafter."""
     source: builtins.str
     """The source of that adapter or model."""
     revision: builtins.str
@@ -613,6 +619,7 @@ class Model(google.protobuf.message.Message):
     FILES_FIELD_NUMBER: builtins.int
     GGUF_FILES_FIELD_NUMBER: builtins.int
     OVERRIDES_FIELD_NUMBER: builtins.int
+    DRAFTER_FIELD_NUMBER: builtins.int
     source: builtins.str
     """A Hugging Face name, or the absolute path of a folder."""
     revision: builtins.str
@@ -635,6 +642,10 @@ class Model(google.protobuf.message.Message):
     def gguf_files(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """If it is a GGUF model, its one file in the source, or its parts in order."""
 
+    @property
+    def drafter(self) -> global___Drafter:
+        """Set if its shards are to draft tokens for it."""
+
     def __init__(
         self,
         *,
@@ -646,10 +657,41 @@ class Model(google.protobuf.message.Message):
         files: collections.abc.Iterable[global___WeightFile] | None = ...,
         gguf_files: collections.abc.Iterable[builtins.str] | None = ...,
         overrides: builtins.str = ...,
+        drafter: global___Drafter | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["adapters", b"adapters", "config_json", b"config_json", "files", b"files", "gguf_files", b"gguf_files", "max_model_len", b"max_model_len", "overrides", b"overrides", "revision", b"revision", "source", b"source"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["drafter", b"drafter"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["adapters", b"adapters", "config_json", b"config_json", "drafter", b"drafter", "files", b"files", "gguf_files", b"gguf_files", "max_model_len", b"max_model_len", "overrides", b"overrides", "revision", b"revision", "source", b"source"]) -> None: ...
 
 global___Model = Model
+
+@typing.final
+class Drafter(google.protobuf.message.Message):
+    """A model that guesses another's next tokens."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    METHOD_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
+    QUANTIZATION_FIELD_NUMBER: builtins.int
+    method: builtins.str
+    """draft_model, eagle3 or mtp."""
+    quantization: builtins.str
+    """What to quantize that to as it loads, if anything."""
+    @property
+    def model(self) -> global___Model:
+        """Its checkpoint, unless its weights are in its target's."""
+
+    def __init__(
+        self,
+        *,
+        method: builtins.str = ...,
+        model: global___Model | None = ...,
+        quantization: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["model", b"model"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["method", b"method", "model", b"model", "quantization", b"quantization"]) -> None: ...
+
+global___Drafter = Drafter
 
 @typing.final
 class Adapter(google.protobuf.message.Message):
@@ -840,6 +882,8 @@ class Step(google.protobuf.message.Message):
     COUNTS_FIELD_NUMBER: builtins.int
     DRAWS_FIELD_NUMBER: builtins.int
     DRAFT_TOKEN_IDS_FIELD_NUMBER: builtins.int
+    DRAFTING_FIELD_NUMBER: builtins.int
+    DRAFT_STATES_FIELD_NUMBER: builtins.int
     NEW_PAGES_FIELD_NUMBER: builtins.int
     MASKS_FIELD_NUMBER: builtins.int
     MASKS_FOLLOW_FIELD_NUMBER: builtins.int
@@ -880,8 +924,17 @@ class Step(google.protobuf.message.Message):
     @property
     def draft_token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Guesses at the tokens that come next, chunk after chunk. They end their chunks. Each is accepted
-        if it, and every one before it, is the token that is sampled at its position.
+        if it, and every one before it, is the token that is sampled at its position. Chunks whose rows
+        are in `drafting` have none here.
         """
+
+    @property
+    def drafting(self) -> global___Drafting:
+        """What the shards' own drafter does, before the forward pass."""
+
+    @property
+    def draft_states(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """With recurrent layers, a spare slot for each draft, for the state as it is before that draft."""
 
     @property
     def new_pages(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
@@ -889,7 +942,9 @@ class Step(google.protobuf.message.Message):
 
     @property
     def masks(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.bytes]:
-        """By row, the tokens that may be sampled in this step: bit i % 8 of byte i / 8 allows token i."""
+        """By draw, counted from 0 through the step, the tokens that may be sampled: bit i % 8 of byte
+        i / 8 allows token i.
+        """
 
     @property
     def swap_out(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
@@ -925,6 +980,8 @@ class Step(google.protobuf.message.Message):
         counts: collections.abc.Iterable[builtins.int] | None = ...,
         draws: collections.abc.Iterable[builtins.int] | None = ...,
         draft_token_ids: collections.abc.Iterable[builtins.int] | None = ...,
+        drafting: global___Drafting | None = ...,
+        draft_states: collections.abc.Iterable[builtins.int] | None = ...,
         new_pages: collections.abc.Iterable[builtins.int] | None = ...,
         masks: collections.abc.Mapping[builtins.int, builtins.bytes] | None = ...,
         masks_follow: builtins.bool = ...,
@@ -935,13 +992,82 @@ class Step(google.protobuf.message.Message):
         states_out: collections.abc.Iterable[builtins.int] | None = ...,
         states_in: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["admissions", b"admissions", "counts", b"counts", "draft_token_ids", b"draft_token_ids", "draws", b"draws", "masks", b"masks", "masks_follow", b"masks_follow", "new_pages", b"new_pages", "number", b"number", "recorded", b"recorded", "rows", b"rows", "states", b"states", "states_in", b"states_in", "states_out", b"states_out", "swap_in", b"swap_in", "swap_out", b"swap_out", "traceparent", b"traceparent"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["drafting", b"drafting"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["admissions", b"admissions", "counts", b"counts", "draft_states", b"draft_states", "draft_token_ids", b"draft_token_ids", "drafting", b"drafting", "draws", b"draws", "masks", b"masks", "masks_follow", b"masks_follow", "new_pages", b"new_pages", "number", b"number", "recorded", b"recorded", "rows", b"rows", "states", b"states", "states_in", b"states_in", "states_out", b"states_out", "swap_in", b"swap_in", "swap_out", b"swap_out", "traceparent", b"traceparent"]) -> None: ...
 
 global___Step = Step
 
 @typing.final
+class Drafting(google.protobuf.message.Message):
+    """The rows that a drafter works on, the deepest first. Each field but the last has an entry for each."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ROWS_FIELD_NUMBER: builtins.int
+    UNSEEN_FIELD_NUMBER: builtins.int
+    COUNTS_FIELD_NUMBER: builtins.int
+    DEPTHS_FIELD_NUMBER: builtins.int
+    REPORTED_FIELD_NUMBER: builtins.int
+    reported: builtins.bool
+    """Whether the router wants them back as Drafts, to work out the masks that follow each."""
+    @property
+    def rows(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Each has a chunk in the step, which is one token and its drafts."""
+
+    @property
+    def unseen(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """How many of its computed tokens the drafter goes back over, having yet to see them."""
+
+    @property
+    def counts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """How many tokens it takes in from there. To draft, it must take in the chunk's first too."""
+
+    @property
+    def depths(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """How many tokens it then drafts."""
+
+    def __init__(
+        self,
+        *,
+        rows: collections.abc.Iterable[builtins.int] | None = ...,
+        unseen: collections.abc.Iterable[builtins.int] | None = ...,
+        counts: collections.abc.Iterable[builtins.int] | None = ...,
+        depths: collections.abc.Iterable[builtins.int] | None = ...,
+        reported: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["counts", b"counts", "depths", b"depths", "reported", b"reported", "rows", b"rows", "unseen", b"unseen"]) -> None: ...
+
+global___Drafting = Drafting
+
+@typing.final
+class Drafts(google.protobuf.message.Message):
+    """What a drafter guessed. It is sent before the step's masks are waited for."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NUMBER_FIELD_NUMBER: builtins.int
+    TOKEN_IDS_FIELD_NUMBER: builtins.int
+    number: builtins.int
+    """The step's number."""
+    @property
+    def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Row after row, in the order of its Drafting."""
+
+    def __init__(
+        self,
+        *,
+        number: builtins.int = ...,
+        token_ids: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["number", b"number", "token_ids", b"token_ids"]) -> None: ...
+
+global___Drafts = Drafts
+
+@typing.final
 class Masks(google.protobuf.message.Message):
-    """The masks that were not known when their step was sent, since they follow from the step before."""
+    """The masks that were not known when their step was sent, since they follow from the step before or
+    from its drafts.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -964,7 +1090,7 @@ class Masks(google.protobuf.message.Message):
     MASKS_FIELD_NUMBER: builtins.int
     @property
     def masks(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.bytes]:
-        """As in Step. A row that has none draws freely, and the router discards its token."""
+        """As in Step. A draw that has none is free, and the router discards its token."""
 
     def __init__(
         self,
@@ -1098,6 +1224,7 @@ class StepResult(google.protobuf.message.Message):
     COUNTS_FIELD_NUMBER: builtins.int
     TOKEN_IDS_FIELD_NUMBER: builtins.int
     SCORES_FIELD_NUMBER: builtins.int
+    TIMING_FIELD_NUMBER: builtins.int
     number: builtins.int
     """The step's number."""
     @property
@@ -1112,6 +1239,10 @@ class StepResult(google.protobuf.message.Message):
     def scores(self) -> google.protobuf.internal.containers.MessageMap[builtins.int, global___Scores]:
         """By row, for the sequences that asked."""
 
+    @property
+    def timing(self) -> global___Timing:
+        """By rank 0's device."""
+
     def __init__(
         self,
         *,
@@ -1119,10 +1250,38 @@ class StepResult(google.protobuf.message.Message):
         counts: collections.abc.Iterable[builtins.int] | None = ...,
         token_ids: collections.abc.Iterable[builtins.int] | None = ...,
         scores: collections.abc.Mapping[builtins.int, global___Scores] | None = ...,
+        timing: global___Timing | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["counts", b"counts", "number", b"number", "scores", b"scores", "token_ids", b"token_ids"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["timing", b"timing"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["counts", b"counts", "number", b"number", "scores", b"scores", "timing", b"timing", "token_ids", b"token_ids"]) -> None: ...
 
 global___StepResult = StepResult
+
+@typing.final
+class Timing(google.protobuf.message.Message):
+    """Where a step's time went, in seconds. The router chooses how deep to draft by it."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    IDLE_FIELD_NUMBER: builtins.int
+    DRAFTING_FIELD_NUMBER: builtins.int
+    VERIFYING_FIELD_NUMBER: builtins.int
+    idle: builtins.float
+    """Between the end of the step before and its start."""
+    drafting: builtins.float
+    """In the drafter's passes."""
+    verifying: builtins.float
+    """In all the rest."""
+    def __init__(
+        self,
+        *,
+        idle: builtins.float = ...,
+        drafting: builtins.float = ...,
+        verifying: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["drafting", b"drafting", "idle", b"idle", "verifying", b"verifying"]) -> None: ...
+
+global___Timing = Timing
 
 @typing.final
 class Scores(google.protobuf.message.Message):

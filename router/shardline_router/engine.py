@@ -23,6 +23,7 @@ from shardline_router.scheduling.dispatcher import Dispatcher
 from shardline_router.scheduling.scheduler import NO_TOKEN, Output, Scheduler
 from shardline_router.scheduling.sequence import Sequence
 from shardline_router.settings import RouterSettings
+from shardline_router.speculation.methods import method_of
 from shardline_router.stream import Stream
 
 _MASK_PATIENCE = 0.1  # seconds for which a step waits for a mask, before it goes on without
@@ -44,7 +45,7 @@ class Engine:
         self.open_streams = 0  # from their arrival until their clients have read the end
         self.changed = asyncio.Event()  # at each heartbeat, and when `serving` may have flipped
         self._endpoint, self._pacer = endpoint, Pacer()
-        self._masker = Masker(self._take_masks)
+        self._masker, self._method = Masker(self._take_masks), method_of(model.speculation)
         self._mask_deadlines: dict[str, asyncio.TimerHandle] = {}  # by group
         self._max_waiting = settings.max_waiting
         self._max_unread_bytes = settings.max_unread_bytes
@@ -90,6 +91,7 @@ class Engine:
         call.streams.append(stream)
         try:
             if not stream.finished:
+                stream.sequence.drafter = self._method(request) if self._method else None
                 self._masker.add(stream.sequence)
                 self.dispatcher.add(stream.sequence)
                 self._act()
@@ -121,6 +123,9 @@ class Engine:
             elif member := self.membership.member(connection, message.epoch):
                 if message.HasField("result"):
                     outputs = self._apply(member, message.result)
+                elif message.HasField("drafts"):
+                    if scheduler := self.dispatcher.schedulers.get(member.group.name):
+                        scheduler.take_drafts(message.drafts)
                 elif message.HasField("entry"):
                     self._broadcast(member.group, wire.ToShard(entry=message.entry))
                 elif message.HasField("timeline"):
@@ -144,11 +149,11 @@ class Engine:
             self.membership.lose(member.connection, "sent a result that fits no step")
             return []
         member.group.step_returned()
-        self.monitor.steps.end(member.group.name, result.number)
+        self.monitor.steps.returned(member.group.name, scheduler.in_flight[0], result)
         outputs = self.dispatcher.apply(member.group.name, result)
         self._masker.advance(
-            each.sequence
-            for each in outputs
+            sequence
+            for sequence, each in {output.sequence: output for output in outputs}.items()
             if not each.finish_reason and each.token_id != NO_TOKEN
         )
         return outputs
@@ -220,7 +225,10 @@ class Engine:
         if masks := scheduler.masks(overdue):
             self._clear_mask_deadline(group)
             self._broadcast(self.membership.groups[group], wire.ToShard(masks=masks))
-        elif group not in self._mask_deadlines:
+            return
+        if drafts := scheduler.unmasked_drafts():
+            self._masker.look_ahead(drafts)
+        if group not in self._mask_deadlines and not scheduler.in_flight[0].awaits_drafts:
             self._mask_deadlines[group] = asyncio.get_running_loop().call_later(
                 _MASK_PATIENCE, self._take_masks, group
             )
@@ -230,16 +238,18 @@ class Engine:
             deadline.cancel()
 
     def _deliver(self, outputs: list[Output]) -> None:
-        self.monitor.metrics.output_tokens.inc(len(outputs))
+        delivered = 0  # A stop string may end a stream before the last of a step's tokens.
         for output in outputs:
             if (stream := self._streams.get(output.sequence)) is None:
                 continue
+            delivered += 1
             if not stream.times.first_token:
                 self.monitor.first_token(stream, self._calls[output.sequence])
             stream.push(output)
             self._pacer.add(stream.wake)
             if stream.finished:
                 self._drop(output.sequence)
+        self.monitor.metrics.output_tokens.inc(delivered)
         self._pacer.release()
 
     def _drop(self, sequence: Sequence, error: RequestError | None = None) -> None:
@@ -248,4 +258,6 @@ class Engine:
         if stream := self._streams.pop(sequence, None):
             if error:
                 stream.fail(error)
+            elif sequence.drafter:
+                sequence.drafter.finish(sequence.tokens)
             self.monitor.ended(stream, self._calls.pop(sequence))

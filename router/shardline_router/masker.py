@@ -5,6 +5,8 @@ step that will need it. Most masks take microseconds, and those of one step are 
 call that drops the GIL. That call is as slow as its slowest grammar, so a new grammar is first
 timed alone, as is each of a batch that took too long. One that proves slow is marked as lagging:
 no step waits for it. The slowest have other threads.
+
+A step with drafts needs a mask after each. Those are begun once the first mask is there.
 """
 
 import asyncio
@@ -16,13 +18,13 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 from grpc import StatusCode
 
 from shardline_router.errors import RequestError
-from shardline_router.scheduling.sequence import Sequence
-from shardline_router.text.grammars import advance_together
-from shardline_router.text.restriction import DeadEndError
+from shardline_router.masks import forced_tokens, look_ahead, next_masks
+from shardline_router.scheduling.sequence import Lookahead, Sequence
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +48,14 @@ class _Record:
     seconds: float = 0  # that its last mask took, if that was timed alone
 
 
-_Masks = list[bytes | RequestError]
+class _Found(NamedTuple):
+    mask: bytes
+    forced: list[int]
+    lookahead: Lookahead | None = None
+
+
+_Masks = list[_Found | RequestError]
+_Work = Callable[[list[Sequence]], tuple[_Masks, float]]  # with the seconds for a mask of each
 
 
 class Masker:
@@ -62,13 +71,13 @@ class Masker:
         """Begins its first mask, if it needs masks."""
         if sequence.constrained:
             self._records[sequence] = _Record()
-            self._submit(self._quick_lanes, [sequence], advance=False)
+            self._submit(self._quick_lanes, [sequence])
 
     def remove(self, sequence: Sequence) -> None:
         self._records.pop(sequence, None)
 
     def advance(self, sequences: Iterable[Sequence]) -> None:
-        """Begins the masks that follow the one token that each of these has just got."""
+        """Begins the masks that follow the tokens that each of these has just got."""
         if not self._records:
             return
         batch, places, now = [], _MOST_ON_TRIAL, time.monotonic()
@@ -89,28 +98,36 @@ class Masker:
         if batch:
             self._submit(self._quick_lanes, batch)
 
+    def look_ahead(self, drafts: dict[Sequence, list[int]]) -> None:
+        """Begins the masks that follow drafts. Meanwhile each sequence is without its next one."""
+        masks = [sequence.mask or b"" for sequence in drafts]
+        for sequence in drafts:
+            sequence.mask = None
+        self._submit(self._quick_lanes, [*drafts], partial(_find_ahead, masks, [*drafts.values()]))
+
     def collect(self) -> list[tuple[Sequence, RequestError]]:
         """Gives sequences the masks that are done. Returns those that can go no further."""
         failures = []
         while self._done:
             sequences, future = self._done.popleft()
             masks, seconds = future.result()
-            for sequence, mask in zip(sequences, masks, strict=True):
+            for sequence, found in zip(sequences, masks, strict=True):
                 if not (record := self._records.get(sequence)):
                     continue
-                if isinstance(mask, RequestError):
-                    failures.append((sequence, mask))
+                if isinstance(found, RequestError):
+                    failures.append((sequence, found))
                     continue
                 record.seconds = seconds if len(sequences) == 1 else 0
                 overdue = sequence.lagging and not record.lagging  # Its step went on without it.
                 _judge(record, math.inf if overdue else seconds, alone=len(sequences) == 1)
-                sequence.mask, sequence.lagging = mask, bool(record.lagging)
+                sequence.mask, sequence.forced, sequence.lookahead = found
+                sequence.lagging = bool(record.lagging)
         return failures
 
     def _submit(
-        self, lanes: ThreadPoolExecutor, sequences: list[Sequence], advance: bool = True
+        self, lanes: ThreadPoolExecutor, sequences: list[Sequence], work: _Work | None = None
     ) -> None:
-        future = lanes.submit(compute_masks, sequences, advance)
+        future = lanes.submit(_guarded, work or _find_next, sequences)
         future.add_done_callback(partial(self._finish, asyncio.get_running_loop(), sequences))
 
     def _finish(
@@ -136,30 +153,35 @@ def _judge(record: _Record, seconds: float, alone: bool) -> None:
         record.on_trial -= 1
 
 
-def compute_masks(sequences: list[Sequence], advance: bool) -> tuple[_Masks, float]:
-    """On a thread. No sequence gets a token until it has this mask, so nothing here changes."""
-    # A thread's own time is not blurred by a busy machine, but a batch runs on other threads.
-    clock = time.thread_time if len(sequences) == 1 else time.monotonic
-    start = clock()
+def _guarded(work: _Work, sequences: list[Sequence]) -> tuple[_Masks, float]:
     try:
-        if advance:
-            advance_together([(g, s.tokens[-1]) for s in sequences if (g := s.request.grammar)])
-        masks = [_mask(sequence) for sequence in sequences]
+        return work(sequences)
     except Exception:  # or they would wait for ever
         log.exception("computing masks failed")
-        masks = [RequestError("computing a mask failed", StatusCode.INTERNAL) for _ in sequences]
-    return masks, clock() - start
+        return [RequestError("computing a mask failed", StatusCode.INTERNAL) for _ in sequences], 0
 
 
-def _mask(sequence: Sequence) -> bytes | RequestError:
-    request, grammar = sequence.request, sequence.request.grammar
-    mask = grammar.mask() if grammar else None
-    if grammar and grammar.error:
-        return RequestError(f"the grammar cannot be enforced further: {grammar.error}")
-    try:
-        if request.restriction:
-            mask = request.restriction.mask(sequence.tokens, len(request.prompt), mask)
-    except DeadEndError as error:
-        return RequestError(str(error))
-    assert mask is not None
-    return mask
+def _find_next(sequences: list[Sequence]) -> tuple[_Masks, float]:
+    start = (clock := _clock(sequences))()
+    masks = next_masks(sequences)
+    seconds = clock() - start
+    return [
+        _Found(mask, forced_tokens(sequence, mask)) if isinstance(mask, bytes) else mask
+        for sequence, mask in zip(sequences, masks, strict=True)
+    ], seconds
+
+
+def _find_ahead(
+    masks: list[bytes], drafts: list[list[int]], sequences: list[Sequence]
+) -> tuple[_Masks, float]:
+    start = (clock := _clock(sequences))()
+    found: _Masks = [
+        _Found(mask, sequence.forced, look_ahead(sequence, mask, own))
+        for sequence, mask, own in zip(sequences, masks, drafts, strict=True)
+    ]
+    return found, (clock() - start) / (1 + max(map(len, drafts)))
+
+
+def _clock(sequences: list[Sequence]) -> Callable[[], float]:
+    """A thread's own time is not blurred by a busy machine, but a batch runs on other threads."""
+    return time.thread_time if len(sequences) == 1 else time.monotonic

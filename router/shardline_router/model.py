@@ -9,11 +9,13 @@ from shardline_protos import wire_pb2 as wire
 from shardline_protos.inference_pb2 import Sampling
 from shardline_router.checkpoint.adapters import resolve_adapter
 from shardline_router.checkpoint.config import context_length, load_config, to_json
+from shardline_router.checkpoint.drafter import resolve_drafter
 from shardline_router.checkpoint.generation import GenerationConfig
 from shardline_router.checkpoint.gguf.repository import open_model
 from shardline_router.checkpoint.tokenizer import find_tokenizer, load_tokenizer
 from shardline_router.errors import FieldError, StartError
 from shardline_router.settings import RouterSettings
+from shardline_router.speculation.config import SpeculativeConfig
 from shardline_router.text.chat import Json
 from shardline_router.text.grammars import Grammars
 from shardline_router.text.parsing import OutputFormat, output_format
@@ -35,6 +37,7 @@ class ServedModel:
     prefix_caching: bool
     aliases: tuple[str, ...] = ()  # the base model's other names
     max_new_tokens: int | None = None  # the most that any request may generate
+    speculation: SpeculativeConfig | None = None
 
     @property
     def names(self) -> list[str]:
@@ -70,6 +73,7 @@ def resolve_model(settings: RouterSettings) -> ServedModel:
     parsers = settings.tool_call_parser, settings.reasoning_parser
     written = output_format(*parsers, tokenizer.template.source)
     ends |= tokenizer.added_token_ids(written.end_tokens)
+    speculation, drafter = resolve_drafter(settings, config, pretrained)
     name, *aliases = settings.served_model_name or [settings.model]
     return ServedModel(
         name=name,
@@ -81,6 +85,7 @@ def resolve_model(settings: RouterSettings) -> ServedModel:
             adapters=adapters,
             gguf_files=repository.gguf_files,
             overrides=json.dumps(settings.hf_overrides, sort_keys=True),
+            drafter=drafter,
         ),
         tokenizer=tokenizer,
         tokenizer_source=vocabulary.source,
@@ -93,4 +98,5 @@ def resolve_model(settings: RouterSettings) -> ServedModel:
         prefix_caching=settings.enable_prefix_caching,
         aliases=tuple(aliases),
         max_new_tokens=generation.max_new_tokens(),
+        speculation=speculation,
     )

@@ -26,13 +26,6 @@ class Grammar(Protocol):
     def copy(self) -> "Grammar": ...
 
 
-class Drafter(Protocol):
-    """Guesses a sequence's next tokens. A wrong guess costs time, and changes no output."""
-
-    def propose(self, tokens: list[int], position: int, most: int) -> list[int]:
-        """Valid ids for `position` onwards. Steps in flight may be sampling some before it."""
-
-
 @dataclass(frozen=True, kw_only=True)
 class Request:
     """Checked, tokenized, and with every default filled in."""
@@ -53,5 +46,4 @@ class Request:
     prompt_logprobs: int | None = None
     grammar: Grammar | None = None
     restriction: Restriction | None = None
-    drafter: Drafter | None = None
     parsing: Parsing | None = None  # how its text divides into thought, answer and calls

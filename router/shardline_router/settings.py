@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, SecretStr, ValidationInfo
 
 from shardline_protos.access import MeshProtected, Secret, ShardSecret, TrustRemoteCode
+from shardline_router.speculation.config import SpeculativeConfig
 from shardline_router.text.parsing import REASONING_PARSERS, TOOL_CALL_PARSERS
 
 
@@ -42,6 +43,11 @@ def _parsed(given: Any) -> Any:
         return json.loads(given) if isinstance(given, str) else given
     except ValueError as error:
         raise ValueError(f"it is not JSON: {error}") from None
+
+
+def _speculative(given: dict[str, Any]) -> dict[str, Any]:
+    """As it was understood, so that it can be passed to another process as JSON."""
+    return SpeculativeConfig.parse(given).model_dump(exclude_defaults=True) if given else {}
 
 
 def _names(given: Any) -> Any:
@@ -116,6 +122,12 @@ class RouterSettings(
     )
     enable_prefix_caching: bool = Field(
         True, description="Let requests reuse the KV cache of others that began the same way."
+    )
+    speculative_config: Annotated[JsonObject, AfterValidator(_speculative)] = Field(
+        {},
+        description="A JSON object that turns on speculative decoding: a `method` (ngram, "
+        "draft_model, eagle3 or mtp), its `model` if it needs one, and perhaps a ceiling, "
+        "`num_speculative_tokens`.",
     )
     host: str = Field("127.0.0.1", description="The address to serve clients on.")
     port: int = Field(50051, ge=0, le=65535, description="The gRPC port. 0 picks a free one.")

@@ -19,6 +19,8 @@ _HONOURED = """
     enable-expert-parallel device-memory-utilization= num-gpu-blocks-override= kv-offloading-size=
     ssl-certfile= ssl-keyfile= ssl-ca-certs= ssl-cert-reqs= disable-uvicorn-access-log
     shutdown-timeout= max-num-queued-reqs= structured-outputs-config= disable-prefix-caching
+    spec-method= spec-model= spec-tokens= speculative-model= num-speculative-tokens=
+    ngram-prompt-lookup-min=
 """
 
 # Under the reason why results are the same without them.
@@ -37,10 +39,9 @@ _NOT_NEEDED = {
     "no supported quantization is deprecated": "allow-deprecated-quantization",
     "replies always have it": "enable-prompt-tokens-details enable-request-id-headers",
     "grammars are always llguidance's": "guided-decoding-backend= guided-decoding-disable-fallback",
-    "speculative decoding is missing, which changes only speed": """
-        speculative-config= spec-method= spec-model= spec-tokens= speculative-model=
-        num-speculative-tokens= speculative-draft-tensor-parallel-size= ngram-prompt-lookup-max=
-        ngram-prompt-lookup-min= per-request-spec-decode-metrics= num-lookahead-slots=""",
+    "a drafter runs on its target's ranks, and adapts to how well it does": """
+        speculative-draft-tensor-parallel-size= ngram-prompt-lookup-max= num-lookahead-slots=""",
+    "metrics and step spans count the drafts": "per-request-spec-decode-metrics=",
     "every adapter is loaded at the start, whatever its rank": """
         enable-lora max-loras= max-lora-rank= max-cpu-loras= lora-dtype= fully-sharded-loras
         lora-extra-vocab-size= specialize-active-lora enable-mixed-moe-lora-format

@@ -13,6 +13,7 @@ from shardline.vllm.errors import FlagError, UnsupportedError
 from shardline.vllm.flags import FLAGS, GUARDS, OBJECTS, Given
 from shardline.vllm.values import json_object, size
 from shardline_protos import PAGE_TOKENS
+from shardline_router.speculation.config import METHODS
 
 _RENAMED = {
     "port": "http_port",
@@ -30,6 +31,16 @@ _OPPOSITES = {
     "disable-uvicorn-access-log": "access_log",
     "disable-prefix-caching": "enable_prefix_caching",
 }
+_SPECULATIVE = {  # Each is a key of --speculative-config.
+    "spec-method": "method",
+    "spec-model": "model",
+    "speculative-model": "model",
+    "spec-tokens": "num_speculative_tokens",
+    "num-speculative-tokens": "num_speculative_tokens",
+    "ngram-prompt-lookup-min": "prompt_lookup_min",
+}
+# vLLM's methods that are missing here. Serving without one changes only speed.
+_OTHER_METHODS = ["eagle", "medusa", "mlp_speculator", "suffix", "dflash", "dspark"]
 _VARIABLES = {"download-dir": "HF_HUB_CACHE", "hf-token": "HF_TOKEN"}
 # By setting, and then by our word. Under None are those that leave the choice to the checkpoint.
 _SYNONYMS: dict[str, dict[str | None, str]] = {
@@ -74,6 +85,7 @@ class Translation:
         for name, value in self._given.items():
             self._honour(name, value)
         self._scale_rope()
+        self._speculate()
         self._secure()
         if self._given.get("grpc") and "grpc-port" not in self._given:
             self._set("port", self._values["http_port"], "port")
@@ -184,6 +196,21 @@ class Translation:
             if overrides.get(field := name.replace("-", "_"), value) != value:
                 self._overridden(f"hf-overrides.{field}", name)
             self._values["hf_overrides"] = overrides | {field: value}
+
+    def _speculate(self) -> None:
+        config = dict(self._values.get("speculative_config", {}))
+        for name, key in _SPECULATIVE.items():
+            if name in self._given:
+                config[key] = (
+                    self._count(name) if key.startswith(("num", "prompt")) else self._given[name]
+                )
+        if (method := config.get("method")) in _OTHER_METHODS:
+            self.notes.append(
+                f"--speculative-config: {method} is missing here, so the model is served without "
+                f"it; these are: {', '.join(METHODS)}"
+            )
+            config = {}
+        self._values["speculative_config"] = config
 
     def _secure(self) -> None:
         if "ssl-certfile" in self._given and not self._values.get("tls_key"):  # One file has both.

@@ -59,7 +59,7 @@ class Runner:
     def record_ahead(self, on_progress):
         on_progress(0)
 
-    def launch(self, step, late_masks):
+    def launch(self, *_):
         self._launch()
         self.collective.all_reduce(torch.ones(1, 1))
 

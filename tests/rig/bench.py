@@ -11,8 +11,10 @@ from tests.rig.simulation import (
     WEIGHTS,
     Guesser,
     SimulatedGroup,
+    Trusted,
     capacity,
     expected_tokens,
+    having_measured,
     sequence,
 )
 
@@ -20,7 +22,7 @@ from tests.rig.simulation import (
 class Bench:
     def __init__(self, weights=WEIGHTS, **sizes):
         self.capacity = capacity(**sizes)
-        self.scheduler = Scheduler(self.capacity, weights)
+        self.scheduler = having_measured(Scheduler(self.capacity, weights))
         self.group = SimulatedGroup(self.capacity.windows, self.capacity.volatile)
         self.sent, self.steps, self.finished = deque(), [], []
         self.most_held = 0
@@ -37,6 +39,7 @@ class Bench:
             assert sum(step.counts) <= self.capacity.step_tokens
             assert min(step.counts, default=1) > 0
             assert sum(step.draws) <= self.capacity.draws
+            assert sum(self.sent[-1].drafting.counts) <= self.capacity.step_tokens
         assert len(self.sent) <= 2
         self.audit()
 
@@ -44,9 +47,12 @@ class Bench:
         for _ in range(times):
             self.plan()
             if self.sent:
-                outputs = self.scheduler.apply(self.group.run(self.sent.popleft()))
+                outputs = self.scheduler.apply(self.group.run(self.sent.popleft(), self.late_masks))
                 self.finished += [output.sequence for output in outputs if output.finish_reason]
             self.audit()
+
+    def late_masks(self):
+        return {}
 
     def kill(self, kept_pages=True, kept_swap=True):
         """A shard dies in the middle of the steps in flight, and the group forms again."""
@@ -56,12 +62,13 @@ class Bench:
         interrupted, last = self.scheduler.interrupt(), self.scheduler.cache.stores
         if not kept_pages:
             self.group.slots.clear()
+            self.group.drafted.clear()
             self.group.states.clear()
         if not kept_swap:
             self.group.swap.clear()
             self.group.swapped_states.clear()
         stores = open_stores(self.capacity, last, kept_pages, kept_swap)
-        self.scheduler = Scheduler(self.capacity, WEIGHTS, stores)
+        self.scheduler = having_measured(Scheduler(self.capacity, WEIGHTS, stores))
         for each in interrupted:
             self.scheduler.add(each)
 
@@ -97,9 +104,11 @@ class Bench:
 
 
 def drafted(prompt, drafts=None, **options):
-    """`drafts` is a depth, and how often a guess is wrong."""
+    """`drafts` is a depth and how often a guess is wrong, or a depth for the shards' drafter."""
     plain = sequence(prompt, **options | {"stop_token_ids": frozenset()})
-    drafter = drafts and Guesser(expected_tokens(plain.request, 4096), *drafts)
+    if isinstance(drafts, int):
+        return sequence(prompt, drafter=Trusted(drafts), **options)
+    drafter = Guesser(expected_tokens(plain.request, 4096), *drafts) if drafts else Guesser([])
     return sequence(prompt, drafter=drafter, **options)
 
 

@@ -30,18 +30,18 @@ class Lockstep:
         for runner, member in zip(runners, members, strict=True):
             runner.join(member)
 
-    def launch(self, step, late_masks):
+    def launch(self, *arguments):
         with ThreadPoolExecutor(len(self._runners)) as pool:
-            futures = [pool.submit(self._launch, each, step, late_masks) for each in self._runners]
+            futures = [pool.submit(self._launch, each, *arguments) for each in self._runners]
         for future in futures:
             if not isinstance(future.exception(), threading.BrokenBarrierError | ConnectionError):
                 assert future.result().result() == futures[0].result().result()
         return futures[0].result()
 
-    def _launch(self, runner, step, late_masks):
+    def _launch(self, runner, *arguments):
         with self.turn:
             try:
-                return runner.launch(step, late_masks)
+                return runner.launch(*arguments)
             except BaseException:
                 self.barrier.abort()
                 for each in self._runners:

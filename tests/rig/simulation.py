@@ -1,15 +1,18 @@
 """A stand-in for a group of shards, whose every token depends on all that its pages hold."""
 
 import zlib
-from itertools import accumulate, islice
+from itertools import accumulate, chain, islice
 
 from shardline_protos import PAGE_TOKENS
 from shardline_protos import inference_pb2 as api
 from shardline_protos import wire_pb2 as wire
 from shardline_router.request import Request
 from shardline_router.scheduling.sequence import Sequence
+from shardline_router.speculation.interface import Proposal
 
 WEIGHTS = "the model", "an adapter", "another"
+# Drafts are nearly free, and waiting for a result is not.
+TIMING = wire.Timing(idle=100, drafting=1e-6, verifying=1)
 
 
 def capacity(pages=64, rows=8, step_tokens=32, sequence_tokens=4096, windows=(0,), **more):
@@ -25,15 +28,42 @@ class Guesser:
     def __init__(self, tokens, depth=3, wrong_every=4):
         self.tokens, self.depth, self.wrong_every = tokens, depth, wrong_every
 
-    def propose(self, tokens, position, most):
-        ahead = enumerate(self.tokens[position : position + self.depth], position)
-        return [abs(token_id - (n % self.wrong_every == 0)) for n, token_id in ahead]
+    def propose(self, tokens, most):
+        ahead = enumerate(self.tokens[len(tokens) : len(tokens) + most], len(tokens))
+        token_ids = [abs(token_id - (n % self.wrong_every == 0)) for n, token_id in ahead]
+        return Proposal([1] * len(token_ids), token_ids)
+
+    def observe(self, drafted, accepted):
+        pass
 
 
-def sequence(prompt, max_tokens=4, **options):
-    return Sequence(
+class Trusted:
+    """Has the shards draft as deep as they may, however they do."""
+
+    def __init__(self, depth, catches_up=True):
+        self.depth, self.horizon = depth, 10**9 if catches_up else None
+
+    def propose(self, tokens, most):
+        return Proposal([1] * most, horizon=self.horizon)
+
+    def observe(self, drafted, accepted):
+        pass
+
+
+def having_measured(scheduler):
+    """As if it had timed a step of each size, so that it drafts from the first."""
+    for tokens in 2 * [*range(1, 9)]:
+        scheduler._depths._verifying.add(tokens, TIMING.verifying)
+    scheduler._depths._pauses.extend([TIMING.idle] * 9)
+    return scheduler
+
+
+def sequence(prompt, max_tokens=4, drafter=None, **options):
+    made = Sequence(
         Request(prompt=list(prompt), max_tokens=max_tokens, sampling=api.Sampling(), **options)
     )
+    made.drafter = drafter
+    return made
 
 
 def next_token(context, mask=None):
@@ -64,14 +94,16 @@ class SimulatedGroup:
     def __init__(self, windows=(0,), volatile=False):
         self.windows, self.rows, self.lengths, self.pages, self.slots = windows, {}, {}, {}, {}
         self.volatile, self.swap, self.states, self.swapped_states = volatile, {}, {}, {}
+        self.drafted = {}  # a draft model's layers, of the first table without a window
+        self.wrong_every, self.drafter_tokens, self.drafts = 5, 0, None
 
-    def run(self, step):
+    def run(self, step, late_masks=dict):
         """Volatile pages are copied beside the forward pass, so perhaps after it."""
         if not self.volatile:
             self._swap_out(step, self.slots, self.states)
         self._swap_in(step, self.swap, self.swapped_states)
         before = dict(self.slots) if step.swap_in else self.slots
-        result = self._compute(step)
+        result = self._compute(step, late_masks)
         written = {page for (page, _), _ in self.slots.items() - before.items()}
         assert written.isdisjoint(step.swap_in[::2]), "a peer may still be filling it"
         assert set(step.states_in[::2]).isdisjoint(step.states[1::2])
@@ -88,7 +120,7 @@ class SimulatedGroup:
         for step in steps:
             self._swap_out(step, {}, {})
             self._swap_in(step, {}, {})
-            self.states |= {(slot, 0): None for slot in step.states[1::2]}
+            self.states |= {(slot, 0): None for slot in [*step.states[1::2], *step.draft_states]}
 
     def _swap_out(self, step, pages, states):
         _copy(step.swap_out, pages, self.swap)
@@ -96,12 +128,16 @@ class SimulatedGroup:
 
     def _swap_in(self, step, pages, states):
         _copy(step.swap_in[::-1], pages, self.slots)
+        _copy(step.swap_in[::-1], {}, self.drafted)
         _copy(step.states_in[::-1], states, self.states)
 
     def _recur(self, step):
         """A state is just the tokens that were applied to it."""
         sources, targets = step.states[::2], step.states[1::2]
+        spare = set(step.draft_states)
         assert len(set(targets)) == len(targets)
+        assert len(spare - {*sources, *targets}) == sum(max(n - 1, 0) for n in step.draws)
+        self.states |= {(slot, 0): None for slot in spare}
         for index, count, source, target in zip(
             step.rows, step.counts, sources, targets, strict=True
         ):
@@ -110,7 +146,22 @@ class SimulatedGroup:
             assert len(tokens) == count or self.states[source, 0] == tokens[:-count]
             self.states[target, 0] = tokens
 
-    def _compute(self, step):
+    def _draft(self, index, unseen, count, depth):
+        """It must find that it has seen all that came before, whoever has had its pages since."""
+        tokens, start = self.rows[index].token_ids, max(self.lengths[index] - unseen, 0)
+        drafts = []
+        for position in range(len(tokens), len(tokens) + depth):
+            drafts.append(next_token([*tokens, *drafts]) ^ (position % self.wrong_every == 0))
+        assert start + count >= len(tokens) or not depth
+        self.drafter_tokens += count + len(drafts[1:])
+        pages, seen = self.pages[index][self.windows[:].index(0)], [*tokens, *drafts[:-1]]
+        for n in range(len(seen) if depth else min(start + count, len(tokens))):
+            place, digest = (pages[n // PAGE_TOKENS], n % PAGE_TOKENS), hash(tuple(seen[: n + 1]))
+            assert n >= start or self.drafted[place] == digest
+            self.drafted[place] = digest
+        return drafts
+
+    def _compute(self, step, late_masks):
         for admission in step.admissions:
             row = admission.row
             self.rows[row], self.lengths[row] = admission, admission.cached_tokens
@@ -118,29 +169,36 @@ class SimulatedGroup:
         for row, table, index, page in zip(*[iter(step.new_pages)] * 4, strict=True):
             self.pages[row][table][index] = page
 
-        result, drafts = wire.StepResult(number=step.number), iter(step.draft_token_ids)
+        result, plan = wire.StepResult(number=step.number, timing=TIMING), step.drafting
+        work = zip(plan.rows, plan.unseen, plan.counts, plan.depths, strict=True)
+        own, drafts = {each[0]: self._draft(*each) for each in work}, iter(step.draft_token_ids)
+        self.drafts = wire.Drafts(number=step.number, token_ids=chain(*own.values()))
+        masks, first_draw = {**step.masks, **late_masks()}, 0
         chunks = list(zip(step.rows, step.counts, step.draws, strict=True))
         for index, count, draws in chunks:  # As on a device, all write before any reads.
-            self.rows[index].token_ids.extend(islice(drafts, max(draws - 1, 0)))
+            self.rows[index].token_ids.extend(own.get(index, islice(drafts, max(draws - 1, 0))))
             self.lengths[index] += count
             assert bool(draws) == (self.lengths[index] == len(self.rows[index].token_ids))
             self.slots.update(self._entries(index, count, with_context=False))
         if step.states:
             self._recur(step)
-        for index, count, draws in chunks:
+        for number, (index, count, draws) in enumerate(chunks):
             assert self._entries(index, count, with_context=True).items() <= self.slots.items()
             row, end = self.rows[index], self.lengths[index]
             if row.HasField("prompt_logprobs"):
                 for token_id in row.token_ids[end - count + 1 : min(end + 1, row.prompt_tokens)]:
                     result.scores[index].prompt.add(token_id=token_id)
             before = len(result.token_ids)
-            for position in range(end - draws + 1, end + 1):
-                token_id = next_token(row.token_ids[:position], step.masks.get(index))
+            for draw, position in enumerate(range(end - draws + 1, end + 1), first_draw):
+                token_id = next_token(row.token_ids[:position], masks.get(draw))
                 result.token_ids.append(token_id)
                 if row.token_ids[position : position + 1] != [token_id]:
                     row.token_ids[position:], self.lengths[index] = [token_id], position
                     break
             result.counts.append(len(result.token_ids) - before)
+            first_draw += draws
+            if step.states:
+                self.states[step.states[2 * number + 1], 0] = row.token_ids[: self.lengths[index]]
         return result
 
     def _entries(self, index, count, with_context):

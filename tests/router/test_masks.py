@@ -11,17 +11,19 @@ from hypothesis import strategies as st
 
 from shardline_router import masker as masker_module
 from shardline_router.masker import Masker
+from shardline_router.scheduling.sequence import Lookahead
 from shardline_router.text.grammars import Matcher
-from tests.rig.bench import PROMPTS, WINDOWS, Bench, assert_all_right
+from tests.rig.bench import PROMPTS, WINDOWS, Bench, assert_all_right, drafted
 from tests.rig.checkpoints import END, VOCABULARY
 from tests.rig.local import served_model
 from tests.rig.processes import PATIENCE
 from tests.rig.simulation import mask_after, sequence
 
 SEQUENCES = st.builds(
-    sequence,
+    drafted,
     PROMPTS,
-    st.integers(1, 30),
+    st.none() | st.tuples(st.integers(1, 6), st.integers(1, 30)),
+    max_tokens=st.integers(1, 30),
     grammar=st.sampled_from([None, "any", "any"]),
     priority=st.integers(0, 1),
     prompt_logprobs=st.sampled_from([None, None, 0]),
@@ -39,10 +41,18 @@ class MaskedBench(Bench):
         for _ in range(times):
             self.plan()
             self.give_masks(self.is_late)
-            if masks := self.scheduler.masks(overdue=True):
-                assert self.sent[0].masks_follow
-                self.sent[0].masks.update(masks.masks)
             super().turn()
+
+    def late_masks(self):
+        if not self.scheduler.owes_masks:
+            return {}
+        if self.scheduler.in_flight[0].awaits_drafts:
+            self.scheduler.take_drafts(self.group.drafts)
+        for each, drafts in self.scheduler.unmasked_drafts().items():
+            masks = [mask_after(each.tokens + drafts[: n + 1]) for n in range(len(drafts))]
+            if not self.is_late(each):  # Some stop short, as they do at a dead end.
+                each.lookahead = Lookahead(drafts, masks[: 1 if self.is_late(each) else None])
+        return self.scheduler.masks(overdue=True).masks
 
     def give_masks(self, is_late):
         for each in [*self.scheduler.running, *self.scheduler.waiting]:
@@ -88,6 +98,18 @@ def test_late_masks_kills_and_cancellations_change_no_token(
             bench.scheduler.remove(live.pop(-move))
     bench.finish()
     assert_all_right(bench, live)
+
+
+@pytest.mark.parametrize("lateness", [0, 0.2])
+def test_the_shards_drafts_are_masked_too(lateness):
+    dice = random.Random(0)
+    bench = MaskedBench(lambda _: dice.random() < lateness)
+    live = [drafted([n], 3, max_tokens=40, grammar="any" if n else None) for n in range(3)]
+    for each in live:
+        bench.scheduler.add(each)
+    bench.finish()
+    assert_all_right(bench, live)
+    assert any(step.drafting.reported for step in bench.steps)
 
 
 def test_constrained_sequences_take_the_same_steps_as_free_ones():
@@ -140,8 +162,7 @@ class Masking:
 
     def give(self, tokens):
         for each, token_id in tokens.items():
-            each.tokens.append(token_id)
-            each.mask = None
+            each.append(token_id)
         self.masker.advance(tokens)
 
     async def step(self, *sequences):

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from shardline_protos import PAGE_TOKENS
 from shardline_protos import wire_pb2 as wire
 from shardline_router.scheduling.scheduler import NO_TOKEN
-from tests.rig.bench import SEQUENCES, WINDOWS, Bench, assert_all_right, drafted
+from tests.rig.bench import SEQUENCES, WINDOWS, Bench, assert_all_right
 from tests.rig.simulation import expected_tokens, sequence
 
 MOVES = st.lists(SEQUENCES | st.just("turn") | st.integers(0, 20), min_size=8, max_size=40)
@@ -129,23 +129,11 @@ def test_a_prefix_hit_is_the_longest_that_every_kind_of_layer_can_serve():
     assert whole.tokens == expected_tokens(whole.request, 4096)
 
 
-def test_right_drafts_save_steps_with_two_in_flight():
-    bench, fast = Bench(), drafted([1], (3, 1000), max_tokens=41)
-    bench.scheduler.add(fast)
-    bench.turn()
-    bench.plan()
-    assert [step.draws for step in bench.sent] == [[4], [4]]
-    bench.run()
-    assert (fast.tokens, len(bench.steps)) == (expected_tokens(fast.request, 4096), 11)
-
-
-def test_a_recurrent_state_takes_no_drafts_and_starts_from_a_snapshot():
-    bench = Bench(states=8)
-    sequences = [drafted([1] * 40, (3, 1000)) for _ in range(2)]
+def test_a_recurrent_state_starts_from_a_snapshot():
+    bench, sequences = Bench(states=8), [sequence([1] * 40) for _ in range(2)]
     for each in sequences:
         bench.run(each)
     assert [each.cached_tokens for each in sequences] == [0, 32]
-    assert not any(step.draft_token_ids for step in bench.steps)
 
 
 def test_a_recurrent_state_is_kept_where_two_prompts_part():
@@ -196,34 +184,12 @@ def test_admission_leaves_each_running_sequence_a_page_to_grow_into():
         assert len(bench.scheduler.running) == running
 
 
-def test_drafts_leave_each_running_sequence_a_page_to_grow_into():
-    bench = Bench(pages=3)
-    for each in (drafted([1] * 14, (6, 1000), max_tokens=20), sequence([2], max_tokens=20)):
-        bench.scheduler.add(each)
-    bench.plan()
-    assert (bench.sent[1].counts, bench.scheduler.cache.pool.available) == ([2, 1], 1)
-
-
-def test_a_sequence_under_a_grammar_takes_no_drafts():
-    bench = Bench()
-    bench.run(drafted([1], (3, 1000), max_tokens=9, grammar=object()))
-    assert [step.draws for step in bench.steps] == [[1]] * 9
-
-
 def test_a_sequence_with_no_finite_logit_ends():
     bench = Bench()
     bench.scheduler.add(sequence([1], max_tokens=9))
     bench.plan()
     [output] = bench.scheduler.apply(wire.StepResult(number=1, counts=[1], token_ids=[NO_TOKEN]))
     assert (output.token_id, bench.scheduler.running) == (NO_TOKEN, {})
-
-
-def test_a_page_that_drafts_filled_past_a_sequences_end_is_not_shared():
-    whole = expected_tokens(sequence([1] * 12, max_tokens=9).request, 99)
-    bench = Bench()
-    bench.run(drafted([1] * 12, (6, 1000), max_tokens=9, stop_token_ids=frozenset([whole[13]])))
-    assert max(bench.group.lengths.values()) > PAGE_TOKENS
-    assert not bench.scheduler.cache.pool._key_of
 
 
 def test_a_window_keeps_a_page_just_as_long_as_the_next_token_sees_it():
@@ -240,11 +206,3 @@ def test_eviction_shortens_a_prefix_in_all_of_its_tables_together():
     bench.run(sequence(prompt, max_tokens=1))
     bench.run(sequence([2] * 20, max_tokens=1))
     assert bench.scheduler.cache.cached_pages(sequence(prompt)) == 3
-
-
-def test_drafts_take_none_of_the_budget_that_a_prompt_could_use():
-    bench = Bench(step_tokens=12)
-    bench.scheduler.add(drafted([1], (20, 1000), max_tokens=99))
-    bench.scheduler.add(sequence([2] * 60))
-    bench.turn(3)
-    assert [step.counts for step in bench.steps] == [[1, 11]] * 4

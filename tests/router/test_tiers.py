@@ -23,7 +23,7 @@ def random_history(dice, volatile, recurrent):
         move = dice.choice(["arrive"] * 3 + ["turn"] * 5 + ["kill"] * 2 + ["cancel"])
         if move == "arrive":
             prompt = [dice.randrange(4)] * dice.choice([0, 32, 70]) + [*dice.randbytes(9)][:-1:3]
-            drafts = dice.choice([None, None, (4, 5)])
+            drafts = dice.choice([None, (4, 5), (2, 40), 3 if 0 in windows else None])
             options = {"prompt_logprobs": dice.choice([None] * 5 + [0])}
             live.append(drafted(prompt, drafts, max_tokens=dice.randint(1, 40), **options))
             bench.scheduler.add(live[-1])

@@ -42,7 +42,7 @@ def test_layers_that_look_equally_far_back_share_a_page_table(windows, tables):
 @given(st.lists(st.sampled_from([None, 10, 300]), min_size=1, max_size=70))
 def test_every_layer_keeps_its_window_and_no_two_in_a_table_share_memory(windows):
     layout = layout_of(windows)
-    tensors = layout.by_layer(layout.allocate(Counts(2)))
+    tensors = [tensor for tensor, _ in layout.by_layer(layout.allocate(Counts(2)))]
     for window, table in zip(windows, layout.tables, strict=True):
         assert (layout.windows[table] or 1000) >= (window or 1000)
     assert len(set(zip(layout.tables, map(id, tensors), strict=True))) == len(windows)

@@ -28,6 +28,11 @@ def other_model(ours: wire.Model, theirs: wire.Model) -> str:
             f"the shard holds the adapters {_adapters(theirs)!r:.1000} "
             f"and the router serves {_adapters(ours)!r:.1000} (--lora)"
         )
+    if _drafter(theirs) != _drafter(ours):
+        return (
+            f"the shard holds {_drafter(theirs):.500} "
+            f"and the router serves with {_drafter(ours):.500} (--speculative-config)"
+        )
     return ""
 
 
@@ -42,6 +47,12 @@ def other_weights(ours: wire.Model, report: wire.Report) -> str:
         f"{odd.source!r:.300} differs. To change weights, restart the router and every shard "
         "together"
     )
+
+
+def _drafter(model: wire.Model) -> str:
+    drafter, own = model.drafter, model.drafter.model
+    words = drafter.method, own.source and f"{own.source}@{own.revision}", drafter.quantization
+    return f"the drafter {' '.join(filter(None, words))!r}" if drafter.method else "no drafter"
 
 
 def _adapters(model: wire.Model) -> list[str]:

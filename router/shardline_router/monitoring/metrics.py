@@ -47,6 +47,8 @@ class Metrics:
         self.prompt_tokens = self._count("prompt_tokens", "Prompt tokens, cached ones included.")
         self.cached_tokens = self._count("cached_tokens", "Prompt tokens found in the cache.")
         self.output_tokens = self._count("output_tokens", "Tokens generated.")
+        self.draft_tokens = self._count("draft_tokens", "Drafts that steps have verified.")
+        self.accepted_tokens = self._count("accepted_tokens", "Drafts that were right.")
         self.requests = self._count("requests", "Requests that ended.", outcome=_OUTCOMES)
         self.cancellations = self._count("cancellations", "Requests whose client left.")
         self.refusals = self._count(
@@ -67,6 +69,8 @@ class Metrics:
             "prefix_cache_queries": self.prompt_tokens,
             "prefix_cache_hits": self.cached_tokens,
             "num_preemptions": self.preemptions,
+            "spec_decode_num_draft_tokens": self.draft_tokens,
+            "spec_decode_num_accepted_tokens": self.accepted_tokens,
         }
         self.vllm = VllmMetrics(model, membership, dispatcher, shared)
         self.registry.register(self.vllm)
@@ -75,6 +79,12 @@ class Metrics:
         if copies.swap_out or copies.swap_in:
             self.swapped_pages.labels("out").inc(len(copies.swap_out))
             self.swapped_pages.labels("in").inc(len(copies.swap_in))
+
+    def count_drafts(self, drafted: int, accepted: list[int]) -> None:
+        """`accepted` has a number for each sequence that had any."""
+        self.draft_tokens.inc(drafted)
+        self.accepted_tokens.inc(sum(accepted))
+        self.vllm.accepted_runs.update(accepted)
 
     def drain(self, scheduler: Scheduler) -> None:
         if scheduler.preemptions or scheduler.recomputed:

@@ -13,6 +13,7 @@ from shardline_router.monitoring.calls import Call
 from shardline_router.monitoring.metrics import Metrics
 from shardline_router.monitoring.spans import MOST_LINKS, traceparent_of, tracer
 from shardline_router.monitoring.timeline import Timeline
+from shardline_router.scheduling.step import Step
 
 
 class _Open(NamedTuple):
@@ -44,23 +45,34 @@ class Steps:
             for call in opened.calls[:MOST_LINKS]:
                 span.add_link(call.span.get_span_context())
 
-    def end(self, group: str, number: int, lost: bool = False) -> None:
-        if not lost:
-            self._metrics.vllm.step_returned(group)
+    def returned(self, group: str, step: Step, result: wire.StepResult) -> None:
+        """Before its result is applied."""
+        self._metrics.vllm.step_returned(group)
+        details = {}
+        if step.drafts:
+            chunks = zip(step.draws, result.counts, strict=True)
+            accepted = [sampled - 1 for draws, sampled in chunks if draws > 1]
+            drafted = sum(draft.depth for draft in step.drafts.values())
+            self._metrics.count_drafts(drafted, accepted)
+            details = {"draft_tokens": drafted, "accepted_tokens": sum(accepted)}
+        self._end(group, step.number, details)
+
+    def _end(self, group: str, number: int, details: dict[str, int], lost: bool = False) -> None:
         if not (step := self._open.pop((group, number), None)):
             return
         now = time.time_ns()
+        step.span.set_attributes({f"shardline.{key}": value for key, value in details.items()})
         if lost:
             step.span.set_status(trace.StatusCode.ERROR, "its epoch ended")
         step.span.end(now)
         for call in step.calls:
             call.link(step.span, math.inf if lost else now - step.start)
         name = "lost step" if lost else "step"
-        self._timeline.add(f"steps of {group}", name, step.start, now, **step.details)
+        self._timeline.add(f"steps of {group}", name, step.start, now, **step.details, **details)
 
     def abandon(self, group: str) -> None:
         for key in [key for key in self._open if key[0] == group]:
-            self.end(*key, lost=True)
+            self._end(*key, {}, lost=True)
 
     def leave(self, call: Call) -> None:
         """Steps that are still in flight have linked to it, so it must link back now."""

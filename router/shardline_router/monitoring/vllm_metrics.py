@@ -44,6 +44,7 @@ class VllmMetrics(Collector):
         counters: dict[str, Counter],
     ) -> None:
         self.calls: set[Call] = set()  # that are open
+        self.accepted_runs = collections.Counter[int]()  # of a sequence's drafts, by length
         self._model, self._membership, self._dispatcher = model, membership, dispatcher
         self._counters = counters
         self._reasons = dict.fromkeys(_REASONS.values(), 0)
@@ -136,12 +137,28 @@ class VllmMetrics(Collector):
         for reason, count in self._reasons.items():
             ended.add_metric([reason, model], count)
         yield ended
+        yield from self._drafts()
         for name, histogram in self._histograms.items():
             yield histogram.family(f"vllm:{name}", model_name=model)
 
     def _histogram(self, name: str, meaning: str, *bounds: float) -> Distribution:
         self._histograms[name] = Distribution(meaning, bounds)
         return self._histograms[name]
+
+    def _drafts(self) -> Iterator[Metric]:
+        runs, model, speculation = self.accepted_runs, self._model.name, self._model.speculation
+        name = "vllm:spec_decode_num_drafts"
+        drafts = CounterMetricFamily(name, "Times a sequence had drafts.", labels=["model_name"])
+        drafts.add_metric([model], runs.total())
+        by_position = CounterMetricFamily(
+            "vllm:spec_decode_num_accepted_tokens_per_pos",
+            "Accepted drafts, by their place among their sequence's in a step.",
+            labels=["model_name", "position"],
+        )
+        for position in range(speculation.depth if speculation else 0):
+            count = sum(times for length, times in runs.items() if length > position)
+            by_position.add_metric([model, str(position)], count)
+        yield from (drafts, by_position) if speculation else (drafts,)
 
     def _cache_config(self) -> Metric:
         ready = [group for group in self._membership.groups.values() if group.ready]

@@ -41,6 +41,7 @@ class Allocation:
     cached: int  # how many tokens they held from the start
     trail: Trail | None
     unsent: list[tuple[int, int, int]] = field(default_factory=list)  # table, index, page
+    drafted: int = 0  # how many of its first pages are known to hold a draft model's layers
 
 
 class KvCache:
@@ -141,6 +142,21 @@ class KvCache:
                 self.tiers.release(table.pages[:behind])
                 table.first, table.pages = table.first + behind, table.pages[behind:]
 
+    def find_drafted(self, allocation: Allocation) -> int:
+        """How many of its first tokens a draft model has seen, for this sequence or another."""
+        while allocation.drafted < allocation.cached // PAGE_TOKENS and (
+            pages := self._lasting_pages(allocation, allocation.drafted)
+        ):
+            if not self.pool.drafted.issuperset(pages):
+                break
+            allocation.drafted += 1
+        return allocation.drafted * PAGE_TOKENS
+
+    def mark_drafted(self, allocation: Allocation, tokens: int) -> None:
+        while allocation.drafted < tokens // PAGE_TOKENS:
+            self.pool.drafted.update(self._lasting_pages(allocation, allocation.drafted))
+            allocation.drafted += 1
+
     def set_aside(self, allocation: Allocation, sequence: Sequence, computed: int) -> None:
         """Lets an interrupted sequence find all of its pages again, even the partly filled ones."""
         self.advance(allocation, sequence, 0, computed)  # Some may have had twins, since evicted.
@@ -154,6 +170,11 @@ class KvCache:
         self.tiers.release([page for _, page in sorted(held)])
         if allocation.trail:
             allocation.trail.release()
+
+    def _lasting_pages(self, allocation: Allocation, index: int) -> list[int]:
+        """Those of the tables without a window, which is where a drafter's layers are."""
+        tables = zip(allocation.tables, self._windows, strict=True)
+        return [table.pages[index] for table, window in tables if not window]
 
     def _ends(self, sequence: Sequence, firsts: list[int]) -> list[int]:
         """Where each of its tables ends on admission."""

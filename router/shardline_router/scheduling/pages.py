@@ -8,6 +8,7 @@ class PagePool:
 
     def __init__(self, size: int) -> None:
         self.size = size
+        self.drafted: set[int] = set()  # those in which a draft model has filled its layers too
         self._holders: dict[int, int] = {}
         self._empty: list[int] = []  # a stack, so that few pages are ever touched
         self._untouched = 0  # the first of the pages that have never been used
@@ -38,6 +39,7 @@ class PagePool:
         else:
             page = next(iter(self._idle))
         self.hold(page)
+        self.drafted.discard(page)
         return page, self.unpublish(page)
 
     def publish(self, page: int, key: bytes) -> None:

@@ -7,6 +7,9 @@ marks any of them is those uncomputed tokens.
 
 A constrained sequence needs a mask for each draw, which its caller works out from its last token.
 A step does not wait for that: the masks that it lacks follow it, and are needed only to sample.
+
+A step that only decodes may add drafts to any sequence. They reach the scheduler as numbers of
+tokens, and it reserves pages for the case that all are accepted.
 """
 
 from collections import deque
@@ -15,12 +18,12 @@ from dataclasses import dataclass
 from shardline_protos import PAGE_TOKENS, STEPS_IN_FLIGHT
 from shardline_protos import wire_pb2 as wire
 from shardline_protos.inference_pb2 import FinishReason, TokenLogprobs
-from shardline_router.request import Drafter
 from shardline_router.scheduling.cache import Allocation, KvCache
 from shardline_router.scheduling.queue import WaitingQueue
 from shardline_router.scheduling.sequence import Sequence
-from shardline_router.scheduling.step import Row, Step
+from shardline_router.scheduling.step import Draft, Row, Step
 from shardline_router.scheduling.tiers import Stores, open_stores
+from shardline_router.speculation.depths import Depths
 
 NO_TOKEN = -1  # what a shard samples when no logit is finite
 
@@ -45,7 +48,7 @@ class Scheduler:
         self.outgrown: list[Sequence] = []  # that began on a larger group, and need one again
         self.preemptions = self.recomputed = 0  # for the caller to drain
         self.budget, self._draws = capacity.step_tokens, capacity.draws
-        self._can_draft = not capacity.states
+        self._depths = Depths(capacity.step_tokens)
         self._short_tokens = capacity.short_tokens or self.limit
         self._free_rows = list(reversed(range(capacity.rows)))
         self._steps = 0
@@ -76,6 +79,8 @@ class Scheduler:
         """The next step, or None if there is nothing to do until a result or a request arrives."""
         if len(self.in_flight) == STEPS_IN_FLIGHT:
             return None
+        if self.owes_masks and any(row.sequence.drafter for row in self.in_flight[0].unmasked):
+            return None  # That step cannot end without them, and they may force the next tokens.
         self._admit()
         quarantined = [
             row for each, row in self.running.items() if each.crashes and each.quarantined
@@ -86,9 +91,13 @@ class Scheduler:
         rows = quarantined[:1] or list(self.running.values())
         rows = [row for row in rows if not row.sequence.lagging or row.next_mask]
         prompts = [row for row in rows if row.length > row.scheduled + 1]
-        draws = min(self._draws, self.budget - sum(row.backlog for row in prompts))
-        step = Step(self._steps + 1, self.budget, draws - len(self.running))
-        self._add_decodes(step, rows)
+        decodes = self._find_pages(rows)[: self.budget]
+        spare = 0 if prompts else min(self._draws, self.budget) - len(decodes)
+        drafts = self._depths.choose(decodes, spare, self.in_flight[0] if self.in_flight else None)
+        if drafts is None:
+            return None
+        step = Step(self._steps + 1, self.budget)
+        self._add_decodes(step, decodes, drafts)
         self._add_prompts(step, [row for row in prompts if not row.released])
         stores, tokens = self.cache.stores, self.budget - step.budget
         if not step.rows and (self.in_flight or not any(tiers.has_idle_work for tiers in stores)):
@@ -103,6 +112,16 @@ class Scheduler:
         """Whether the oldest step in flight cannot end until `masks` has been sent."""
         return bool(self.in_flight and self.in_flight[0].unmasked)
 
+    def unmasked_drafts(self) -> dict[Sequence, list[int]]:
+        """The drafts for which it owes masks, of the sequences that have their next one."""
+        step = self.in_flight[0]
+        return {
+            row.sequence: draft.token_ids
+            for row, draft in step.drafts.items()
+            if row in step.unmasked and not row.released and draft.token_ids
+            if row.sequence.mask and not step.known_masks(row)
+        }
+
     def masks(self, overdue: bool = False) -> wire.Masks | None:
         """The masks that it owes, once all are known or, if they are overdue, those that are.
 
@@ -112,17 +131,24 @@ class Scheduler:
         if not self.owes_masks:
             return None
         step = self.in_flight[0]
-        rows = [row for row in step.unmasked if not row.released]
-        masks = {row.index: mask for row in rows if (mask := row.sequence.mask)}
-        if len(masks) < len(rows) and not overdue:
+        known = {row: step.known_masks(row) for row in step.unmasked if not row.released}
+        if not (overdue or all(known.values())):
             return None
-        for row in reversed(rows):
-            if row.index not in masks:
+        masks: dict[int, bytes] = {}
+        for row, own in reversed(known.items()):
+            masks.update(enumerate(own, step.unmasked[row]))
+            step.masked[row] = len(own)
+            if not own:
                 self.remove(row.sequence)
                 row.sequence.lagging = True
                 self.add(row.sequence, ahead=True)
-        step.unmasked = []
+        step.unmasked = {}
         return wire.Masks(masks=masks)
+
+    def take_drafts(self, drafts: wire.Drafts) -> None:
+        for step in self.in_flight:
+            if step.number == drafts.number:
+                step.take_drafts(drafts)
 
     def expects(self, result: wire.StepResult) -> bool:
         step = self.in_flight[0] if self.in_flight and not self.owes_masks else None
@@ -133,15 +159,16 @@ class Scheduler:
         step, outputs, end = self.in_flight.popleft(), list[Output](), 0
         for tiers in self.cache.stores:
             tiers.end_step()
+        self._depths.learn(step, result)
         token_ids, scores = result.token_ids[:], dict(result.scores)
         chunks = zip(step.rows, step.counts, step.draws, result.counts[:], strict=True)
         for row, count, draws, sampled in chunks:
-            end += sampled
+            first, end = end, end + sampled
             if row.released:
                 continue
             sequence, entries, ended = row.sequence, None, False
             if rejected := draws - sampled:
-                row.scheduled, row.length = row.scheduled - rejected, row.length - rejected
+                row.reject(rejected)
                 count -= rejected
             row.computed += count
             if row.computed > sequence.high_water_mark:
@@ -149,9 +176,10 @@ class Scheduler:
             if scores and (scored := scores.get(row.index)):
                 sequence.prompt_scores += scored.prompt
                 entries = iter(scored.output)
-            for token_id in token_ids[end - sampled : end]:
-                sequence.tokens.append(token_id)
-                sequence.mask = None
+            # Past a draft that left its grammar no way on, tokens were drawn without a mask.
+            valid = min(sampled, step.masked.get(row, sampled))
+            for token_id in token_ids[first : first + valid]:
+                sequence.append(token_id)
                 reason = sequence.finish_reason()
                 entry = next(entries, None) if entries else None
                 outputs.append(Output(sequence, token_id, entry, reason))
@@ -161,32 +189,41 @@ class Scheduler:
                 # Accepted drafts may have been computed past the token that ends it.
                 known = min(row.computed, len(sequence.tokens))
                 self.cache.advance(row.allocation, sequence, row.computed - count, known)
-            if ended or len(sequence.tokens) >= row.limit:
+            if (draft := step.drafts.get(row)) and draft.intake:
+                self.cache.mark_drafted(row.allocation, row.computed - draft.left_unseen)
+            if ended or valid < sampled or len(sequence.tokens) >= row.limit:
                 self.remove(sequence)
-                if not ended and row.limit < self.limit:
-                    self.add(sequence, ahead=True)  # It has become long, and is computed anew.
+                if not ended and len(sequence.tokens) < self.limit:
+                    self.add(sequence, ahead=True)  # If it has become long, it is computed anew.
                 elif not ended:
                     self.outgrown.append(sequence)
         return outputs
 
-    def _add_decodes(self, step: Step, rows: list[Row]) -> None:
-        """Finds pages for prompts too. In order, so that nothing in the step is preempted."""
+    def _find_pages(self, rows: list[Row]) -> list[Row]:
+        """In order, so that no row in the step is preempted. Returns those that are to decode."""
+        decodes = []
         for row in rows:
             if row.released or row.length >= row.limit:
                 continue
             if row.length > row.allocation.room and not self._grow(row):
-                return
-            if row.length == row.scheduled + 1 and step.budget:
-                step.add(row, 1, self._drafts(step, row, row.drafter) if row.drafter else ())
+                break
+            if row.length == row.scheduled + 1:
+                decodes.append(row)
+        return decodes
 
-    def _drafts(self, step: Step, row: Row, drafter: Drafter) -> list[int]:
-        """They take only what others do not need, and pages for the case that all are accepted."""
-        most = min(step.spare_draws, row.limit - row.length - 1)
-        if most <= 0:
-            return []
-        drafts = drafter.propose(row.sequence.tokens, row.length, most)[:most]
-        self.cache.grow(row.allocation, row.length + len(drafts), len(self.running))
-        return drafts[: row.allocation.room - row.length]
+    def _add_decodes(self, step: Step, rows: list[Row], drafts: dict[Row, Draft]) -> None:
+        """Drafts take only the pages and states that others do not need."""
+        states = self.cache.stores.states
+        for row in rows:
+            if draft := drafts.get(row):
+                self.cache.grow(row.allocation, row.length + draft.depth, len(self.running))
+                depth = min(draft.depth, row.allocation.room - row.length)
+                if row.allocation.trail:  # One slot is left, for a snapshot.
+                    depth = min(depth, max(states.pages.available - 1, 0))
+                    step.draft_states += [states.allocate() for _ in range(depth)]
+                draft = draft.cut(depth) if depth or draft.intake else None
+            step.add(row, 1, draft)
+        states.release(step.draft_states)  # Steps run in order, so the next may have them.
 
     @staticmethod
     def _add_prompts(step: Step, rows: list[Row]) -> None:
@@ -243,7 +280,7 @@ class Scheduler:
             length=len(sequence.tokens),
             scheduled=cached,
             computed=cached,
-            drafter=request.drafter if self._can_draft and not sequence.constrained else None,
+            unseen=cached - self.cache.find_drafted(allocation),
         )
         if overtakes:
             self.running = dict(sorted(self.running.items(), key=lambda each: each[0].priority))

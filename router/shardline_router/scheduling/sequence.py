@@ -3,6 +3,7 @@
 import json
 from array import array
 from hashlib import blake2b
+from typing import NamedTuple
 
 from shardline_protos import PAGE_TOKENS
 from shardline_protos.inference_pb2 import (
@@ -13,11 +14,19 @@ from shardline_protos.inference_pb2 import (
     TokenLogprobs,
 )
 from shardline_router.request import Request
+from shardline_router.speculation.interface import Drafter
 
 # A crash counts against all that were running, so the first ones say little about any of them.
 _CRASHES_TO_QUARANTINE = 2
 _CRASHES_TO_BLAME = 4
 _CRASH_WHILE_RECOMPUTING = 0.25  # Those tokens have been computed before, and did no harm then.
+
+
+class Lookahead(NamedTuple):
+    """The mask that follows each draft, for as far as the sequence could go on with them."""
+
+    drafts: list[int]
+    masks: list[bytes]
 
 
 class Sequence:
@@ -33,6 +42,10 @@ class Sequence:
         self.crashes = 0.0  # for failures of its group, since that number last grew
         self.constrained = bool(request.grammar or request.restriction)  # Each draw needs a mask.
         self.mask: bytes | None = None  # for the token after those that it has, once that is known
+        self.masked_length = len(self.tokens)  # how many of those its grammar has been given
+        self.forced: list[int] = []  # its next tokens, while each mask allows only one
+        self.lookahead: Lookahead | None = None  # from its next token on
+        self.drafter: Drafter | None = None
         self.lagging = False  # Its masks are slow, so it joins a step only once it has one.
         self._keys: list[bytes] = []  # of what comes before any page, then of each page
         self._keys_for: tuple[str, ...] = ()
@@ -58,6 +71,12 @@ class Sequence:
         """How many pages may come from the cache. A cached token gives no logits."""
         tokens = len(self.prompt_scores) if self.scoring_prompt else len(self.tokens) - 1
         return tokens // PAGE_TOKENS
+
+    def append(self, token_id: int) -> None:
+        self.tokens.append(token_id)
+        if self.constrained:
+            self.mask = self.lookahead = None
+            self.forced = self.forced[1:] if self.forced[:1] == [token_id] else []
 
     def count_crash(self, scheduled: int) -> None:
         """Its group failed while computing it up to this length."""

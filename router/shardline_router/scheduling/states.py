@@ -4,6 +4,9 @@ A step updates its state in place, so after a death nobody knows how far that st
 never used again. A snapshot is a state that was left as it stood at the end of a page: the next
 step read it and wrote to a fresh slot. Once its own step has returned, it is cached under that
 page's key. A prefix hit and a recovery both start from one, so no token is ever applied twice.
+
+A step with drafts also leaves the state before each in a spare slot, and the shard copies the right
+one back if it rejects any. The slot then holds an earlier state than was planned for it.
 """
 
 from collections import deque
@@ -14,6 +17,7 @@ from shardline_protos import PAGE_TOKENS
 from shardline_router.scheduling.tiers import Tiers
 
 _LASTING_TOKENS = 1024  # between the snapshots that a long prompt leaves in the cache
+_DRAFTING_TOKENS = 64  # between the ends of pages at which drafts stop short, to leave a snapshot
 
 
 class Snapshot(NamedTuple):
@@ -42,6 +46,18 @@ class Trail:
             return self._stops[0] - start
         past_page = (start + count) % PAGE_TOKENS
         return count - past_page if past_page < count < backlog else count
+
+    def most_drafts(self, start: int) -> int:
+        """After the token at `start`. Were drafts to leap every page's end, none would be kept."""
+        return -(start + 1) % max(self._interval, _DRAFTING_TOKENS)
+
+    def reject(self, computed: int) -> None:
+        """The step that began at `computed` fell short, so no snapshot planned since is one."""
+        while self._snapshots and self._snapshots[-1].tokens > computed:
+            slot = self._snapshots.pop().slot
+            if slot == self._source:  # The next step has yet to read it.
+                slot, self._target = self._target, slot
+            self._tiers.release([slot])
 
     def take(self, start: int, end: int) -> tuple[int, int]:
         """The slots that a chunk reads and writes. With no slot to spare, it leaves no snapshot."""

@@ -44,6 +44,11 @@ class Attention:
         self.write(q, k, v, cache)
         return self.out(self.read(q, cache))
 
+    def remember(self, x: Tensor, cache: Cache) -> None:
+        """Fills its cache, and no more."""
+        q, *_, k, v = self.qkv(x)
+        self.write(q, k, v, cache)
+
     def write(self, q: Tensor, k: Tensor, v: Tensor, cache: Cache) -> None:
         """Readies the queries in place, and caches the keys and values."""
         kernels, rope, size = self.context.rank.kernels, self.rope, self.heads.size

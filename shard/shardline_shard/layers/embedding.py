@@ -62,6 +62,7 @@ class Output:
     ) -> None:
         rank = self._rank = context.rank
         self._softcap, self._bias, self.width = softcap, bias, width
+        self.is_split = rank.size > 1  # whether a rank's own logits are only some of them
         self.partition = split_padded(entries, rank.index, rank.size)
         piece = Slice(name, self.partition, whole(width), role="vocabulary")
         self._table = tied or context.weights.matrix(piece)

@@ -132,10 +132,7 @@ class LatentAttention:
         absorbed, attended, values = (
             b[: len(x)] for b in (self._absorbed, self._attended, self._values)
         )
-        latents, *compressed = self.compress(x)
-        self.latent_norm(latents[:, : heads.latent])
-        self.rope(kernels, latents[:, heads.latent :], heads.rotated, batch)
-        kernels.cache_latents(latents, batch, cache.data)
+        compressed = self.remember(x, cache)
         if count := len(heads.own):
             [q] = self.queries(self.query_norm(compressed[0], None) if self.query_norm else x)
             q, wide = q.unflatten(1, (count, -1)), absorbed.unflatten(1, (count, -1))
@@ -146,3 +143,12 @@ class LatentAttention:
             kernels.latent_attention(absorbed, cache.data, batch, self.scale, attended)
             self.expansion.out_of_latent(attended.view(len(q), -1), values.view(len(q), -1))
         return self.out(values)
+
+    def remember(self, x: Tensor, cache: Cache) -> list[Tensor]:
+        """Fills its cache. Returns the compressed queries, if it has any."""
+        kernels, heads = self.context.rank.kernels, self.heads
+        latents, *compressed = self.compress(x)
+        self.latent_norm(latents[:, : heads.latent])
+        self.rope(kernels, latents[:, heads.latent :], heads.rotated, cache.batch)
+        kernels.cache_latents(latents, cache.batch, cache.data)
+        return compressed

@@ -20,7 +20,7 @@ class Adjustments:
     def apply(
         self, logits: Tensor, rows: Array, positions: Tensor, masks: Mapping[int, bytes]
     ) -> None:
-        """`rows` and `positions` are those of the draws, and `masks` go by row."""
+        """`rows` and `positions` are those of the draws, and `masks` go by draw."""
         kernels, table = self._device.kernels, self._table
         if self._uploaded_for != (batch := (rows.tobytes(), table.admissions)):
             self._uploaded_for = batch
@@ -31,9 +31,8 @@ class Adjustments:
             kernels.add_biases(logits, self._biases, positions)
         if masks:
             size = -(-logits.shape[1] // 8)
-            given = {n: masks[row] for n, row in enumerate(rows.tolist()) if row in masks}
-            each = [np.frombuffer(m[:size].ljust(size, b"\0"), np.uint8) for m in given.values()]
-            draws, bits = self._device.upload(np.array([*given], np.int32), each)
+            each = [np.frombuffer(m[:size].ljust(size, b"\0"), np.uint8) for m in masks.values()]
+            draws, bits = self._device.upload(np.array([*masks], np.int32), each)
             kernels.apply_masks(logits, draws, bits.view(-1, size))
 
     def _upload(self, rows: Array) -> None:

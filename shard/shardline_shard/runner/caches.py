@@ -91,9 +91,11 @@ class CacheLayout:
             pool[entry] = end_to_end.view(depth, counts.of(entry), *end_to_end.shape[1:])
         return pool
 
-    def by_layer(self, pool: Pool) -> list[Tensor]:
+    def by_layer(self, pool: Pool) -> list[tuple[Tensor, int]]:
+        """Each layer's part of the pool, and its page table."""
         layers = {entry: tensor.unbind() for entry, tensor in pool.items()}
-        return [layers[entry][nth] for _, (entry, nth) in sorted(self._places.items())]
+        places = sorted(self._places.items())
+        return [(layers[entry][nth], self.tables[layer]) for layer, (entry, nth) in places]
 
 
 def _tables(reaches: dict[int, int], entries: Mapping[int, Entry]) -> list[list[int]]:

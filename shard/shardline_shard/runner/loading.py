@@ -10,6 +10,7 @@ from shardline_protos import cache_tokens
 from shardline_protos import wire_pb2 as wire
 from shardline_shard import host
 from shardline_shard.devices.interface import Device
+from shardline_shard.drafters import loading as drafters
 from shardline_shard.errors import StartError
 from shardline_shard.holdings import Holdings
 from shardline_shard.layers.context import Context, Rank
@@ -23,7 +24,7 @@ from shardline_shard.runner.sizing import count_pages, count_slots, count_states
 from shardline_shard.runner.warm_up import warm_up_steps
 from shardline_shard.settings import ShardSettings
 from shardline_shard.weights.adapters import Adapter, adapter_config
-from shardline_shard.weights.identity import WeightFiles
+from shardline_shard.weights.identity import DRAFTER, WeightFiles
 from shardline_shard.weights.loader import Source, WeightLoader
 from shardline_shard.weights.readers import Readers
 
@@ -64,6 +65,11 @@ class Loading:
         self._readers = readers = Readers(spec, config, settings.quantization)
         for adapter in spec.adapters:
             adapter_config(adapter)
+        self._drafter = (
+            drafters.DrafterLoading(spec.drafter, settings, spec.max_model_len)
+            if spec.HasField("drafter")
+            else None
+        )
         self._stored = stored = getattr(torch, config.dtype or "float32")
         self._precision = precision = device.precision(stored, readers.integers)
         self._random = readers.made_up(precision.matrices or stored, device.kernels, device.place)
@@ -71,7 +77,8 @@ class Loading:
         # Built first with no memory, to refuse a model that cannot work before its download.
         progress.enter(wire.PHASE_PROBING)
         sketch = self._build(Source(self._random), reference, torch.device("meta"))
-        needed, room = sketch.context.weights.bytes, device.weight_room(rank.size, held_bytes)
+        needed = weight_bytes(sketch, self._drafter.build(sketch, []) if self._drafter else None)
+        room = device.weight_room(rank.size, held_bytes)
         if needed > room:
             raise device.lacks_room("the weights", needed, room)
         self._width, self._dummy = sketch.width, settings.load_format == "dummy"
@@ -86,7 +93,7 @@ class Loading:
         self._device.prepare(self._precision.activations, self._width, self.rank.size)
         self.open_files()
         try:
-            runner = self._size_cache(self._read())
+            runner = self._size_cache(*self._read())
         except torch.OutOfMemoryError as error:
             raise StartError(
                 f"rank {self._settings.rank} ran out of memory; lower --max-num-batched-tokens or "
@@ -106,7 +113,7 @@ class Loading:
         )
         return self._architecture(self._config, context)
 
-    def _read(self) -> Model:
+    def _read(self) -> tuple[Model, Model | None]:
         self._progress.enter(wire.PHASE_LOADING)
         files, prefix = self._files, self._architecture.prefix
         adapters = [
@@ -122,20 +129,26 @@ class Loading:
                 self._precision = device.precision(self._stored, integers=False)
         source = Source(checkpoint, adapters)
         model = self._build(source, device.kernels, device.place)
+        drafter = self._drafter.build(model, files.of(DRAFTER)) if self._drafter else None
         towers = TOWERS if hasattr(self._config, "wrapper_type") else ""
         model.context.weights.fill(source, f"{model.ignorable}|{towers}", self._progress.advance)
+        if self._drafter and drafter:
+            self._drafter.fill(drafter, self._progress.advance)
         files.check()
-        return model
+        return model, drafter
 
-    def _size_cache(self, model: Model) -> Runner:
+    def _size_cache(self, model: Model, drafter: Model | None) -> Runner:
         def warm_up() -> None:
-            runner = Runner(model, layout, device, capacity, eager=True)  # with just a spare page
-            for step in warm_up_steps(capacity):
+            runner = Runner(
+                model, layout, device, capacity, True, drafter
+            )  # with just a spare page
+            for step in warm_up_steps(capacity, drafts=bool(drafter)):
                 runner.launch(step)
 
         self._progress.enter(wire.PHASE_WARMING_UP)
         settings, device, capacity = self._settings, self._device, self._capacity
         specs, dtype = model.cache_specs, self._precision.cache
+        specs += drafters.cache_specs(drafter, len(specs)) if drafter else []
         layout = CacheLayout(specs, capacity.sequence_tokens, model.rank, dtype)
         capacity.windows[:], capacity.short_tokens = layout.windows, model.short_tokens
         kept, shrunk = self._holdings.memory_bytes, self.rank.size < settings.tp
@@ -144,12 +157,17 @@ class Loading:
         room -= layout.bytes(Counts(0, capacity.states))
         capacity.pages = count_pages(layout, settings, device, capacity, room, shrunk)
         # A container's free memory does not show what its other shards hold, or are yet to load.
-        others = (settings.local_shards - 1) * model.context.weights.bytes
+        others = (settings.local_shards - 1) * weight_bytes(model, drafter)
         free = max(0, host.free_memory() + kept - (0 if device.volatile else others))
         resident = Counts(capacity.pages, capacity.states)
         slots = count_slots(layout, settings, device, resident, free, shrunk)
         capacity.slots, capacity.state_slots = slots
-        if not model.recordable:
+        if not (recordable := model.recordable and (not drafter or drafter.recordable)):
             host.keep_large_frees()
-        eager = settings.enforce_eager or not model.recordable
-        return Runner(model, layout, device, capacity, eager)
+        eager = settings.enforce_eager or not recordable
+        return Runner(model, layout, device, capacity, eager, drafter)
+
+
+def weight_bytes(model: Model, drafter: Model | None) -> int:
+    loaders = {each.context.weights for each in (model, drafter) if each}  # MTP shares one.
+    return sum(loader.bytes for loader in loaders)

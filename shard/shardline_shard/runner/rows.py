@@ -51,6 +51,7 @@ class HostChunks(NamedTuple):
     ends: Array  # where in the step its tokens end
     options: Array  # of its row, as it stood before the step
     states: Array  # pairs of slots, if the model has recurrent states
+    draft_states: Array | None = None  # then also a slot or -1 for each token, if any is a draft
 
 
 class RowTable:
@@ -96,7 +97,12 @@ class RowTable:
         chunks = HostChunks(rows, counts, draws, counts.cumsum(), self.options.take(rows), states)
         self.options["sent_tokens"][rows] += counts
         if step.draft_token_ids:
-            self._write_drafts(chunks, np.array(step.draft_token_ids, np.int32))
+            self._write_drafts(chunks, step)
+        if step.draft_states:
+            chunk, later = ends_of(np.maximum(draws - 1, 0))
+            slots = np.full(chunks.ends[chunk[-1]], -1, np.int32)
+            slots[chunks.ends[chunk] - 2 - later] = step.draft_states
+            chunks = chunks._replace(draft_states=slots)
         self._decodes = (shape, chunks) if shape[1] == shape[2] == [1] * len(rows) else None
         return chunks
 
@@ -125,8 +131,14 @@ class RowTable:
             values.append(pages.astype(np.int32))
         return places, values
 
-    def _write_drafts(self, chunks: HostChunks, token_ids: Array) -> None:
-        chunk, later = ends_of(np.maximum(chunks.draws - 1, 0))
+    def _write_drafts(self, chunks: HostChunks, step: wire.Step) -> None:
+        drafts, token_ids = (
+            np.maximum(chunks.draws - 1, 0),
+            np.array(step.draft_token_ids, np.int32),
+        )
+        if step.drafting.rows:
+            drafts[np.isin(chunks.rows, step.drafting.rows)] = 0
+        chunk, later = ends_of(drafts)
         rows = chunks.rows[chunk].astype(np.int64)
         past_length = rows * self.tokens.shape[1] + chunks.counts[chunk] - 1 - later
         indices, places, values = self._device.upload(rows, past_length, token_ids)

@@ -1,4 +1,4 @@
-"""Queues one step on the device: run the model, score, sample. It never waits for the device."""
+"""Queues one step on the device: draft, run the model, score, sample. It never waits for it."""
 
 import gc
 from collections.abc import Callable, Mapping
@@ -9,7 +9,9 @@ from shardline_shard.collectives.interface import Collective
 from shardline_shard.devices.interface import Device
 from shardline_shard.models.interface import Model
 from shardline_shard.runner.caches import CacheLayout, Counts, Pool
-from shardline_shard.runner.forward import Forward
+from shardline_shard.runner.drafting import Drafted, Drafting
+from shardline_shard.runner.forward import Forward, Pass
+from shardline_shard.runner.rollback import Rollback
 from shardline_shard.runner.rows import RowTable
 from shardline_shard.runner.sampler import Sampled, Sampler
 from shardline_shard.runner.scoring import PromptScorer, Scores
@@ -17,6 +19,7 @@ from shardline_shard.runner.stopwatch import Stopwatch
 from shardline_shard.runner.swap import Swap
 
 LateMasks = Callable[[], Mapping[int, bytes]]
+OnDrafts = Callable[[Drafted], None]
 
 
 @dataclass
@@ -47,15 +50,16 @@ class Runner:
         device: Device,
         capacity: wire.Capacity,
         eager: bool,
+        drafter: Model | None = None,
     ) -> None:
-        self.model, self.layout, self.capacity = model, layout, capacity
+        self.model, self.layout, self.capacity, self.drafter = model, layout, capacity, drafter
         self._rank, self._device = model.rank, device
         self._eager, self._recorded = eager, False
         self._rows = RowTable(capacity, device)
         self._pages = layout.allocate(Counts(capacity.pages + 1, max(capacity.states, 1)))
-        self._forward = Forward(model, layout, self._pages, device, self._rows, capacity)
+        self._bind_pages()
         self._swap: Swap | None = None
-        self._sampler = Sampler(model, device, self._rows, capacity.draws)
+        self._sampler = Sampler(model, device, self._rows, self._rows.lengths, capacity.draws)
         self._score_prompts = PromptScorer(model, device, self._rows.tokens)
         self._types = " ".join(map(str, model.context.weights.precision))
 
@@ -64,6 +68,8 @@ class Runner:
         """Digests of what a page depends on besides tokens: the model, then each adapter."""
         checkpoint, adapters = self.model.context.weights.source
         base = f"{checkpoint.fingerprint} {self._types} {self._rank.place.type}"
+        if self.drafter:  # Its layers are in the same pages.
+            base += f" with {self.drafter.context.weights.source.checkpoint.fingerprint}"
         return [base, *(adapter.checkpoint.fingerprint for adapter in adapters)]
 
     @property
@@ -82,6 +88,8 @@ class Runner:
         if self._rank.size > 1:  # First, since NCCL's abort waits for the graphs to go.
             self._forward.forget_recordings()
             self._sampler.forget_recordings()
+            if self._drafting:
+                self._drafting.forget_recordings()
             self._recorded = False
             gc.collect()  # A capture that failed may be held by the cycle in its traceback.
         self._rank.collective.close()
@@ -93,24 +101,27 @@ class Runner:
         if pages is not None:
             self._rows.pad_with(capacity.pages)
             self._pages, self._recorded = self._pages | pages, False
-            self._forward = Forward(
-                self.model, self.layout, self._pages, self._device, self._rows, capacity
-            )
+            self._bind_pages()
         self._swap = Swap(self.model, self._device, self._pages, slots)
 
     def record_ahead(self, on_progress: Callable[[float], None]) -> None:
         if not (self._eager or self._recorded) and self.collective.recordable:
             self._forward.record_ahead(on_progress)
             self._sampler.record_ahead(lambda: on_progress(1))
+            if self._drafting:
+                self._drafting.record_ahead(lambda: on_progress(1))
             self._recorded = True
 
-    def launch(self, step: wire.Step, late_masks: LateMasks = dict) -> Launched:
-        """If masks follow the step, `late_masks` is asked for them after the forward pass."""
+    def launch(
+        self, step: wire.Step, late_masks: LateMasks = dict, on_drafts: OnDrafts | None = None
+    ) -> Launched:
+        """If masks follow the step, `late_masks` is asked for them after the forward pass. If they
+        depend on the drafter's drafts, `on_drafts` is given those before it."""
         traced = bool(step.traceparent or step.recorded)
         stopwatch = Stopwatch(self._device, self.collective, traced)
         finish_copies = self._swap.start(step) if self._swap else None
         prompt_scores, sampled = (
-            self._compute(step, stopwatch, late_masks) if step.rows else (None, None)
+            self._compute(step, stopwatch, late_masks, on_drafts) if step.rows else (None, None)
         )
         if finish_copies:
             finish_copies()
@@ -118,13 +129,34 @@ class Runner:
         return Launched(step, stopwatch, self._device.fence(), prompt_scores, sampled)
 
     def _compute(
-        self, step: wire.Step, stopwatch: Stopwatch, late_masks: LateMasks
+        self, step: wire.Step, stopwatch: Stopwatch, late_masks: LateMasks, tell: OnDrafts | None
     ) -> tuple[Scores | None, Sampled | None]:
         chunks = self._rows.update(step)
+        if self._drafting and step.drafting.rows:
+            token_ids = self._drafting.draft(step.drafting)
+            stopwatch.drafted()
+            if tell and step.drafting.reported:
+                tell(Drafted(step, token_ids, self._device.fence()))
+        # What these do once the step has sampled depends on where the rows stood before it.
+        afterwards = [each.start(chunks) for each in (self._rollback, self._drafting) if each]
         forward = self._forward.prepare(chunks)
         stopwatch.lap()
         hidden = forward()
         stopwatch.lap()
         prompt_scores = self._score_prompts(hidden, chunks)
         masks = {**step.masks, **late_masks()} if step.masks_follow else step.masks
-        return prompt_scores, self._sampler(hidden, chunks, masks)
+        sampled = self._sampler(hidden, chunks, masks)
+        for finish in filter(None, afterwards):
+            finish()
+        return prompt_scores, sampled
+
+    def _bind_pages(self) -> None:
+        """Makes all that holds their addresses."""
+        model, device, rows, capacity = self.model, self._device, self._rows, self.capacity
+        caches, own = self.layout.by_layer(self._pages), len(model.cache_specs)
+        way = Pass(model, model, caches[:own], rows.tokens, rows.lengths, device.buckets(capacity))
+        self._forward = Forward(way, device, rows, capacity)
+        self._rollback = Rollback(device, rows, self._pages) if self.layout.recurrent else None
+        self._drafting = (
+            Drafting(self.drafter, caches[own:], device, rows, capacity) if self.drafter else None
+        )

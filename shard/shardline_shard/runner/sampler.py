@@ -64,9 +64,11 @@ class Sampled(NamedTuple):
 
 
 class Sampler:
-    def __init__(self, model: Model, device: Device, table: RowTable, most: int) -> None:
-        """For at most so many draws in a step."""
-        self._model, self._device, self._table = model, device, table
+    def __init__(
+        self, model: Model, device: Device, table: RowTable, lengths: Tensor, most: int
+    ) -> None:
+        """For at most so many draws in a step. `lengths` says how far this model is in each row."""
+        self._model, self._device, self._table, self._lengths = model, device, table, lengths
         self._rank, self._output = model.rank, model.output
         self._adjustments = Adjustments(device, table)
         self._columns = Columns(
@@ -135,7 +137,7 @@ class Sampler:
             rows,
             hidden=self._hidden[: len(chunks)],
             adjusted=bool((options["penalized"] | options["biased"]).any()),
-            all_logits=self._rank.size == 1 or bool(options["needs_all_logits"].any()),
+            all_logits=not self._output.is_split or bool(options["needs_all_logits"].any()),
             scored=scored,
             alternatives=options["logprobs"][scored],
         )
@@ -144,7 +146,7 @@ class Sampler:
         self._columns.write()
         record = self._device.record
         for draws in reversed(self._buckets):
-            for shape in sorted({_Shape(draws, True), _Shape(draws, self._rank.size == 1)}):
+            for shape in sorted({_Shape(draws, True), _Shape(draws, not self._output.is_split)}):
                 find_logits, pick = partial(self._find_logits, shape), partial(self._pick, shape)
                 self._replays[shape] = record(find_logits, draws), record(pick, draws)
                 on_progress()
@@ -160,7 +162,7 @@ class Sampler:
 
     def _find_logits(self, shape: _Shape) -> Tensor:
         columns = self._columns.first(shape.draws)
-        ends = self._table.lengths.index_select(0, columns["row"])
+        ends = self._lengths.index_select(0, columns["row"])
         torch.sub(ends, columns["later"], out=columns["position"])
         self._model.choose_adapters(columns["adapter"])
         find = self._output.all_logits if shape.all_logits else self._output.own_logits
@@ -176,7 +178,7 @@ class Sampler:
         if not shape.all_logits:
             ids = self._best_of_ranks(scores, ids)
         rows, later = columns["row"], columns["later"]
-        self._rank.kernels.commit(ids, rows, later, partition.total, table.tokens, table.lengths)
+        self._rank.kernels.commit(ids, rows, later, partition.total, table.tokens, self._lengths)
         return ids
 
     def _best_of_ranks(self, scores: Tensor, ids: Tensor) -> Tensor:

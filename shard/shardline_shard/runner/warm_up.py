@@ -6,8 +6,9 @@ from shardline_protos import wire_pb2 as wire
 from shardline_protos.inference_pb2 import Sampling
 
 
-def warm_up_steps(capacity: wire.Capacity) -> Iterator[wire.Step]:
-    """All of their sequences write to page 0, so they need no real cache."""
+def warm_up_steps(capacity: wire.Capacity, drafts: bool) -> Iterator[wire.Step]:
+    """All of their sequences write to page 0, so they need no real cache. `drafts` says whether
+    there is a drafter."""
     longest = capacity.sequence_tokens - 1
     rows = min(capacity.rows, capacity.step_tokens)
     costly = Sampling(temperature=1, top_k=2, top_p=0.5, repetition_penalty=2, logit_bias={0: 1})
@@ -24,11 +25,22 @@ def warm_up_steps(capacity: wire.Capacity) -> Iterator[wire.Step]:
         admission = _add(step, row, start, count, costly)
         admission.logprobs = admission.prompt_logprobs = 1
         step.masks[row] = b"\xff"
+    if drafts:  # It catches up on as much as it can at once.
+        most = min(longest, capacity.step_tokens)
+        step.drafting.MergeFrom(wire.Drafting(rows=[0], unseen=[most], counts=[most], depths=[0]))
     yield step
 
     for count in (min(2, longest, capacity.step_tokens), 1):
         step = wire.Step()
         _add(step, 0, 0, count, plain)
+        yield step
+
+    if longest > 2 and capacity.draws > 1:  # That last row goes on, with a draft.
+        step = wire.Step(rows=[0], counts=[2], draws=[2], states=[0, 0], draft_states=[0])
+        if drafts:
+            step.drafting.MergeFrom(wire.Drafting(rows=[0], unseen=[0], counts=[1], depths=[1]))
+        else:
+            step.draft_token_ids.append(0)
         yield step
 
 

@@ -134,6 +134,8 @@ class Shard:
         held.ClearField("files")
         for repository in (held, *held.adapters):
             repository.ClearField("config_json")
+        if held.drafter.HasField("model"):
+            held.drafter.model.ClearField("config_json")
         log.info("loading its partition of %s", welcome.model.source)
         self._next_progress_log = time.monotonic() + _PROGRESS_LOG_SECONDS
         self._worker.load(welcome)

@@ -11,7 +11,7 @@ from shardline_protos import phase_name
 from shardline_protos import wire_pb2 as wire
 from shardline_protos.inference_pb2 import Interval
 from shardline_shard.progress import Progress
-from shardline_shard.runner.stopwatch import Durations, Stopwatch
+from shardline_shard.runner.stopwatch import Stopwatch
 from shardline_shard.settings import ShardSettings
 
 tracer = trace.get_tracer("shardline.shard")
@@ -42,10 +42,12 @@ class StepStats:
         self._last_end = start + total
         if not (step.traceparent or step.recorded):
             return
-        bounds = pairwise(accumulate(durations, initial=start))
+        in_order = {"draft": 0} | durations._asdict()
+        bounds = pairwise(accumulate(in_order.values(), initial=start))
         parts = [
             Interval(name=name, start=begin, end=end, details={"step": str(step.number)})
-            for name, (begin, end) in zip(Durations._fields, bounds, strict=True)
+            for name, (begin, end) in zip(in_order, bounds, strict=True)
+            if name != "draft" or durations.draft
         ]
         if step.traceparent:
             self._trace("step", parts, step.traceparent)

@@ -21,8 +21,10 @@ from shardline_shard.devices.interface import Device
 from shardline_shard.errors import StartError
 from shardline_shard.holdings import Holdings
 from shardline_shard.progress import Progress
-from shardline_shard.runner.loading import Loading
+from shardline_shard.runner.drafting import Drafted
+from shardline_shard.runner.loading import Loading, weight_bytes
 from shardline_shard.runner.runner import Launched, Runner
+from shardline_shard.runner.stopwatch import Stopwatch
 from shardline_shard.service.kept_cache import KeptCache
 from shardline_shard.service.step_stats import StepStats
 from shardline_shard.settings import ShardSettings
@@ -48,6 +50,8 @@ class Worker:
         self._runner: Runner
         self._cache: KeptCache
         self._in_flight: deque[Launched] = deque()
+        self._last_step: Stopwatch | None = None
+        self._untold: Drafted | None = None  # of the step that is being launched
         self._jobs: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._posted = self._done = 0
         self._thread = threading.Thread(target=self._work, name="compute", daemon=True)
@@ -153,7 +157,8 @@ class Worker:
         loading, obstacle = None, ""
         if rank != held:
             try:
-                loading = self._loading(rank, held_bytes=self._runner.model.context.weights.bytes)
+                held_bytes = weight_bytes(self._runner.model, self._runner.drafter)
+                loading = self._loading(rank, held_bytes=held_bytes)
                 loading.open_files()
             except StartError as error:
                 obstacle = str(error)
@@ -200,8 +205,17 @@ class Worker:
         if step.number == 1:
             self._cache.start_writing(epoch)
         self._device.use_threads(self.threads)
-        self._in_flight.append(self._runner.launch(step, partial(self._await_masks, epoch)))
+        self._untold, tell = None, partial(self._tell, epoch) if epoch.rank == 0 else None
+        self._in_flight.append(self._runner.launch(step, partial(self._await_masks, epoch), tell))
         self._see_out(epoch, unless=lambda: not self._jobs.empty())
+
+    def _tell(self, epoch: Epoch, drafted: Drafted) -> None:
+        """As soon as the device has them, but a GPU is first given its forward pass."""
+        if drafted.done():
+            self.collective.check()
+            epoch.send(wire.ToRouter(drafts=drafted.message()))
+        else:
+            self._untold = drafted
 
     def _await_masks(self, epoch: Epoch) -> Mapping[int, bytes]:
         """The router needs the earlier steps' tokens for them. A GPU computes on meanwhile."""
@@ -215,6 +229,9 @@ class Worker:
 
         try:
             self._see_out(epoch, unless=lambda: False)
+            if drafted := self._untold:
+                self._wait(epoch, drafted.done)
+                self._tell(epoch, drafted)
             epoch.wait(came_within, "the router's masks")
         except ConnectionError:
             if not epoch.ended:  # If it has, the step's copies must still be joined.
@@ -230,7 +247,10 @@ class Worker:
             self.collective.check()  # Its tokens are garbage if a peer failed it.
             self._in_flight.popleft()
             if epoch.rank == 0 and not epoch.ended:
-                epoch.send(wire.ToRouter(result=launched.result()))
+                result, stopwatch = launched.result(), launched.stopwatch
+                result.timing.CopyFrom(stopwatch.timing(self._last_step or stopwatch))
+                epoch.send(wire.ToRouter(result=result))
+            self._last_step = launched.stopwatch
             waited = self.collective.waited
             self.stats.step(launched.step, launched.stopwatch, waited, epoch.send)
 

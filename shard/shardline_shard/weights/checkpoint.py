@@ -53,6 +53,14 @@ class Checkpoint(ABC):
             return rows.values.float()
         return rows.values.float() * rows.scales.repeat_interleave(format.block, 1)[:, :inputs]
 
+    def has(self, name: str) -> bool:
+        """For a tensor that only some checkpoints have."""
+        return False
+
+    def indices(self, name: str, count: int) -> Tensor:
+        """A vector of integers."""
+        return torch.zeros(count, dtype=torch.int64)
+
     def order(self, piece: Slice) -> Tensor | None:
         """See `Encoding.order`."""
         return None
@@ -71,6 +79,8 @@ class Checkpoint(ABC):
 
 class Stored(Checkpoint):
     """Refuses files that do not match their config."""
+
+    names: dict[str, str]  # as they are stored, by those that layers ask for
 
     def __init__(
         self,
@@ -102,6 +112,17 @@ class Stored(Checkpoint):
         for name, tensor in made.items():
             files.add(name, tensor)
         self._name(made)
+
+    def rename(self, old: str, new: str) -> None:
+        """Of the names that start so."""
+        self.names = {re.sub(f"^{re.escape(old)}", new, k): v for k, v in self.names.items()}
+        self._unread = set(self.names)
+
+    def has(self, name: str) -> bool:
+        return name in self.names
+
+    def indices(self, name: str, count: int) -> Tensor:
+        return self.read(name, whole(count), dtypes=(torch.int64, torch.int32))
 
     def _name(self, stored: Iterable[str]) -> None:
         self.names = {re.sub(f"^(?:{self._prefix})", "", name): name for name in stored}

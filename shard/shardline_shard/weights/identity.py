@@ -20,6 +20,7 @@ from shardline_shard.weights.files import Repository, weight_files
 
 _READ_AT_ONCE = 1 << 18
 _MOST_READERS = 8
+DRAFTER = -1  # in place of an adapter's number
 
 
 class WeightFile(NamedTuple):
@@ -39,11 +40,15 @@ class WeightFiles:
         self._holdings, self._on_progress = holdings, on_progress
         everything: list[Repository] = [spec, *spec.adapters]
         self._repositories = dict([*enumerate(everything)][dummy:])
+        if spec.drafter.HasField("model") and not dummy:
+            self._repositories[DRAFTER] = spec.drafter.model
         ours = {(n, each.source, each.revision) for n, each in self._repositories.items()}
         held = [held.file for held in holdings.weights]
         ggufs = [file.name for file in held if file.name.lower().endswith(".gguf")]
         theirs = {(file.adapter, file.source, file.revision) for file in held}
-        if theirs != ours or ggufs != ([] if dummy else spec.gguf_files[:]):
+        if theirs != ours or ggufs != (
+            [] if dummy else [*spec.gguf_files, *spec.drafter.model.gguf_files]
+        ):
             holdings.hold_weights(held := [])  # They are another model's.
         self._served = [file for file in spec.files or held if file.adapter in self._repositories]
 

@@ -52,6 +52,12 @@ class Quantizing(Checkpoint):
         rows = self._kernels.quantize(values.contiguous(), format.bits)
         return check_finite(rows._replace(sources=columns.sources), f"{piece.name}.weight")
 
+    def has(self, name: str) -> bool:
+        return self._plain.has(name)
+
+    def indices(self, name: str, count: int) -> Tensor:
+        return self._plain.indices(name, count)
+
     def tie(self, table: Slice, head: Slice) -> bool:
         return self._plain.tie(table, head)
 

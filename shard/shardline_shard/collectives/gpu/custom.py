@@ -71,6 +71,8 @@ class Custom(Collective):
     ) -> None:
         if self.bulk and self._layout.prefers_nccl(len(partial)):
             self.bulk.reduce_and_norm(kernels, residual, partial, weight, eps, out)
+        elif partial.shape[1] != self._layout.width:  # as a draft model's is
+            super().reduce_and_norm(kernels, residual, partial, weight, eps, out)
         else:
             self._group.reduce_and_norm(residual, partial, weight, eps, out)
 

@@ -1,0 +1,1 @@
+"""Models that guess another's next tokens. runner/drafting.py runs them."""

@@ -1,0 +1,41 @@
+"""Takes rejected drafts back out of recurrent states.
+
+Pages need no such thing: what lies past a row's length is never read. A state has every token mixed
+into it, so the forward pass also leaves the state before each draft, and the right one is put back.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from shardline_shard.devices.interface import Device
+from shardline_shard.layers.caches import RecurrentState
+from shardline_shard.runner.caches import Pool
+from shardline_shard.runner.rows import HostChunks, RowTable
+
+
+class Rollback:
+    def __init__(self, device: Device, table: RowTable, pool: Pool) -> None:
+        self._device, self._lengths = device, table.lengths
+        self._states = [each for entry, each in pool.items() if isinstance(entry, RecurrentState)]
+
+    def start(self, step: HostChunks) -> Callable[[], None] | None:
+        """Call it before the forward pass, and what it returns, if anything, after sampling."""
+        if step.draft_states is None:
+            return None
+        drafted, after_each = step.draws > 1, step.draft_states.copy()
+        after_each[step.ends[drafted] - 1] = step.states[drafted, 1]
+        rows, before_first, targets, slots = self._device.upload(
+            step.rows[drafted],
+            (step.ends - step.counts - 1)[drafted].astype(np.int32),
+            step.states[drafted, 1],
+            after_each,
+        )
+        offsets = before_first - self._lengths.index_select(0, rows)
+
+        def finish() -> None:
+            sources = slots.index_select(0, offsets + self._lengths.index_select(0, rows))
+            for states in self._states:
+                self._device.kernels.copy_pages(states, sources, states, targets)
+
+        return finish
