@@ -35,6 +35,9 @@ class AnyToken:
     def advance(self, token_id):
         pass
 
+    def copy(self):
+        return self
+
 
 TOP_P = {"temperature": 0.8, "top_p": 0.9}
 EVERY_OPTION = TOP_P | {

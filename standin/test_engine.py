@@ -8,7 +8,9 @@ from shardline_shard.errors import StartError
 from standin.counts import EVERY_OPTION, save_8b_config
 from standin.ledger import counting
 from tests.rig.families import FAMILIES, save_adapter
+from tests.rig.heads import eagle3, with_mtp
 from tests.rig.local import LocalEngine
+from tests.rig.simulation import Guesser, Trusted
 
 GIB = 1 << 30
 SMALL = {"device": "cuda", "max_num_seqs": 4, "max_num_batched_tokens": 32}
@@ -49,6 +51,30 @@ def test_an_adapter_replays(llama, tmp_path):
 
 def test_the_fp8_cache_replays(llama):
     serves_by_replaying(llama, kv_cache_dtype="fp8")
+
+
+@pytest.mark.parametrize("method", ["ngram", "draft_model", "eagle3", "qwen3.5", "deepseek"])
+def test_drafts_replay(llama, tmp_path, method):
+    config, drafter = {"method": method}, Trusted(3, catches_up=method == "draft_model")
+    if method == "ngram":
+        drafter = Guesser([0] * 99)
+    elif method == "draft_model":
+        config["model"] = FAMILIES["gpt2"](tmp_path)
+    elif method == "eagle3":
+        taps = {"eagle_aux_hidden_state_layer_ids": [0, 1, 2]}
+        config["model"] = eagle3(tmp_path, llama, "speculators", **taps)
+    else:
+        config["method"], llama = "mtp", with_mtp(tmp_path, method)
+    engine = LocalEngine(llama, speculative_config=config, **SMALL)
+    requests = [
+        engine.request([1] * 5, max_tokens=20, temperature=0),
+        engine.request([2] * 70, max_tokens=20, **EVERY_OPTION),
+    ]
+    with counting() as serving:
+        outputs = engine.run(requests, [drafter] * 2)
+    assert [len(output.token_ids) for output in outputs] == [20, 20]
+    assert engine.steps < 20
+    assert (serving.modules, serving.captures, serving.waits) == (0, 0, 0)
 
 
 def test_eager_mode_captures_nothing(llama):

@@ -198,7 +198,7 @@ class Translation:
             self._values["hf_overrides"] = overrides | {field: value}
 
     def _speculate(self) -> None:
-        config = dict(self._values.get("speculative_config", {}))
+        config = json_object("--speculative-config", self._values.get("speculative_config", {}))
         for name, key in _SPECULATIVE.items():
             if name in self._given:
                 config[key] = (

@@ -36,8 +36,8 @@ class Tripwires:
 
     def arm(self, point, rank, action="kill"):
         path = Path(self._faults.name, f"{point}.{rank}")
-        path.write_text(action)
-        return path
+        (unfinished := path.with_suffix(".new")).write_text(action)  # A shard may be looking.
+        return unfinished.replace(path)
 
     def set_free_memory(self, count):
         Path(self._faults.name, "free_memory").write_text(str(count))

@@ -3,7 +3,8 @@
 A test arms one by writing an action into `$FAULTS/<point>.<rank>`. The points are `load`, `form`,
 `sample`, `swap_out`, `swap_in` and each position in a sequence. It fires once, unless its action
 starts with "always". `$FAULTS/free_memory` sets how many bytes shards find free. With
-`FAULTS_VOLATILE` set, a CPU's pages die with their shard, as a GPU's do.
+`FAULTS_VOLATILE` set, a CPU's pages die with their shard, as a GPU's do. With `FAULTS_FREE_DRAFTS`
+set, shards say that drafts take no time, so that even a tiny model gets them.
 """
 
 import os
@@ -16,6 +17,7 @@ from pathlib import Path
 
 from shardline.cli import main
 from shardline.processes import prepare_environment
+from shardline_protos.wire_pb2 import Timing
 from shardline_shard.errors import StartError
 
 
@@ -95,6 +97,7 @@ if __name__ == "__main__":
     from shardline_shard import host
     from shardline_shard.devices.cpu import CpuDevice
     from shardline_shard.runner import sampler
+    from shardline_shard.runner.stopwatch import Stopwatch
     from shardline_shard.runner.swap import Swap
     from shardline_shard.service import worker
 
@@ -111,4 +114,6 @@ if __name__ == "__main__":
     tear("_swap_in")
     host.free_memory = partial(free_memory, host.free_memory)
     CpuDevice.volatile = "FAULTS_VOLATILE" in os.environ
+    if "FAULTS_FREE_DRAFTS" in os.environ:
+        Stopwatch.timing = lambda *_: Timing(idle=0.1, drafting=1e-6, verifying=1)
     main()

@@ -85,6 +85,10 @@ def expected_tokens(request, limit):
     return tokens
 
 
+def _digests(tokens):
+    return [*accumulate(tokens, lambda x, t: hash((x, t)), initial=0)]
+
+
 def _copy(pairs, source, target):
     for old, new in zip(pairs[::2], pairs[1::2], strict=True):
         target |= {(new, n): source.get((old, n)) for n in range(PAGE_TOKENS)}
@@ -155,8 +159,8 @@ class SimulatedGroup:
         assert start + count >= len(tokens) or not depth
         self.drafter_tokens += count + len(drafts[1:])
         pages, seen = self.pages[index][self.windows[:].index(0)], [*tokens, *drafts[:-1]]
-        for n in range(len(seen) if depth else min(start + count, len(tokens))):
-            place, digest = (pages[n // PAGE_TOKENS], n % PAGE_TOKENS), hash(tuple(seen[: n + 1]))
+        for n, digest in enumerate(_digests(seen if depth else seen[: start + count])[1:]):
+            place = pages[n // PAGE_TOKENS], n % PAGE_TOKENS
             assert n >= start or self.drafted[place] == digest
             self.drafted[place] = digest
         return drafts
@@ -204,7 +208,7 @@ class SimulatedGroup:
     def _entries(self, index, count, with_context):
         """What a chunk writes, or all that it reads. A slot's digest covers its whole prefix."""
         end, entries = self.lengths[index], {}
-        digests = [*accumulate(self.rows[index].token_ids, lambda x, t: hash((x, t)), initial=0)]
+        digests = _digests(self.rows[index].token_ids)
         for table, window in enumerate(self.windows):
             seen = max(end - count + 1 - window, 0) if window else 0
             for n in range(seen if with_context else end - count, end):

@@ -62,6 +62,7 @@ RECIPES = {
     "--tensor-parallel-size 4 --no-enable-chunked-prefill": {
         "gpu_memory_utilization": 0.8,
         "tp": 4,
+        "speculative_config": {"method": "mtp", "num_speculative_tokens": 2},
     },
 }
 
@@ -69,6 +70,24 @@ RECIPES = {
 @pytest.mark.parametrize("line", RECIPES, ids=lambda line: line.split()[0])
 def test_a_recipe_is_taken_as_it_is(line):
     assert settings_of(line) == plain(model=line.split()[0], **RECIPES[line])
+
+
+@pytest.mark.parametrize(
+    ("flags", "config"),
+    [
+        ("-sc.method ngram -sc.num_speculative_tokens 3", {"method": "ngram"}),
+        ("--speculative-model [ngram] --num-speculative-tokens 3", {"method": "ngram"}),
+        ("--spec-method eagle3 --spec-model h --spec-tokens 3", {"method": "eagle3", "model": "h"}),
+    ],
+)
+def test_each_spelling_of_speculation_gives_one_config(flags, config):
+    assert settings_of(f"m {flags}").speculative_config == config | {"num_speculative_tokens": 3}
+
+
+def test_a_method_of_speculation_that_is_missing_is_noted():
+    translation = translate(["m", "--speculative-config", '{"method": "medusa", "model": "h"}'])
+    assert translation.settings == plain()
+    assert "medusa is missing here" in " ".join(translation.notes)
 
 
 def test_a_recipe_with_a_config_file_is_taken_as_it_is():

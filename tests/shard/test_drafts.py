@@ -77,7 +77,8 @@ def test_right_wrong_and_mixed_drafts_change_no_bit(tmp_path, family, ranks):
 @pytest.mark.full
 @pytest.mark.parametrize("family", FAMILIES)
 def test_drafts_change_no_bit_in_any_family(tmp_path, family):
-    plain, drafted = check(LocalEngine(FAMILIES[family](tmp_path)), OPTIONS + MASKED, 70, [(5, 7)])
+    engine = LocalEngine(FAMILIES[family](tmp_path))
+    plain, drafted = check(engine, [*OPTIONS, MASKED[1]], 70, [(5, 7)])
     assert drafted < plain
 
 

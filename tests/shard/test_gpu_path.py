@@ -22,6 +22,7 @@ from tests.rig import oracle
 from tests.rig.checkpoints import save_llama
 from tests.rig.compiling import captured_launches
 from tests.rig.families import FAMILIES, save_adapter
+from tests.rig.heads import eagle3, with_mtp
 from tests.rig.local import LocalEngine
 from tests.rig.processes import Server, run
 
@@ -178,7 +179,7 @@ def test_no_step_waits_for_the_device_or_mixes_it_up_with_the_host(tmp_path, fam
         lora.append(f"a={save_adapter(tmp_path / 'a', folder, target_modules=targets)}")
     with captured_launches() as launches:
         engine = LocalEngine(folder, Meta, lora=lora, tp=ranks, max_num_seqs=8)
-        mixed, *_, decode = warm_up_steps(engine.runner.capacity)
+        mixed, _, decode, _ = warm_up_steps(engine.runner.capacity, drafts=False)
         later = wire.Step(
             rows=[0, 1, 2],
             counts=[1, 1, 2],
@@ -192,6 +193,25 @@ def test_no_step_waits_for_the_device_or_mixes_it_up_with_the_host(tmp_path, fam
                 launched = engine.runner.launch(step)
             assert launches
             assert len(launched.sampled.token_ids) >= len(step.rows)
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize("method", ["draft_model", "eagle3", "mtp"])
+def test_drafting_and_rolling_back_never_wait_for_the_device(tmp_path, llama, method):
+    config = {"method": method, "model": llama}
+    if method == "eagle3":
+        taps = {"eagle_aux_hidden_state_layer_ids": [0, 1, 2]}
+        config["model"] = eagle3(tmp_path, llama, "speculators", **taps)
+    elif method == "mtp":
+        config["model"], llama = None, with_mtp(tmp_path, "qwen3.5")
+    with captured_launches() as launches:
+        runner = LocalEngine(llama, Meta, speculative_config=config, tp=2, max_num_seqs=8).runner
+        for step in warm_up_steps(runner.capacity, drafts=True):
+            launches.clear()
+            with OnlyOnDevice():
+                runner.launch(step)
+            assert launches
+    assert step.drafting.depths == [1]
 
 
 class FakeGpu:

@@ -120,6 +120,8 @@ class Depths:
             if offers[row].token_ids is None:
                 passes = max(passes, depths[row])
                 drafter_tokens += 1 + (depths[row] == 1 and offers[row].horizon > 0)
+            if passes > 1 and not self._drafting.per_token:
+                break  # Its first trial is a cheap one.
             if passes:
                 seconds += passes * self._drafting(-(-drafter_tokens // passes))
             if tokens / seconds > best[0]:

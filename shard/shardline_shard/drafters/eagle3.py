@@ -89,7 +89,7 @@ class Eagle3(Head, Llama):
         config, context, target = self.config, self.context, self.target
         has, entries = context.weights.source.checkpoint.has, config.draft_vocab_size
         vocabulary, can_borrow = target.output.partition.total, self.width == target.width
-        tokens = self._borrowed
+        tokens = self._borrowed.unscaled()
         if has("embed_tokens.weight") or not can_borrow:
             tokens = Embedding(context, "embed_tokens", vocabulary, self.width, role="vocabulary")
         if entries == vocabulary and can_borrow and not has("lm_head.weight"):

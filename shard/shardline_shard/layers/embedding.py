@@ -1,5 +1,7 @@
 """A model's two ends, each a table of vectors that is split by entry."""
 
+from copy import copy
+
 from torch import Tensor
 
 from shardline_kernels import IntegerFormat, Weight
@@ -38,6 +40,11 @@ class Embedding:
         out = self.partial(ids)
         self._rank.collective.all_reduce(out)
         return out
+
+    def unscaled(self) -> "Embedding":
+        """The same table, as it is stored."""
+        (bare := copy(self))._scale = 1
+        return bare
 
     def partial(self, ids: Tensor) -> Tensor:
         """This rank's term of the sum: zero for the ids that it does not hold."""
