@@ -124,7 +124,7 @@ def test_no_drafter_changes_a_bit_under_any_options(llama, draft_models, kind, r
 def test_a_draft_model_samples_with_its_targets_noise_penalties_and_biases(llama, draft_models):
     """So the target's own twin is never wrong, however far behind it starts."""
     engine = LocalEngine(llama, speculative_config=draft_models["itself"])
-    for options in OPTIONS[:4] + [{"seed": 9, "logit_bias": {7: 3}, "temperature": 2}]:
+    for options in [*OPTIONS[:4], {"seed": 9, "logit_bias": {7: 3}, "temperature": 2}]:
         _, steps = run(engine, [options], 41, [Trusted(3)])
         assert steps == 1 + 40 / 4
 
