@@ -58,14 +58,16 @@ conformance: $(VENV)/installed-dev $(VENV)-conformance/installed $(VENV)-conform
 		$(VENV)-conformance-agents/installed
 	$(BIN)/pytest conformance
 
-# VLLM and LLAMA_CPP are commands that start those peers, and LLAMA_CPP_PYTHON and OPENVINO_PYTHON
-# are the interpreters of environments that have those; see docs/performance.md.
+# VLLM and LLAMA_CPP are commands that start those peers, LLAMA_CPP_PYTHON and OPENVINO_PYTHON are the
+# interpreters of environments that have those, and LLAMA_SERVER is the path of llama.cpp's own
+# server; see docs/performance.md.
 bench: $(VENV)/installed-dev
 	$(BIN)/python -m benchmarks.peers $(BENCH) $(if $(VLLM),--peer "vLLM=$$VLLM") \
 		$(if $(LLAMA_CPP),--serial-peer "llama.cpp=$$LLAMA_CPP")
 	$(if $(LLAMA_CPP_PYTHON),$(BIN)/python -m benchmarks.widths $(filter-out --avx2,$(BENCH)) \
 		--llama-cpp $(LLAMA_CPP_PYTHON) $(if $(OPENVINO_PYTHON),--openvino $(OPENVINO_PYTHON)))
 	$(BIN)/python -m benchmarks.features $(BENCH)
+	$(BIN)/python -m benchmarks.speculation $(if $(LLAMA_SERVER),--llama-server $(LLAMA_SERVER))
 	for name in kernels all_reduce experts families router_feed router_scaling recovery memory; do \
 		$(BIN)/python -m benchmarks.$$name || exit; done
 

@@ -20,13 +20,13 @@ _TRIAL = Workload(requests=2, concurrency=1, input_tokens=40, output_tokens=8)
 
 class Contender:
     def __init__(self, process, url, model):
-        self.process, self._url, self._model = process, url, model
+        self.process, self.url, self._model = process, url, model
 
     def run(self, workload):
         """Its summary of the workload, through its HTTP API."""
 
         async def over_one_session():
-            async with over_http(self._url, self._model) as generate:
+            async with over_http(self.url, self._model) as generate:
                 return await measure(generate, workload, random.Random())
 
         result = asyncio.run(over_one_session())

@@ -1,0 +1,1 @@
+"""What speculative decoding gains and costs on real text, beside llama.cpp's own."""
