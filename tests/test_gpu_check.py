@@ -25,7 +25,7 @@ from torch.nn.functional import scaled_dot_product_attention as attention
 from benchmarks.gpu_check import packages
 from benchmarks.gpu_check.families import CASES
 from benchmarks.gpu_check.flashinfer_timings import time_both
-from benchmarks.gpu_check.modes import SAMPLE
+from benchmarks.gpu_check.modes import REHEARSAL, SAMPLE
 from benchmarks.gpu_check.report import LOG_BYTES, Record, Report
 from benchmarks.gpu_check.schedule import STAGES
 from benchmarks.gpu_check.stage import Stage
@@ -135,8 +135,9 @@ def test_the_bare_interpreter_has_no_shardline_and_the_export_no_extension(pytho
 
 @pytest.mark.triton
 @pytest.mark.timeout(900)
-def test_a_sample_of_every_stage_passes_from_a_bare_export(check):
-    assert check.run("--sample") == 0, check.printed + check.log
+def test_a_sample_of_the_stages_passes_from_a_bare_export(check):
+    stages = [name for name in STAGES if name not in ("drafters", "speculation")]  # a minute more
+    assert check.run("--sample", *stages) == 0, check.printed + check.log
     assert {stage: len(rows) for stage, rows in check.rows().items()} == {
         "serving": 4,
         "kernels": 1,
@@ -161,6 +162,8 @@ def test_every_stage_passes_its_rehearsal(check):
     assert check.run("--rehearse") == 0, check.printed + check.log
     assert [*check.rows()] == STAGES
     assert len(check.rows()["families"]) == len(CASES)
+    assert [verdict for _, verdict in check.verdicts("drafters")].count("ok") == 6
+    assert len(check.rows()["speculation"]) == 1 + len(REHEARSAL.depths)
 
 
 # In place of a stage: it starts a "server" in a session of its own, reports a row, and ends badly.

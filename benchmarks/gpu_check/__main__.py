@@ -37,6 +37,8 @@ def parse_arguments():
         parser.error("--deadline must be from 10 to 86,400 seconds")
     if "speeds" in options.stages:
         options.stages.append("compile")  # or its first start would not find the caches warm
+    if "speculation" in options.stages:
+        options.stages.append("drafters")  # A speed means little if the answers are wrong.
     return options
 
 

@@ -26,6 +26,7 @@ class Mode:
     family_prompts: tuple[int, ...]
     output: int
     long_output: int  # enough to be killed in the middle of
+    drafted_output: int  # enough for a server to learn what steps cost, and then to draft
     kept_prompt: int  # whose pages are to come back from the host; just over some whole pages
     families: str = ""  # a pattern for their names
     graphs: tuple[str, ...] = ("on", "off")
@@ -43,6 +44,7 @@ class Mode:
     formats: tuple[str, ...] = ("bfloat16", "int4", "FP8")
     attention: tuple[tuple[int, int, int], ...]  # sequences, new tokens of each, context of each
     fp8_tokens: tuple[int, ...]
+    depths: tuple[int, ...]  # drafts in a step
     repeats: int
 
     @property
@@ -77,6 +79,7 @@ GPU = Mode(
     family_prompts=(1, 2, 7, 16, 17, 30, 70, 150),
     output=16,
     long_output=200,
+    drafted_output=64,
     kept_prompt=1601,
     all_reduces=("custom", "nccl"),
     model=_llama(4096, 14_336, 32, 32, 8, 128, vocab_size=128_256),  # Llama-3.1-8B
@@ -98,6 +101,7 @@ GPU = Mode(
         (1, 8192, 8192),
     ),
     fp8_tokens=(1, 8, 16, 32, 64, 128, 256, 512, 2048, 8192),
+    depths=(0, 1, 2, 3, 4, 5, 6, 8),
     repeats=10,
 )
 
@@ -119,6 +123,7 @@ REHEARSAL = Mode(
     family_prompts=(1, 18),
     output=3,
     long_output=6,
+    drafted_output=16,
     kept_prompt=17,
     all_reduces=("gloo",),
     model=_llama(32, 64, 1, 2, 1, 16, vocab_size=512),
@@ -131,6 +136,7 @@ REHEARSAL = Mode(
     arrivals=2,
     attention=((2, 1, 20), (1, 3, 20)),
     fp8_tokens=(16,),
+    depths=(0, 2),
     repeats=1,
 )
 
@@ -172,6 +178,7 @@ STAND_IN = replace(
     arrivals=8,
     attention=((4, 1, 600), (1, 16, 600), (1, 256, 256)),
     fp8_tokens=(1, 256),
+    depths=(0, 1, 4),
     repeats=1,
 )
 

@@ -14,13 +14,14 @@ from benchmarks.gpu_check.report import Record
 # Each wave has its stages, which run at once, and its share of the time that is left.
 WAVES = [
     # Does it run, and is it right? These mostly compile, so they wait for cores and not the GPU.
-    (("serving", "kernels", "families", "compile"), 200),
+    (("serving", "kernels", "families", "compile", "drafters"), 190),
     # Nothing may run beside a timing.
-    (("speeds",), 135),
-    (("timings",), 35),
+    (("speeds",), 125),
+    (("speculation",), 35),
+    (("timings",), 30),
     # These kill ranks whose peers spin on the GPU. If that wedges it, the rest is already known.
-    (("ranks", "recovery", "collectives"), 85),
-    (("flashinfer",), 15),
+    (("ranks", "recovery", "collectives"), 80),
+    (("flashinfer",), 10),
 ]
 STAGES = [name for names, _ in WAVES for name in names]
 OPTIONAL = {"flashinfer"}  # It compiles for minutes at first, and its faults are not ours.
