@@ -708,6 +708,7 @@ class GroupStatus(google.protobuf.message.Message):
     STEPS_FIELD_NUMBER: builtins.int
     SHARDS_FIELD_NUMBER: builtins.int
     TP_FIELD_NUMBER: builtins.int
+    PIPELINE_PARALLEL_SIZE_FIELD_NUMBER: builtins.int
     KV_CACHE_TOKENS_FIELD_NUMBER: builtins.int
     SWAP_TOKENS_FIELD_NUMBER: builtins.int
     DEGRADED_FIELD_NUMBER: builtins.int
@@ -722,13 +723,15 @@ class GroupStatus(google.protobuf.message.Message):
     steps: builtins.int
     """Steps run so far."""
     tp: builtins.int
-    """How many ranks it has when it is whole."""
+    """How many ranks each of its stages has when it is whole."""
+    pipeline_parallel_size: builtins.int
+    """How many pipeline stages it then has. Its ranks are 0 to tp times this, less 1."""
     kv_cache_tokens: builtins.int
     """How many tokens its KV cache holds, once it is ready."""
     swap_tokens: builtins.int
     """How many tokens its swap space holds, once it is ready."""
     degraded: builtins.bool
-    """It is ready, but has shrunk to fewer ranks than tp."""
+    """It is ready, but has shrunk to fewer ranks."""
     resize_error: builtins.str
     """Why it could not shrink or grow, if it could not: for example, how much memory a rank lacks."""
     @property
@@ -748,13 +751,14 @@ class GroupStatus(google.protobuf.message.Message):
         steps: builtins.int = ...,
         shards: collections.abc.Iterable[global___ShardStatus] | None = ...,
         tp: builtins.int = ...,
+        pipeline_parallel_size: builtins.int = ...,
         kv_cache_tokens: builtins.int = ...,
         swap_tokens: builtins.int = ...,
         degraded: builtins.bool = ...,
         missing: collections.abc.Iterable[global___MissingRank] | None = ...,
         resize_error: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["degraded", b"degraded", "epoch", b"epoch", "kv_cache_tokens", b"kv_cache_tokens", "missing", b"missing", "name", b"name", "resize_error", b"resize_error", "shards", b"shards", "state", b"state", "steps", b"steps", "swap_tokens", b"swap_tokens", "tp", b"tp"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["degraded", b"degraded", "epoch", b"epoch", "kv_cache_tokens", b"kv_cache_tokens", "missing", b"missing", "name", b"name", "pipeline_parallel_size", b"pipeline_parallel_size", "resize_error", b"resize_error", "shards", b"shards", "state", b"state", "steps", b"steps", "swap_tokens", b"swap_tokens", "tp", b"tp"]) -> None: ...
 
 global___GroupStatus = GroupStatus
 
@@ -805,6 +809,8 @@ class ShardStatus(google.protobuf.message.Message):
     ALL_REDUCE_FIELD_NUMBER: builtins.int
     PHASE_FIELD_NUMBER: builtins.int
     PROGRESS_FIELD_NUMBER: builtins.int
+    STAGE_FIELD_NUMBER: builtins.int
+    LINK_FIELD_NUMBER: builtins.int
     rank: builtins.int
     """Its rank in the group."""
     pid: builtins.int
@@ -823,6 +829,10 @@ class ShardStatus(google.protobuf.message.Message):
     """
     progress: builtins.float
     """How much of a download or load is done, from 0 to 1."""
+    stage: builtins.int
+    """The pipeline stage whose layers it holds, from 0."""
+    link: builtins.str
+    """How activations reach it from the stage before: "shm", "gloo" or "nccl". Empty in the first."""
     def __init__(
         self,
         *,
@@ -833,8 +843,10 @@ class ShardStatus(google.protobuf.message.Message):
         all_reduce: builtins.str = ...,
         phase: builtins.str = ...,
         progress: builtins.float = ...,
+        stage: builtins.int = ...,
+        link: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["all_reduce", b"all_reduce", "device", b"device", "host", b"host", "phase", b"phase", "pid", b"pid", "progress", b"progress", "rank", b"rank"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["all_reduce", b"all_reduce", "device", b"device", "host", b"host", "link", b"link", "phase", b"phase", "pid", b"pid", "progress", b"progress", "rank", b"rank", "stage", b"stage"]) -> None: ...
 
 global___ShardStatus = ShardStatus
 

@@ -90,7 +90,7 @@ class ToRouter(google.protobuf.message.Message):
 
     @property
     def result(self) -> global___StepResult:
-        """From rank 0 only, since all ranks draw the same tokens."""
+        """From the last stage's first rank only, since all of that stage draw the same tokens."""
 
     @property
     def entry(self) -> global___StoreEntry:
@@ -102,7 +102,7 @@ class ToRouter(google.protobuf.message.Message):
 
     @property
     def drafts(self) -> global___Drafts:
-        """From rank 0 only, for a step that asked."""
+        """Likewise, for a step that asked."""
 
     def __init__(
         self,
@@ -217,6 +217,7 @@ class Report(google.protobuf.message.Message):
     GROUP_FIELD_NUMBER: builtins.int
     RANK_FIELD_NUMBER: builtins.int
     TP_FIELD_NUMBER: builtins.int
+    STAGES_FIELD_NUMBER: builtins.int
     PID_FIELD_NUMBER: builtins.int
     HOST_FIELD_NUMBER: builtins.int
     DEVICE_FIELD_NUMBER: builtins.int
@@ -226,6 +227,7 @@ class Report(google.protobuf.message.Message):
     PROGRESS_FIELD_NUMBER: builtins.int
     CAPACITY_FIELD_NUMBER: builtins.int
     ALL_REDUCE_FIELD_NUMBER: builtins.int
+    LINK_FIELD_NUMBER: builtins.int
     BROKEN_FIELD_NUMBER: builtins.int
     LEAVING_FIELD_NUMBER: builtins.int
     EXIT_REASON_FIELD_NUMBER: builtins.int
@@ -248,7 +250,9 @@ class Report(google.protobuf.message.Message):
     rank: builtins.int
     """The rank that it claims. This is its name: the router gives it a Rank for each epoch."""
     tp: builtins.int
-    """How many shards the whole group has."""
+    """How many shards each stage of the whole group has."""
+    stages: builtins.int
+    """How many pipeline stages that has."""
     pid: builtins.int
     """Its process id."""
     host: builtins.str
@@ -263,6 +267,8 @@ class Report(google.protobuf.message.Message):
     """How much of a download or load is done, from 0 to 1."""
     all_reduce: builtins.str
     """The collective that it formed in its epoch."""
+    link: builtins.str
+    """How it gets activations from the stage before its own in that epoch, if there is one."""
     broken: builtins.str
     """Why it gave up its epoch, if it did. It lives on, and waits for the next."""
     leaving: builtins.bool
@@ -317,6 +323,7 @@ class Report(google.protobuf.message.Message):
         group: builtins.str = ...,
         rank: builtins.int = ...,
         tp: builtins.int = ...,
+        stages: builtins.int = ...,
         pid: builtins.int = ...,
         host: builtins.str = ...,
         device: builtins.str = ...,
@@ -326,6 +333,7 @@ class Report(google.protobuf.message.Message):
         progress: builtins.float = ...,
         capacity: global___Capacity | None = ...,
         all_reduce: builtins.str = ...,
+        link: builtins.str = ...,
         broken: builtins.str = ...,
         leaving: builtins.bool = ...,
         exit_reason: builtins.str = ...,
@@ -341,7 +349,7 @@ class Report(google.protobuf.message.Message):
         blocked: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["capacity", b"capacity", "holdings", b"holdings", "kept", b"kept", "model", b"model", "partition", b"partition", "work", b"work"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["all_reduce", b"all_reduce", "blocked", b"blocked", "broken", b"broken", "cannot_resize", b"cannot_resize", "capacity", b"capacity", "cpu_pool", b"cpu_pool", "device", b"device", "exit_reason", b"exit_reason", "group", b"group", "has_served", b"has_served", "holdings", b"holdings", "host", b"host", "instance", b"instance", "kept", b"kept", "leaving", b"leaving", "model", b"model", "number", b"number", "padding", b"padding", "partition", b"partition", "phase", b"phase", "pid", b"pid", "progress", b"progress", "protocol", b"protocol", "rank", b"rank", "tp", b"tp", "weights", b"weights", "work", b"work"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["all_reduce", b"all_reduce", "blocked", b"blocked", "broken", b"broken", "cannot_resize", b"cannot_resize", "capacity", b"capacity", "cpu_pool", b"cpu_pool", "device", b"device", "exit_reason", b"exit_reason", "group", b"group", "has_served", b"has_served", "holdings", b"holdings", "host", b"host", "instance", b"instance", "kept", b"kept", "leaving", b"leaving", "link", b"link", "model", b"model", "number", b"number", "padding", b"padding", "partition", b"partition", "phase", b"phase", "pid", b"pid", "progress", b"progress", "protocol", b"protocol", "rank", b"rank", "stages", b"stages", "tp", b"tp", "weights", b"weights", "work", b"work"]) -> None: ...
 
 global___Report = Report
 
@@ -538,6 +546,7 @@ class Capacity(google.protobuf.message.Message):
     VOLATILE_FIELD_NUMBER: builtins.int
     STATE_SLOTS_FIELD_NUMBER: builtins.int
     SHORT_TOKENS_FIELD_NUMBER: builtins.int
+    STAGES_FIELD_NUMBER: builtins.int
     pages: builtins.int
     """Pages in the KV cache, which all page tables draw on."""
     rows: builtins.int
@@ -560,6 +569,8 @@ class Capacity(google.protobuf.message.Message):
     """Slots in the swap space for copies of states."""
     short_tokens: builtins.int
     """If set, a sequence that is longer has other keys at every position, as under LongRoPE."""
+    stages: builtins.int
+    """The pipeline stages that a step goes through, if more than one."""
     @property
     def windows(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """For each of a sequence's page tables, how many tokens its layers look back over, or 0 for all."""
@@ -578,8 +589,9 @@ class Capacity(google.protobuf.message.Message):
         volatile: builtins.bool = ...,
         state_slots: builtins.int = ...,
         short_tokens: builtins.int = ...,
+        stages: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["draws", b"draws", "pages", b"pages", "rows", b"rows", "sequence_tokens", b"sequence_tokens", "short_tokens", b"short_tokens", "slots", b"slots", "state_slots", b"state_slots", "states", b"states", "step_tokens", b"step_tokens", "volatile", b"volatile", "windows", b"windows"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["draws", b"draws", "pages", b"pages", "rows", b"rows", "sequence_tokens", b"sequence_tokens", "short_tokens", b"short_tokens", "slots", b"slots", "stages", b"stages", "state_slots", b"state_slots", "states", b"states", "step_tokens", b"step_tokens", "volatile", b"volatile", "windows", b"windows"]) -> None: ...
 
 global___Capacity = Capacity
 
@@ -591,17 +603,21 @@ class Rank(google.protobuf.message.Message):
 
     INDEX_FIELD_NUMBER: builtins.int
     SIZE_FIELD_NUMBER: builtins.int
+    STAGES_FIELD_NUMBER: builtins.int
     index: builtins.int
     """From 0."""
     size: builtins.int
     """How many there are."""
+    stages: builtins.int
+    """How many pipeline stages they form, if more than one. Each has as many ranks, in order."""
     def __init__(
         self,
         *,
         index: builtins.int = ...,
         size: builtins.int = ...,
+        stages: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["index", b"index", "size", b"size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["index", b"index", "size", b"size", "stages", b"stages"]) -> None: ...
 
 global___Rank = Rank
 
@@ -893,6 +909,8 @@ class Step(google.protobuf.message.Message):
     STATES_FIELD_NUMBER: builtins.int
     STATES_OUT_FIELD_NUMBER: builtins.int
     STATES_IN_FIELD_NUMBER: builtins.int
+    SAMPLED_FIELD_NUMBER: builtins.int
+    STATE_MOVES_FIELD_NUMBER: builtins.int
     number: builtins.int
     """Counts from 1 in each epoch."""
     traceparent: builtins.str
@@ -970,6 +988,16 @@ class Step(google.protobuf.message.Message):
     def states_in(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """As swap_in, for states."""
 
+    @property
+    def sampled(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """In a pipeline, only the last stage learns what is sampled. So each decode has a triple here: its
+        row, how many of its tokens stand computed, and the token that follows those.
+        """
+
+    @property
+    def state_moves(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Likewise, states to put back before all else, since drafts were rejected. In pairs: from, to."""
+
     def __init__(
         self,
         *,
@@ -991,9 +1019,11 @@ class Step(google.protobuf.message.Message):
         states: collections.abc.Iterable[builtins.int] | None = ...,
         states_out: collections.abc.Iterable[builtins.int] | None = ...,
         states_in: collections.abc.Iterable[builtins.int] | None = ...,
+        sampled: collections.abc.Iterable[builtins.int] | None = ...,
+        state_moves: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["drafting", b"drafting"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["admissions", b"admissions", "counts", b"counts", "draft_states", b"draft_states", "draft_token_ids", b"draft_token_ids", "drafting", b"drafting", "draws", b"draws", "masks", b"masks", "masks_follow", b"masks_follow", "new_pages", b"new_pages", "number", b"number", "recorded", b"recorded", "rows", b"rows", "states", b"states", "states_in", b"states_in", "states_out", b"states_out", "swap_in", b"swap_in", "swap_out", b"swap_out", "traceparent", b"traceparent"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["admissions", b"admissions", "counts", b"counts", "draft_states", b"draft_states", "draft_token_ids", b"draft_token_ids", "drafting", b"drafting", "draws", b"draws", "masks", b"masks", "masks_follow", b"masks_follow", "new_pages", b"new_pages", "number", b"number", "recorded", b"recorded", "rows", b"rows", "sampled", b"sampled", "state_moves", b"state_moves", "states", b"states", "states_in", b"states_in", "states_out", b"states_out", "swap_in", b"swap_in", "swap_out", b"swap_out", "traceparent", b"traceparent"]) -> None: ...
 
 global___Step = Step
 
@@ -1009,7 +1039,7 @@ class Drafting(google.protobuf.message.Message):
     DEPTHS_FIELD_NUMBER: builtins.int
     REPORTED_FIELD_NUMBER: builtins.int
     reported: builtins.bool
-    """Whether the router wants them back as Drafts, to work out the masks that follow each."""
+    """Whether the router wants them back as Drafts, for their masks or for earlier stages."""
     @property
     def rows(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Each has a chunk in the step, which is one token and its drafts."""
@@ -1241,7 +1271,7 @@ class StepResult(google.protobuf.message.Message):
 
     @property
     def timing(self) -> global___Timing:
-        """By rank 0's device."""
+        """By its sender's device."""
 
     def __init__(
         self,

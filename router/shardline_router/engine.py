@@ -11,6 +11,7 @@ from shardline_protos import wire_pb2 as wire
 from shardline_router.cluster.endpoint import ShardEndpoint
 from shardline_router.cluster.group import Group, Member
 from shardline_router.cluster.membership import Closed, Membership, Opened, Send
+from shardline_router.cluster.relay import Relay
 from shardline_router.errors import RequestError
 from shardline_router.masker import Masker
 from shardline_router.model import ServedModel
@@ -44,7 +45,7 @@ class Engine:
         self.draining = False
         self.open_streams = 0  # from their arrival until their clients have read the end
         self.changed = asyncio.Event()  # at each heartbeat, and when `serving` may have flipped
-        self._endpoint, self._pacer = endpoint, Pacer()
+        self._endpoint, self._pacer, self._relay = endpoint, Pacer(), Relay()
         self._masker, self._method = Masker(self._take_masks), method_of(model.speculation)
         self._mask_deadlines: dict[str, asyncio.TimerHandle] = {}  # by group
         self._max_waiting = settings.max_waiting
@@ -124,10 +125,10 @@ class Engine:
                 if message.HasField("result"):
                     outputs = self._apply(member, message.result)
                 elif message.HasField("drafts"):
-                    if scheduler := self.dispatcher.schedulers.get(member.group.name):
-                        scheduler.take_drafts(message.drafts)
+                    self._take_drafts(member.group, message.drafts)
                 elif message.HasField("entry"):
-                    self._broadcast(member.group, wire.ToShard(entry=message.entry))
+                    entry = wire.ToShard(entry=message.entry)
+                    self._tell(member.group, member.group.connections, entry)
                 elif message.HasField("timeline"):
                     self.monitor.timeline.relay(member, message.timeline.intervals)
             self._act()
@@ -158,6 +159,12 @@ class Engine:
         )
         return outputs
 
+    def _take_drafts(self, group: Group, drafts: wire.Drafts) -> None:
+        if scheduler := self.dispatcher.schedulers.get(group.name):
+            scheduler.take_drafts(drafts)
+            if delivery := self._relay.rest(group):
+                self._tell(group, *delivery)
+
     def _act(self) -> None:
         """Carries out decisions and plans steps, until neither leads to more."""
         decisions = self.membership.decisions
@@ -175,9 +182,9 @@ class Engine:
         while self.dispatcher.failures:
             self._drop(*self.dispatcher.failures.pop())
 
-    def _broadcast(self, group: Group, message: wire.ToShard) -> None:
+    def _tell(self, group: Group, connections: list[bytes], message: wire.ToShard) -> None:
         message.epoch.CopyFrom(group.epoch)
-        self._send(group.connections, message)
+        self._send(connections, message)
 
     def _send(self, connections: list[bytes], message: wire.ToShard) -> None:
         payload = message.SerializeToString()
@@ -192,6 +199,7 @@ class Engine:
         if group := self.membership.groups.get(closed.group):
             group.traceparent = traceparent
         self._clear_mask_deadline(closed.group)
+        self._relay.forget(closed.group)
         self.dispatcher.close(closed.group, closed.crashed)
 
     def _plan(self) -> bool:
@@ -204,7 +212,8 @@ class Engine:
                 self.monitor.steps.start(name, message.step, calls)
                 for row in step.rows if step.admissions else ():
                     self.monitor.scheduled(self._streams[row.sequence])
-                self._broadcast(self.membership.groups[name], message)
+                group = self.membership.groups[name]
+                self._tell(group, *self._relay.first(group, step, message))
                 self.monitor.metrics.count_copies(step.copies)
                 self._send_masks(name, scheduler)
             self.monitor.metrics.drain(scheduler)
@@ -224,7 +233,8 @@ class Engine:
             return
         if masks := scheduler.masks(overdue):
             self._clear_mask_deadline(group)
-            self._broadcast(self.membership.groups[group], wire.ToShard(masks=masks))
+            ranks = self.membership.groups[group]
+            self._tell(ranks, ranks.last_stage, wire.ToShard(masks=masks))
             return
         if drafts := scheduler.unmasked_drafts():
             self._masker.look_ahead(drafts)

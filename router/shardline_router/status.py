@@ -2,7 +2,7 @@
 
 import os
 
-from shardline_protos import cache_tokens, phase_name, swap_tokens
+from shardline_protos import cache_tokens, phase_name, stage_of, swap_tokens
 from shardline_protos import inference_pb2 as api
 from shardline_router.cluster.group import Group, Member
 from shardline_router.cluster.roster import Absence
@@ -32,7 +32,8 @@ def _group_status(group: Group) -> api.GroupStatus:
         epoch=group.epoch.number,
         steps=group.steps,
         shards=[_shard_status(member) for _, member in sorted(group.members.items())],
-        tp=group.tp,
+        tp=group.roster.tp,
+        pipeline_parallel_size=group.roster.stages,
         kv_cache_tokens=cache_tokens(group.capacity) if group.ready else 0,
         swap_tokens=swap_tokens(group.capacity) if group.ready else 0,
         degraded=group.degraded,
@@ -61,4 +62,6 @@ def _shard_status(member: Member) -> api.ShardStatus:
         all_reduce=report.all_reduce,
         phase=phase_name(report.phase),
         progress=report.progress,
+        stage=stage_of(report.partition)[0],
+        link=report.link,
     )

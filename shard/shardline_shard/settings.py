@@ -17,8 +17,16 @@ class ComputeSettings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=Fals
     tp: int = Field(
         1,
         ge=1,
-        description="The tensor-parallel size: how many ranks a group has.",
+        description="The tensor-parallel size: how many ranks a group has in each of its stages.",
         json_schema_extra={"flags": ["--tensor-parallel-size"]},
+    )
+    pipeline_parallel_size: int = Field(
+        1,
+        ge=1,
+        le=256,
+        description="How many stages a group's layers are divided into. It has --tp times so many "
+        "ranks.",
+        json_schema_extra={"flags": ["-pp"]},
     )
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="What to compute on.")
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field(
@@ -102,6 +110,11 @@ class ComputeSettings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=Fals
         description="Which kernels to run. On CPU, `triton` runs the GPU's in an interpreter, "
         "very slowly, for debugging.",
     )
+
+    @property
+    def ranks(self) -> int:
+        """Of a whole group."""
+        return self.tp * self.pipeline_parallel_size
 
 
 class ShardSettings(ComputeSettings, frozen=True, hide_input_in_errors=True):

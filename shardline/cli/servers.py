@@ -48,7 +48,7 @@ def serve(**values: Any) -> None:
 
 
 def launch(settings: ServeSettings) -> NoReturn:
-    log.info("starting %s on %d x %d ranks", settings.model, settings.replicas, settings.tp)
+    log.info("starting %s on %d x %d ranks", settings.model, settings.replicas, settings.ranks)
     _supervise(ServerSupervisor(settings, lambda view: _announce(view, settings, settings)))
 
 
@@ -79,7 +79,7 @@ def shard(**values: Any) -> None:
     if ranks is None:
         become_shard(settings, telemetry, complain=log.error)
     start_logging(telemetry, "launcher")
-    log.info("starting ranks %d to %d of %d", ranks[0], ranks[-1], settings.tp)
+    log.info("starting ranks %d to %d of %d", ranks[0], ranks[-1], settings.ranks)
     _supervise(NodeSupervisor(settings, telemetry, ranks))
 
 
@@ -89,19 +89,33 @@ def _place_ranks(values: dict[str, Any]) -> tuple[ShardSettings, range | None]:
     if (count := host.local_ranks) is None:
         if name := next(filter(is_given, ("node", "nodes")), None):
             raise click.UsageError(f"--{name} needs --local-ranks")
-        return settings, None
+        return _with_ranks(settings, settings.tp if _from_launcher() else settings.ranks), None
     if name := next(filter(is_given, ("rank", "gpu")), None):
         raise click.UsageError(
             f"--{name} cannot go with --local-ranks, which sets it for each rank"
         )
-    tp = settings.tp if is_given("tp") else count * host.nodes
+    size = settings.ranks if is_given("tp") else count * host.nodes
     ranks = range(host.node * count, (host.node + 1) * count)
-    if ranks.stop > tp:
+    if ranks.stop > size:
         raise click.UsageError(
             f"--node {host.node} with --local-ranks {count} would run rank {ranks[-1]}, "
-            f"but the group has only {tp} (--tp, --nodes)"
+            f"but the group has only {size} (--tp, --nodes)"
         )
-    return settings.model_copy(update={"tp": tp}), ranks
+    return _with_ranks(settings, size), ranks
+
+
+def _from_launcher() -> bool:
+    """Whether --tp has been given the size of the whole group."""
+    return not is_given("tp") and any(map(os.environ.get, _FROM_LAUNCHERS["tp"]))
+
+
+def _with_ranks(settings: ShardSettings, size: int) -> ShardSettings:
+    tp, spare = divmod(size, stages := settings.pipeline_parallel_size)
+    if spare:
+        raise click.UsageError(
+            f"--pipeline-parallel-size is {stages}, which does not divide the group's {size} ranks"
+        )
+    return settings.model_copy(update={"tp": tp})
 
 
 def _supervise(supervisor: Supervisor) -> NoReturn:

@@ -69,8 +69,9 @@ def _render(status: api.GetStatusResponse) -> Group:
             group.epoch,
             group.steps,
         ]
+        size = group.tp * max(group.pipeline_parallel_size, 1)
         for shard in group.shards or [None]:
-            cells = [*lead, *(_shard_cells(shard, group.tp) if shard else [f"none of {group.tp}"])]
+            cells = [*lead, *(_shard_cells(shard, size) if shard else [f"none of {size}"])]
             table.add_row(*(Text(str(cell)) for cell in cells))  # as text, never as markup
             lead = [""] * len(lead)
     return Group(summary, table, *(Text(note) for each in status.groups for note in _notes(each)))
@@ -84,7 +85,9 @@ def _notes(group: api.GroupStatus) -> Iterator[str]:
         yield f"{group.name} cannot resize: {group.resize_error}"
 
 
-def _shard_cells(shard: api.ShardStatus, tp: int) -> list[object]:
+def _shard_cells(shard: api.ShardStatus, size: int) -> list[object]:
     busy = shard.phase in ("downloading", "loading")
     phase = f"{shard.phase} {shard.progress:.0%}" if busy else shard.phase
-    return [f"{shard.rank} of {tp}", shard.pid, shard.host, shard.device, shard.all_reduce, phase]
+    if shard.link:
+        phase += f" stage {shard.stage}, fed by {shard.link}"
+    return [f"{shard.rank} of {size}", shard.pid, shard.host, shard.device, shard.all_reduce, phase]

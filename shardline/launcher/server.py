@@ -33,7 +33,7 @@ class ServerSupervisor(Supervisor):
         self._view: RouterView | None = None  # None while no router is serving
         self._first_view: RouterView | None = None
         groups = [f"g{number}" for number in range(settings.replicas)]
-        shards = [Child("shard", group, rank) for group in groups for rank in range(settings.tp)]
+        shards = [Child("shard", group, rank) for group in groups for rank in range(settings.ranks)]
         super().__init__([self._router], shards)
 
     def _start(self, child: Child) -> None:

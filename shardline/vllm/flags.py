@@ -119,8 +119,8 @@ _NOT_NEEDED = {
 
 # Under the reason why they cannot be honoured.
 _REFUSED = {
-    "pipeline parallelism is missing; give all of the devices to --tensor-parallel-size": """
-        pipeline-parallel-size=1 prefill-context-parallel-size=1""",
+    "context parallelism is missing; give those devices to --tensor-parallel-size": """
+        prefill-context-parallel-size=1""",
     "to span hosts, run `shardline router` on one and `shardline shard` on each": """
         nnodes=1 node-rank=0 headless data-parallel-rank= data-parallel-start-rank=0
         data-parallel-hybrid-lb data-parallel-external-lb data-parallel-multi-port-external-lb
@@ -231,6 +231,7 @@ _OURS = " ".join(
     flag[2:] + ("" if field.annotation is bool else "=")
     for name, field in ServeSettings.model_fields.items()
     for flag in flags_of(name, field)
+    if flag.startswith("--")
 )
 FLAGS = {
     flag.name: flag

@@ -248,7 +248,8 @@ class Translation:
             return settings
         # vLLM then spreads one copy of the experts over them all. A copy in each might not fit.
         ranks = settings.replicas * settings.tp
-        self.notes.append(f"--enable-expert-parallel: all {ranks} ranks form one group")
+        size = ranks * settings.pipeline_parallel_size
+        self.notes.append(f"--enable-expert-parallel: all {size} ranks form one group")
         return settings.model_copy(update={"tp": ranks, "replicas": 1})
 
 

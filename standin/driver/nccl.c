@@ -54,6 +54,11 @@ ncclResult_t ncclAllGather(const void *from, void *to, size_t, ncclDataType_t,
   return collective("ncclAllGather", from, to, communicator, stream);
 }
 
+ncclResult_t ncclBcast(void *buffer, size_t, ncclDataType_t, int, Communicator *communicator,
+                       CUstream stream) {
+  return collective("ncclBcast", buffer, buffer, communicator, stream);
+}
+
 // As the real one does, it returns only once no graph holds the communicator.
 ncclResult_t ncclCommAbort(Communicator *communicator) {
   while (__atomic_load_n(&communicator->graphs, __ATOMIC_RELAXED)) usleep(1000);

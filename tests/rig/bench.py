@@ -4,7 +4,7 @@ from collections import Counter, deque
 
 from hypothesis import strategies as st
 
-from shardline_protos import PAGE_TOKENS
+from shardline_protos import PAGE_TOKENS, steps_in_flight
 from shardline_router.scheduling.scheduler import Scheduler
 from shardline_router.scheduling.tiers import open_stores
 from tests.rig.simulation import (
@@ -23,7 +23,9 @@ class Bench:
     def __init__(self, weights=WEIGHTS, **sizes):
         self.capacity = capacity(**sizes)
         self.scheduler = having_measured(Scheduler(self.capacity, weights))
-        self.group = SimulatedGroup(self.capacity.windows, self.capacity.volatile)
+        self.group = SimulatedGroup(
+            self.capacity.windows, self.capacity.volatile, bool(self.capacity.stages)
+        )
         self.sent, self.steps, self.finished = deque(), [], []
         self.most_held = 0
 
@@ -40,7 +42,7 @@ class Bench:
             assert min(step.counts, default=1) > 0
             assert sum(step.draws) <= self.capacity.draws
             assert sum(self.sent[-1].drafting.counts) <= self.capacity.step_tokens
-        assert len(self.sent) <= 2
+        assert len(self.sent) <= steps_in_flight(self.capacity)
         self.audit()
 
     def turn(self, times=1):

@@ -95,7 +95,8 @@ def _copy(pairs, source, target):
 
 
 class SimulatedGroup:
-    def __init__(self, windows=(0,), volatile=False):
+    def __init__(self, windows=(0,), volatile=False, pipelined=False):
+        self.pipelined = pipelined
         self.windows, self.rows, self.lengths, self.pages, self.slots = windows, {}, {}, {}, {}
         self.volatile, self.swap, self.states, self.swapped_states = volatile, {}, {}, {}
         self.drafted = {}  # a draft model's layers, of the first table without a window
@@ -103,6 +104,8 @@ class SimulatedGroup:
 
     def run(self, step, late_masks=dict):
         """Volatile pages are copied beside the forward pass, so perhaps after it."""
+        for source, target in zip(step.state_moves[::2], step.state_moves[1::2], strict=True):
+            self.states[target, 0] = self.states[source, 0]
         if not self.volatile:
             self._swap_out(step, self.slots, self.states)
         self._swap_in(step, self.swap, self.swapped_states)
@@ -141,14 +144,15 @@ class SimulatedGroup:
         spare = set(step.draft_states)
         assert len(set(targets)) == len(targets)
         assert len(spare - {*sources, *targets}) == sum(max(n - 1, 0) for n in step.draws)
-        self.states |= {(slot, 0): None for slot in spare}
-        for index, count, source, target in zip(
-            step.rows, step.counts, sources, targets, strict=True
+        spare = iter(step.draft_states)
+        for index, count, draws, source, target in zip(
+            step.rows, step.counts, step.draws, sources, targets, strict=True
         ):
             assert source == target or source not in targets
             tokens = self.rows[index].token_ids[: self.lengths[index]]
             assert len(tokens) == count or self.states[source, 0] == tokens[:-count]
             self.states[target, 0] = tokens
+            self.states |= {(next(spare), 0): tokens[:-n] for n in range(draws - 1, 0, -1)}
 
     def _draft(self, index, unseen, count, depth):
         """It must find that it has seen all that came before, whoever has had its pages since."""
@@ -172,6 +176,8 @@ class SimulatedGroup:
             self.pages[row] = [dict(enumerate(run.pages, run.first)) for run in admission.pages]
         for row, table, index, page in zip(*[iter(step.new_pages)] * 4, strict=True):
             self.pages[row][table][index] = page
+        for row, length, token_id in zip(*[iter(step.sampled)] * 3, strict=True):
+            assert (self.lengths[row], self.rows[row].token_ids[-1]) == (length, token_id)
 
         result, plan = wire.StepResult(number=step.number, timing=TIMING), step.drafting
         work = zip(plan.rows, plan.unseen, plan.counts, plan.depths, strict=True)
@@ -201,7 +207,7 @@ class SimulatedGroup:
                     break
             result.counts.append(len(result.token_ids) - before)
             first_draw += draws
-            if step.states:
+            if step.states and not self.pipelined:
                 self.states[step.states[2 * number + 1], 0] = row.token_ids[: self.lengths[index]]
         return result
 

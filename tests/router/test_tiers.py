@@ -16,6 +16,7 @@ def random_history(dice, volatile, recurrent):
     windows = dice.choice([[0], [0], [0], [17], [5, 0], [16, 40, 0]])
     pages, slots = (len(windows) * dice.randint(*ends) for ends in ((6, 14), (0, 24)))
     sizes = {"rows": dice.randint(1, 6), "step_tokens": dice.choice([3, 16, 48])}
+    sizes["stages"] = dice.choice([0, 0, 2, 3])
     if recurrent:
         sizes |= {"states": dice.randint(3, 12), "state_slots": dice.randint(0, 9) * volatile}
     bench, live = Bench(pages=pages, slots=slots, windows=windows, volatile=volatile, **sizes), []

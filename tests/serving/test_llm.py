@@ -283,8 +283,8 @@ def test_stop_reason_names_the_string_or_token(llm):
 
 
 def test_bad_arguments_are_named(llama, tmp_path):
-    with pytest.raises(TypeError, match="'pipeline_parallel_size'"):
-        LLM(llama, pipeline_parallel_size=2)
+    with pytest.raises(TypeError, match="'prefill_context_parallel_size'"):
+        LLM(llama, prefill_context_parallel_size=2)
     with pytest.raises(ValueError, match="tensor_parallel_size is 0"):
         LLM(llama, tensor_parallel_size=0)
     with pytest.raises(LaunchError, match=r"has no config\.json"):

@@ -97,7 +97,7 @@ def test_files_go_to_the_download_folder(served):
 
 
 def test_every_refused_flag_is_named_at_once():
-    done = run("vllm", "serve", "m", "-pp", 2, "--headless")
+    done = run("vllm", "serve", "m", "-pcp", 2, "--headless")
     assert (done.returncode, "Traceback" in done.stderr) == (2, False)
-    assert "--pipeline-parallel-size 2 is not supported" in done.stderr
+    assert "--prefill-context-parallel-size 2 is not supported" in done.stderr
     assert "--headless is not supported" in done.stderr

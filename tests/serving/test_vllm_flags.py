@@ -216,7 +216,7 @@ def test_no_flag_is_passed_over_in_silence(fate):
         ("m --max-model-len 1.5K", "--max-model-len is '1.5K'"),
         ("m -q bitsandbytes", "--quantization is 'bitsandbytes'"),
         ("m --kv-cache-dtype fp8_e5m2", "--kv-cache-dtype is 'fp8_e5m2'"),
-        ("m -pp 2", "--pipeline-parallel-size 2 is not supported"),
+        ("m -pcp 2", "--prefill-context-parallel-size 2 is not supported"),
         ("m -dp 16 -dpl 8", "--data-parallel-size-local must equal"),
         ("m --task embed", "--task embed is not supported"),
         ("m --enforce-eager=maybe", "--enforce-eager is a switch"),

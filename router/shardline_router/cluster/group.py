@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from shardline_protos import HEARTBEAT_SECONDS, LOADING_PHASES
+from shardline_protos import HEARTBEAT_SECONDS, LOADING_PHASES, stage_of
 from shardline_protos import inference_pb2 as api
 from shardline_protos import wire_pb2 as wire
 from shardline_router.cluster.roster import Lineup, Roster
@@ -56,8 +56,9 @@ class Group:
     traceparent: str = ""  # of its recovery, during one
 
     @property
-    def tp(self) -> int:
-        return self.roster.tp
+    def size(self) -> int:
+        """In ranks, when it is whole."""
+        return self.roster.size
 
     @property
     def ready(self) -> bool:
@@ -65,7 +66,7 @@ class Group:
 
     @property
     def degraded(self) -> bool:
-        return self.ready and len(self.active) < self.tp
+        return self.ready and len(self.active) < self.size
 
     @property
     def lineup(self) -> Lineup:
@@ -79,6 +80,11 @@ class Group:
     @property
     def connections(self) -> list[bytes]:
         return [member.connection for member in self.active]
+
+    @property
+    def last_stage(self) -> list[bytes]:
+        """The connections of the ranks that sample."""
+        return self.connections[-stage_of(self.active[0].report.partition)[1].size :]
 
     @property
     def weights(self) -> tuple[str, ...]:
@@ -104,6 +110,7 @@ class Group:
             state_slots=min(capacity.state_slots for capacity in each),
             slots=min(capacity.slots for capacity in each),
             volatile=each[0].volatile,
+            stages=each[0].stages,
         )
 
     @property

@@ -8,7 +8,13 @@ from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any
 
-from shardline_protos import HEARTBEAT_SECONDS, LOADING_PATIENCE, PROTOCOL_VERSION, silence_limit
+from shardline_protos import (
+    HEARTBEAT_SECONDS,
+    LOADING_PATIENCE,
+    PROTOCOL_VERSION,
+    rank_among,
+    silence_limit,
+)
 from shardline_protos import inference_pb2 as api
 from shardline_protos import wire_pb2 as wire
 from shardline_router.cluster.group import Group, Member
@@ -144,7 +150,7 @@ class Membership:
             group.resize_error = f"{unable.report.cannot_resize:.1000}"
             log.error(
                 "group %s cannot go on with %d of its %d ranks: %r",
-                *(group.name, len(group.active), group.tp, group.resize_error),
+                *(group.name, len(group.active), group.size, group.resize_error),
             )
             group.roster.bar(group.lineup)
             self._end_epoch(unable, "cannot resize", crashed=False)
@@ -156,7 +162,7 @@ class Membership:
         group.active = [group.members[rank] for rank in lineup]
         self._ping(group)
         for index, member in enumerate(group.active):
-            rank = wire.Rank(index=index, size=len(lineup))
+            rank = rank_among(index, len(lineup), group.roster.stages)
             self._send(member, form=wire.Form(traceparent=group.traceparent, rank=rank))
 
     def _open(self, group: Group) -> None:
@@ -174,7 +180,7 @@ class Membership:
                 *(
                     group.name,
                     len(group.active),
-                    group.tp,
+                    group.size,
                     ", ".join(map(str, group.roster.absent)),
                 ),
             )
@@ -202,18 +208,18 @@ class Membership:
             if report.number < holder.report.number:
                 return None
             self._remove(holder, "reconnected", crashed=False)
-        roster = Roster(report.tp, self._shrink_after)
+        roster = Roster(*_shape(report), self._shrink_after)
         if group is None:
             epoch = wire.Epoch(router=self._router, number=self._last_forgotten_epoch + 1)
             group = self.groups[report.group] = Group(report.group, roster, epoch)
-        elif group.tp != report.tp:
+        elif not group.members and (group.roster.tp, group.roster.stages) != _shape(report):
             group.roster = roster
         member = Member(connection, group, report.rank, wire.Report())
         self._members[connection] = group.members[report.rank] = member
         log.debug("group %s: rank %d joined", group.name, member.rank)
         lineup = group.roster.expected(group.members)
         welcome = wire.Welcome(
-            rank=wire.Rank(index=lineup.index(member.rank), size=len(lineup)),
+            rank=rank_among(lineup.index(member.rank), len(lineup), roster.stages),
             neighbours=self._neighbours(group, report.holdings.machine),
         )
         welcome.MergeFrom(self._welcome)
@@ -232,15 +238,21 @@ class Membership:
     def _objection(self, report: wire.Report) -> str | None:
         if report.protocol != PROTOCOL_VERSION:
             return f"the shard speaks protocol {report.protocol} and the router {PROTOCOL_VERSION}"
-        if not re.fullmatch(r"[\w.-]{1,253}", report.group) or not 0 <= report.rank < report.tp:
-            return f"there is no rank {report.rank} of {report.tp} in a group {report.group!r:.100}"
+        tp, stages = _shape(report)
+        if not re.fullmatch(r"[\w.-]{1,253}", report.group) or not 0 <= report.rank < tp * stages:
+            return (
+                f"there is no rank {report.rank} of {tp * stages} in a group {report.group!r:.100}"
+            )
         if difference := other_model(self._welcome.model, report.model):
             return difference
         group = self.groups.get(report.group)
         if group is None or not group.members:
             return None
-        if group.tp != report.tp:
-            return f"group {group.name} has {group.tp} ranks, not {report.tp} (--tp)"
+        if group.roster.stages != stages:
+            flag = "--pipeline-parallel-size"
+            return f"group {group.name} has {group.roster.stages} stages, not {stages} ({flag})"
+        if group.roster.tp != tp:
+            return f"group {group.name} has {group.size} ranks, not {tp * stages} (--tp)"
         holder = group.members.get(report.rank)
         if holder and holder.claimants.get(report.instance, 0) >= _REPORTS_TO_PROVE_LIFE:
             return f"group {group.name} already has a live {holder}"
@@ -310,3 +322,8 @@ class Membership:
     def _shut_down(self, connection: bytes, reason: str = "") -> None:
         shutdown = wire.ToShard(shutdown=wire.Shutdown(reason=reason))
         self.decisions.append(Send(connection, shutdown))
+
+
+def _shape(report: wire.Report) -> tuple[int, int]:
+    """The ranks in a stage of its whole group, and the stages."""
+    return report.tp, max(report.stages, 1)

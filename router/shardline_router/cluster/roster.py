@@ -23,8 +23,8 @@ class Absence:
 
 
 class Roster:
-    def __init__(self, tp: int, shrink_after: float) -> None:
-        self.tp = tp
+    def __init__(self, tp: int, stages: int, shrink_after: float) -> None:
+        self.tp, self.stages, self.size = tp, stages, tp * stages
         self.absent: dict[int, Absence] = {}
         self._shrink_after = shrink_after
         self._barred: dict[Lineup, float] = {}  # that have just failed, and for how much longer
@@ -35,7 +35,7 @@ class Roster:
 
     def resume(self, loaded: Collection[int], already_shrunk: bool) -> None:
         """For a group that served under an earlier router, and so has lost what it lacks."""
-        for rank in range(self.tp):
+        for rank in range(self.size):
             if rank not in loaded:
                 absence = self.absent.setdefault(rank, Absence())
                 absence.given_up |= already_shrunk and self._shrink_after > 0
@@ -63,7 +63,7 @@ class Roster:
 
     def expected(self, present: Collection[int]) -> Lineup:
         """Once those that are present have loaded."""
-        return tuple(r for r in range(self.tp) if r in present or not self.gave_up_on(r))
+        return tuple(r for r in range(self.size) if r in present or not self.gave_up_on(r))
 
     def lineup(self, loaded: Collection[int]) -> Lineup:
         """The largest that could serve now. It is empty while the group must wait."""

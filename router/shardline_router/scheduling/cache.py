@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import takewhile
 
-from shardline_protos import PAGE_TOKENS, STATES_PER_SEQUENCE, STEPS_IN_FLIGHT
+from shardline_protos import PAGE_TOKENS, STATES_PER_SEQUENCE, steps_in_flight
 from shardline_protos import wire_pb2 as wire
 from shardline_router.scheduling.sequence import Sequence
 from shardline_router.scheduling.states import Trail
@@ -243,7 +243,7 @@ def _most_held(window: int, capacity: wire.Capacity) -> int:
     """A window slides only as results come back, a page at a time, and may start within one."""
     if not window:
         return _pages(capacity.sequence_tokens)
-    return _pages(window + STEPS_IN_FLIGHT * capacity.step_tokens) + 2
+    return _pages(window + steps_in_flight(capacity) * capacity.step_tokens) + 2
 
 
 def _first_seen(window: int, pages: int) -> int:

@@ -10,12 +10,15 @@ A step does not wait for that: the masks that it lacks follow it, and are needed
 
 A step that only decodes may add drafts to any sequence. They reach the scheduler as numbers of
 tokens, and it reserves pages for the case that all are accepted.
+
+In a pipeline a sequence's next decode waits for its last, and the sequences are dealt out over as
+many steps as there are stages. A prompt's chunks need no result, so they follow each other.
 """
 
 from collections import deque
 from dataclasses import dataclass
 
-from shardline_protos import PAGE_TOKENS, STEPS_IN_FLIGHT
+from shardline_protos import PAGE_TOKENS, steps_in_flight
 from shardline_protos import wire_pb2 as wire
 from shardline_protos.inference_pb2 import FinishReason, TokenLogprobs
 from shardline_router.scheduling.cache import Allocation, KvCache
@@ -48,7 +51,9 @@ class Scheduler:
         self.outgrown: list[Sequence] = []  # that began on a larger group, and need one again
         self.preemptions = self.recomputed = 0  # for the caller to drain
         self.budget, self._draws = capacity.step_tokens, capacity.draws
-        self._depths = Depths(capacity.step_tokens)
+        self._stages, self._most_in_flight = capacity.stages, steps_in_flight(capacity)
+        self._depths = Depths(capacity.step_tokens, pipelined=bool(capacity.stages))
+        self._state_moves: list[int] = []  # for the next step
         self._short_tokens = capacity.short_tokens or self.limit
         self._free_rows = list(reversed(range(capacity.rows)))
         self._steps = 0
@@ -71,14 +76,18 @@ class Scheduler:
         for sequence, row in reversed(running):  # so that the oldest is the last to be evicted
             self.cache.set_aside(row.allocation, sequence, row.computed)
             self.remove(sequence)
+        for step in self.in_flight:
+            self._release_draft_states(step)
         for tiers in self.cache.stores:
             tiers.abandon_steps()
         return [*dict(running), *self.waiting]
 
     def plan(self) -> Step | None:
         """The next step, or None if there is nothing to do until a result or a request arrives."""
-        if len(self.in_flight) == STEPS_IN_FLIGHT:
+        if len(self.in_flight) == self._most_in_flight:
             return None
+        if self._stages and self.in_flight and self.in_flight[-1].awaits_drafts:
+            return None  # It has yet to be sent to the earlier stages.
         if self.owes_masks and any(row.sequence.drafter for row in self.in_flight[0].unmasked):
             return None  # That step cannot end without them, and they may force the next tokens.
         self._admit()
@@ -91,18 +100,19 @@ class Scheduler:
         rows = quarantined[:1] or list(self.running.values())
         rows = [row for row in rows if not row.sequence.lagging or row.next_mask]
         prompts = [row for row in rows if row.length > row.scheduled + 1]
-        decodes = self._find_pages(rows)[: self.budget]
+        decodes = self._this_steps_share(self._find_pages(rows))
         spare = 0 if prompts else min(self._draws, self.budget) - len(decodes)
         drafts = self._depths.choose(decodes, spare, self.in_flight[0] if self.in_flight else None)
         if drafts is None:
             return None
-        step = Step(self._steps + 1, self.budget)
+        step = Step(self._steps + 1, self.budget, pipelined=bool(self._stages))
         self._add_decodes(step, decodes, drafts)
         self._add_prompts(step, [row for row in prompts if not row.released])
         stores, tokens = self.cache.stores, self.budget - step.budget
         if not step.rows and (self.in_flight or not any(tiers.has_idle_work for tiers in stores)):
             return None
         step.copies, step.state_copies = (tiers.start_step(tokens) for tiers in stores)
+        step.state_moves, self._state_moves = self._state_moves, []
         self._steps += 1
         self.in_flight.append(step)
         return step
@@ -160,6 +170,7 @@ class Scheduler:
         for tiers in self.cache.stores:
             tiers.end_step()
         self._depths.learn(step, result)
+        self._release_draft_states(step)
         token_ids, scores = result.token_ids[:], dict(result.scores)
         chunks = zip(step.rows, step.counts, step.draws, result.counts[:], strict=True)
         for row, count, draws, sampled in chunks:
@@ -170,6 +181,8 @@ class Scheduler:
             if rejected := draws - sampled:
                 row.reject(rejected)
                 count -= rejected
+                if self._stages and (slots := step.draft_states.get(row)):
+                    self._state_moves += slots[sampled - 1], slots[-1]
             row.computed += count
             if row.computed > sequence.high_water_mark:
                 sequence.high_water_mark, sequence.crashes = row.computed, 0
@@ -205,25 +218,39 @@ class Scheduler:
         for row in rows:
             if row.released or row.length >= row.limit:
                 continue
+            if self._stages and row.length > len(row.sequence.tokens):
+                continue
             if row.length > row.allocation.room and not self._grow(row):
                 break
             if row.length == row.scheduled + 1:
                 decodes.append(row)
         return decodes
 
+    def _this_steps_share(self, decodes: list[Row]) -> list[Row]:
+        if not self._stages:
+            return decodes[: self.budget]
+        streams = sum(row.backlog == 1 for row in self.running.values())
+        return decodes[: min(-(-streams // self._stages), self.budget)]
+
     def _add_decodes(self, step: Step, rows: list[Row], drafts: dict[Row, Draft]) -> None:
         """Drafts take only the pages and states that others do not need."""
         states = self.cache.stores.states
         for row in rows:
+            spare = []
             if draft := drafts.get(row):
                 self.cache.grow(row.allocation, row.length + draft.depth, len(self.running))
                 depth = min(draft.depth, row.allocation.room - row.length)
                 if row.allocation.trail:  # One slot is left, for a snapshot.
                     depth = min(depth, max(states.pages.available - 1, 0))
-                    step.draft_states += [states.allocate() for _ in range(depth)]
+                    spare = [states.allocate() for _ in range(depth)]
                 draft = draft.cut(depth) if depth or draft.intake else None
             step.add(row, 1, draft)
-        states.release(step.draft_states)  # Steps run in order, so the next may have them.
+            if spare:
+                step.draft_states[row] = [*spare, step.states[-1]]
+
+    def _release_draft_states(self, step: Step) -> None:
+        for slots in step.draft_states.values():
+            self.cache.stores.states.release(slots[:-1])
 
     @staticmethod
     def _add_prompts(step: Step, rows: list[Row]) -> None:

@@ -72,6 +72,7 @@ class Draft(NamedTuple):
 class Step:
     number: int
     budget: int  # tokens still to spend
+    pipelined: bool = False
     rows: list[Row] = field(default_factory=list)
     counts: list[int] = field(default_factory=list)
     draws: list[int] = field(default_factory=list)
@@ -82,7 +83,9 @@ class Step:
     unmasked: dict[Row, int] = field(default_factory=dict)  # whose masks follow: its first draw
     masked: dict[Row, int] = field(default_factory=dict)  # how many did follow
     states: list[int] = field(default_factory=list)
-    draft_states: list[int] = field(default_factory=list)
+    draft_states: dict[Row, list[int]] = field(default_factory=dict)  # and then its own slot
+    state_moves: list[int] = field(default_factory=list)
+    sampled: list[int] = field(default_factory=list)
     copies: Copies = field(default_factory=Copies)
     state_copies: Copies = field(default_factory=Copies)
     _drawn: int = 0
@@ -97,6 +100,8 @@ class Step:
         if trail := row.allocation.trail:
             count = trail.shorten(row.scheduled, count, row.backlog)
         draws = int(count == row.backlog)
+        if self.pipelined and row.backlog == 1:
+            self.sampled += row.index, row.scheduled, row.sequence.tokens[-1]
         if draft:
             self.drafts[row] = draft
             count, draws = count + draft.depth, draws + draft.depth
@@ -118,9 +123,9 @@ class Step:
 
     @property
     def awaits_drafts(self) -> bool:
-        """Whether some of its masks follow from drafts that the shards have yet to report."""
+        """Whether the shards have yet to report drafts that masks or earlier stages need."""
         return any(
-            draft.depth and draft.token_ids is None and row in self.unmasked
+            draft.depth and draft.token_ids is None and (self.pipelined or row in self.unmasked)
             for row, draft in self.drafts.items()
         )
 
@@ -147,7 +152,9 @@ class Step:
                 n for each in self.drafts.values() if not each.intake for n in each.token_ids or ()
             ],
             drafting=self._drafting() if self.drafts else None,
-            draft_states=self.draft_states,
+            draft_states=[n for slots in self.draft_states.values() for n in slots[:-1]],
+            state_moves=self.state_moves,
+            sampled=self.sampled,
             new_pages=self.new_pages,
             masks=self.masks,
             masks_follow=bool(self.unmasked),

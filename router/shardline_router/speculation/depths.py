@@ -41,8 +41,8 @@ class _Choice(NamedTuple):
 class Depths:
     """One group's, for one epoch. Either all of its sequences have a drafter, or none has."""
 
-    def __init__(self, step_tokens: int) -> None:
-        self._step_tokens = step_tokens
+    def __init__(self, step_tokens: int, pipelined: bool) -> None:
+        self._step_tokens, self._pipelined = step_tokens, pipelined
         self._verifying, self._drafting = Costs(), Costs()
         self._pauses = deque([0.0], maxlen=9)  # that waiting for a result has caused
         self._waited_for = -1  # the number of the last step that it did wait for
@@ -57,6 +57,8 @@ class Depths:
             sequence = row.sequence
             if sequence.drafter and row.most_drafts and not (sequence.lagging or sequence.crashes):
                 now[row], later[row] = _offers(row, sequence.drafter, ahead)
+        if self._pipelined and ahead:  # Its first stage would idle until its last had drafted.
+            now = later = {row: each for row, each in now.items() if each.token_ids is not None}
         choice = self._affordable(len(rows), now, spare, 0)
         if ahead and later != now:
             patient = self._affordable(len(rows), later, spare, median_low(self._pauses))

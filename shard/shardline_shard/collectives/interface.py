@@ -16,6 +16,7 @@ class Collective(ABC):
     """
 
     name: str
+    link = ""  # the name of what feeds its pipeline stage, if anything does
     recordable: bool  # whether a recorded step can hold its calls
 
     @property
@@ -53,6 +54,12 @@ class Collective(ABC):
         """`residual += all_reduce(partial)`, then `out = rms_norm(residual)`: a chance to fuse."""
         self.all_reduce(partial)
         kernels.rms_norm(residual, partial, weight, eps, out)
+
+    def receive(self, out: Tensor) -> None:  # noqa: B027
+        """Fills a dense `[tokens, width]` from the pipeline stage before, if there is one."""
+
+    def send(self, x: Tensor) -> None:  # noqa: B027
+        """To the stage after, if there is one. `x` may be overwritten at once."""
 
     def check(self) -> None:  # noqa: B027
         """Raises ConnectionError if any call that the device has finished had failed."""

@@ -14,8 +14,10 @@ from torch import Tensor
 from shardline_kernels import gpu
 from shardline_kernels.peers import Layout
 from shardline_protos import wire_pb2 as wire
+from shardline_shard.collectives.gpu import dev_shm, nccl
 from shardline_shard.collectives.gpu.forming import CudaCollectives
 from shardline_shard.collectives.interface import Alone, Collective
+from shardline_shard.collectives.pipeline import Link
 from shardline_shard.collectives.rendezvous.epoch import Epoch
 from shardline_shard.devices.interface import Array, Bucket, Column, Device, Mark, Replay, pieces_of
 from shardline_shard.errors import StartError, format_bytes
@@ -51,11 +53,11 @@ class CudaDevice(Device):
                 f"{torch.cuda.get_device_name()} has compute capability {capability}; "
                 "the kernels need 8.0 or later, or --device cpu"
             )
-        self._settings, self.swap_bytes = settings, settings.tp * (8 << 30)
+        self._settings, self.swap_bytes = settings, settings.ranks * (8 << 30)
         sharers = len(range(self.place.index, settings.local_shards, gpus))
         # A group that has more ranks than there are GPUs says so itself, as it forms.
         first_to_share = index == gpus < settings.local_shards
-        if first_to_share and settings.tp <= gpus:
+        if first_to_share and settings.ranks <= gpus:
             log.warning(
                 "%d shards share %d GPUs, so they take turns and divide the memory; run no more "
                 "shards on this host than it has GPUs",
@@ -63,7 +65,7 @@ class CudaDevice(Device):
                 gpus,
             )
         self._share = settings.gpu_memory_utilization / max(1, sharers)
-        self._ranks = 1
+        self._ranks, self._is_shared = 1, sharers > 1
         self._collectives: CudaCollectives | None = None
         self._graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
         self._capture_stream, self._side_stream = torch.cuda.Stream(), torch.cuda.Stream()
@@ -107,6 +109,12 @@ class CudaDevice(Device):
     def form(self, epoch: Epoch) -> Collective:
         torch.cuda.empty_cache()  # The last epoch's graphs have left their pool.
         return self._collectives.form(epoch) if self._collectives else Alone()
+
+    def link(self, pair: Epoch, carried: Tensor, in_flight: int) -> Link:
+        nccl.prepare_environment(spare_dev_shm=dev_shm.is_short(dev_shm.measure()[0]))
+        if self._is_shared:
+            nccl.pose_as_another_host()
+        return nccl.NcclLink(pair, self.place)
 
     def buckets(self, capacity: wire.Capacity) -> list[Bucket]:
         """Decodes have graphs of their own, whose attention allows for no prompt."""
@@ -215,5 +223,9 @@ class CudaDevice(Device):
         more, if torch's allocator had just so many bytes."""
         free, total = torch.cuda.mem_get_info()
         within_reach = min(int(total * self._share), free + torch.cuda.memory_reserved())
-        overhead = _OVERHEAD_ALONE if ranks == 1 else _OVERHEAD_IN_GROUP
+        overhead = (
+            _OVERHEAD_ALONE
+            if ranks == self._settings.pipeline_parallel_size == 1
+            else _OVERHEAD_IN_GROUP
+        )
         return max(0, within_reach - reserved - overhead)

@@ -3,8 +3,12 @@
 from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
 from shardline_shard import host
+from shardline_shard.collectives.cpu.forming import form_link
+from shardline_shard.collectives.pipeline import Link
+from shardline_shard.collectives.rendezvous.epoch import Epoch
 from shardline_shard.devices.interface import Device
 from shardline_shard.errors import StartError, format_bytes
 from shardline_shard.settings import ShardSettings
@@ -23,12 +27,15 @@ class HostDevice(Device):
 
     def cache_room(self, warm_up: Callable[[], None]) -> int:
         # Pages are committed only when first written, so free memory does not show other claims.
-        sharers = 1 if self._settings.kv_cache_tokens else 2 * self._settings.tp
+        sharers = 1 if self._settings.kv_cache_tokens else 2 * self._settings.ranks
         return host.free_memory() // sharers
+
+    def link(self, pair: Epoch, carried: Tensor, in_flight: int) -> Link:
+        return form_link(pair, self._settings, carried, in_flight)
 
     def lacks_room(self, what: str, needed: int, available: int) -> Exception:
         return StartError(
             f"rank {self._settings.rank} needs {format_bytes(needed)} for {what}, and has "
             f"{format_bytes(available)}, which is {format_bytes(needed - available)} short; "
-            "give it more memory, or spread more ranks (--tp) over hosts"
+            "give it more memory, or spread more ranks (--tp, -pp) over hosts"
         )

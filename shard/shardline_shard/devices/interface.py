@@ -14,6 +14,7 @@ from torch import Tensor
 from shardline_kernels import Kernels
 from shardline_protos import wire_pb2 as wire
 from shardline_shard.collectives.interface import Collective
+from shardline_shard.collectives.pipeline import Link
 from shardline_shard.collectives.rendezvous.epoch import Epoch
 from shardline_shard.precision import Precision
 
@@ -79,6 +80,10 @@ class Device(ABC):
 
     @abstractmethod
     def form(self, epoch: Epoch) -> Collective: ...
+
+    @abstractmethod
+    def link(self, pair: Epoch, carried: Tensor, in_flight: int) -> Link:
+        """From the pair's first rank to its second, for so many steps' worth of `carried`."""
 
     def buckets(self, capacity: wire.Capacity) -> list[Bucket]:
         """The shapes to record, in order of preference. A step that none holds runs from Python."""

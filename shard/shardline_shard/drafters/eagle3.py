@@ -7,7 +7,7 @@ next token's embedding side by side, and it may predict only the commonest token
 import torch
 from torch import Tensor
 
-from shardline_shard.drafters.head import Head
+from shardline_shard.drafters.head import Head, tap
 from shardline_shard.drafters.vocabulary import Remapped
 from shardline_shard.errors import StartError
 from shardline_shard.layers.attention import Attention
@@ -22,38 +22,42 @@ from shardline_shard.weights.checkpoint import Checkpoint, Stored
 from shardline_shard.weights.partitions import whole
 
 
+def tap_layers(target: Model, config: Config) -> Tensor:
+    """Has the target, or the stage of it that is here, leave the residuals that a head reads."""
+    if not isinstance(target, Llama):
+        raise StartError(
+            f"an EAGLE-3 head cannot read this {target.config.model_type} model's hidden states: "
+            "it needs a native family built like Llama"
+        )
+    tapped, count = target.carry(len(config.taps) * target.width), target.config.num_hidden_layers
+    layers = dict(zip(range(count)[target.context.stage.layers], target.layers, strict=True))
+    for boundary, part in zip(config.taps, tapped.split(target.width, dim=1), strict=False):
+        if boundary == count:
+            target.norm = tap(target, target.norm, part, normed=False)
+        elif layer := layers.get(boundary):
+            layer.attention_norm = tap(target, layer.attention_norm, part, normed=False)
+    return tapped
+
+
 class Eagle3(Head, Llama):
     """The router has put its config in one form, whichever it was published in."""
 
     ignorable = r"t2d|.*rotary_emb\.inv_freq"
 
-    def __init__(self, config: Config, context: Context, target: Model) -> None:
-        if not isinstance(target, Llama):
-            raise StartError(
-                f"an EAGLE-3 head cannot read this {target.config.model_type} model's hidden "
-                "states: it needs a native family built like Llama"
-            )
-        self.target, self._borrowed, self.recycles_normed = (
-            target,
-            target.tokens,
-            config.norm_output,
-        )
+    def __init__(self, config: Config, context: Context, target: Model, tapped: Tensor) -> None:
+        """`tapped` is from `tap_layers`."""
+        assert isinstance(target, Llama)
+        self.target, self._borrowed = target, target.tokens
+        self.recycles_normed, self._tapped = config.norm_output, tapped
         super().__init__(config, context)
         room, taps = context.workspace.private, config.taps
         self.features, self._residual, self._joined = (room(n * self.width) for n in (1, 1, 2))
         self._token_norm = self.rms_norm("layers.0.input_layernorm")
         self._state_norm = self.rms_norm("layers.0.hidden_norm")
         if not taps:  # It reads the last state alone, as it is.
-            target.norm = self.tap(target.norm, self.features, normed=True)
+            target.norm = tap(target, target.norm, self.features, normed=True)
             return
         width, eps = len(taps) * target.width, config.rms_norm_eps
-        self._tapped = room(width)
-        for boundary, part in zip(taps, self._tapped.chunk(len(taps), dim=1), strict=True):
-            if boundary == len(target.layers):
-                target.norm = self.tap(target.norm, part, normed=False)
-            else:
-                layer = target.layers[boundary]
-                layer.attention_norm = self.tap(layer.attention_norm, part, normed=False)
         self._joint_norm = (
             HeadNorm(context, "input_norm", width, eps) if config.joint_norm else None
         )

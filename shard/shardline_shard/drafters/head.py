@@ -50,12 +50,15 @@ class Head(Model):
         self.rank.kernels.activate("identity", x, None, out := buffer[: len(x)])
         return out
 
-    def tap(self, norm: Norm, buffer: Tensor, normed: bool) -> Norm:
-        """One of its target's norms, which now leaves a copy of its input or of its output."""
 
-        def tapped(residual: Tensor, partial: Tensor | None) -> Tensor:
-            out = norm(residual, partial)
-            self.copy(out if normed else residual, buffer)
-            return out
+def tap(target: Model, norm: Norm, buffer: Tensor, normed: bool) -> Norm:
+    """One of a target's norms, which now leaves a copy of its input or of its output."""
 
-        return tapped
+    def tapped(residual: Tensor, partial: Tensor | None) -> Tensor:
+        out = norm(residual, partial)
+        target.rank.kernels.activate(
+            "identity", out if normed else residual, None, buffer[: len(out)]
+        )
+        return out
+
+    return tapped

@@ -9,14 +9,16 @@ from typing import cast
 import torch
 
 from shardline_protos import wire_pb2 as wire
-from shardline_shard.drafters.eagle3 import Eagle3
+from shardline_shard.drafters.eagle3 import Eagle3, tap_layers
 from shardline_shard.drafters.mtp import Mtp
 from shardline_shard.drafters.vocabulary import Remapped
 from shardline_shard.errors import StartError
 from shardline_shard.layers.caches import CacheSpec, PagedCache, RecurrentState, SharedCache
+from shardline_shard.layers.stage import Stage
 from shardline_shard.models import TOWERS, architecture_of
 from shardline_shard.models.interface import Config, Model, Origin
 from shardline_shard.settings import Quantization, ShardSettings
+from shardline_shard.weights.checkpoint import fingerprint_of
 from shardline_shard.weights.identity import WeightFile
 from shardline_shard.weights.loader import Source, WeightLoader
 from shardline_shard.weights.readers import Readers
@@ -24,7 +26,7 @@ from shardline_shard.weights.readers import Readers
 
 class DrafterLoading:
     def __init__(self, spec: wire.Drafter, settings: ShardSettings, longest: int) -> None:
-        self._method, self._own = spec.method, spec.model
+        self._method, self._own, self._quantization = spec.method, spec.model, spec.quantization
         if not spec.HasField("model"):
             return
         self._config = Config(**json.loads(spec.model.config_json))
@@ -36,9 +38,22 @@ class DrafterLoading:
                 Eagle3 if spec.method == "eagle3" else architecture_of(self._config, "auto", origin)
             )
 
-    def build(self, target: Model, files: list[WeightFile]) -> Model:
-        """Before its target is filled or recorded. With no files, its weights are made up."""
+    @property
+    def is_head(self) -> bool:
+        return self._method != "draft_model"
+
+    def fingerprint(self, files: list[WeightFile]) -> str:
+        return f"{self._method} {self._quantization} {fingerprint_of(files)}"
+
+    def build(self, target: Model, files: list[WeightFile]) -> Model | None:
+        """Before its target is filled or recorded. With no files, its weights are made up.
+
+        Only a pipeline's last stage has one.
+        """
         with self._named():
+            tapped = tap_layers(target, self._config) if self._method == "eagle3" else None
+            if not target.context.stage.is_last:
+                return None
             if self._method == "mtp":
                 return Mtp(target)
             config, family, rank = self._config, self._family, target.rank
@@ -50,9 +65,9 @@ class DrafterLoading:
                 else self._readers.made_up(dtype, *place)
             )
             weights = WeightLoader(Source(checkpoint), *place, precision)
-            context = replace(target.context, weights=weights)
-            if self._method == "eagle3":
-                return Eagle3(config, context, target)
+            context = replace(target.context, weights=weights, stage=Stage())
+            if tapped is not None:
+                return Eagle3(config, context, target, tapped)
             return _fitted(family(config, context), target)
 
     def fill(self, drafter: Model, on_progress: Callable[[float], None]) -> None:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from shardline_shard.drafters.head import Head
+from shardline_shard.drafters.head import Head, tap
 from shardline_shard.errors import StartError
 from shardline_shard.layers.linear import ColumnLinear
 from shardline_shard.models.deepseek_v3 import DeepSeekMoe
@@ -55,7 +55,7 @@ class Mtp(Head):
         self._project = ColumnLinear(context, outputs, 2 * self.width, bias=False)
         room = context.workspace.private
         self.features, self._residual, self._joined = (room(n * self.width) for n in (1, 1, 2))
-        target.norm = self.tap(target.norm, self.features, normed=True)
+        target.norm = tap(target, target.norm, self.features, normed=True)
 
     def gather(self, tokens: int) -> None:
         """Its target's last norm has done that."""

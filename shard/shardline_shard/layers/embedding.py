@@ -73,6 +73,7 @@ class Output:
         self.partition = split_padded(entries, rank.index, rank.size)
         piece = Slice(name, self.partition, whole(width), role="vocabulary")
         self._table = tied or context.weights.matrix(piece)
+        self.bytes = len(self.partition) * self._table.format.row_bytes(width)
         self._lora = Lora(context, [piece], "output")
         padded = len(split_padded(self.partition.total, 0, rank.size))
         self._own = context.workspace.logits(padded)
@@ -112,7 +113,8 @@ def ends(
     """`names` are those of the tokens' table and of the head."""
     partition = split_padded(entries, context.rank.index, context.rank.size)
     tied = tied and context.weights.tie(*(Slice(name, partition, whole(width)) for name in names))
-    tokens = Embedding(context, names[0], entries, width, scale, role="vocabulary")
-    return tokens, Output(
-        context, names[1], entries, width, tokens.table if tied else None, softcap
-    )
+    stage = context.stage
+    first = context.only_if(stage.embeds or (tied and stage.is_last), names[0])
+    tokens = Embedding(first, names[0], entries, width, scale, role="vocabulary")
+    last = context.only_if(stage.is_last, names[1])
+    return tokens, Output(last, names[1], entries, width, tokens.table if tied else None, softcap)

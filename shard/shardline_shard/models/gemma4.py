@@ -65,6 +65,9 @@ class Gemma4(Gemma3):
         self._inputs = (
             PerLayerInputs(config, context) if config.hidden_size_per_layer_input else None
         )
+        if self._inputs:
+            self.embeds_in_every_stage = True
+            context = replace(context, stage=context.stage._replace(embeds=True))
         super().__init__(config, context)
         sharing = "|".join(map(str, range(self._first_sharing, config.num_hidden_layers)))
         self.ignorable = rf"layers\.({sharing})\.self_attn\.(k_proj|v_proj|k_norm)\..*"

@@ -26,7 +26,7 @@ class GPT2(Model):
             context, ("wte", "lm_head"), config.vocab_size, self.width, config.tie_word_embeddings
         )
         self.positions = Embedding(context, "wpe", config.n_positions, self.width)
-        self.layers = [self.layer(index) for index in range(config.n_layer)]
+        self.layers = [self.layer(index) for index in self.own_layers("h", config.n_layer)]
         self.norm = LayerNorm(context, "ln_f", self.width, config.layer_norm_epsilon)
 
     def layer(self, index: int) -> Block:

@@ -27,7 +27,8 @@ class Llama(Model):
         self.width = config.hidden_size
         self._ropes: dict[str, Rope] = {}
         self.tokens, self.output = self.ends()
-        self.layers = [self.layer(f"layers.{n}", n) for n in range(config.num_hidden_layers)]
+        own = self.own_layers("layers", config.num_hidden_layers)
+        self.layers = [self.layer(f"layers.{index}", index) for index in own]
         self.norm = self.rms_norm("norm")
 
     def embed(self, ids: Tensor, positions: Tensor) -> tuple[Tensor, None]:

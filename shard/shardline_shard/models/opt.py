@@ -55,7 +55,8 @@ class OPT(Model):
         if narrow != self.width:  # These are small, so each rank holds them whole.
             self.widen = ColumnLinear(context, [("project_in", whole(self.width))], narrow, False)
             self.narrow = ColumnLinear(context, [("project_out", whole(narrow))], self.width, False)
-        self.layers = [self.layer(f"layers.{index}") for index in range(config.num_hidden_layers)]
+        own = self.own_layers("layers", config.num_hidden_layers)
+        self.layers = [self.layer(f"layers.{index}") for index in own]
         self.sum = self.norm = NoNorm(context)
         if config.do_layer_norm_before and not config._remove_final_layer_norm:
             self.norm = LayerNorm(context, "final_layer_norm", self.width, _EPS)
@@ -80,6 +81,6 @@ class OPT(Model):
         partial = self.widen(partial)[0] if self.widen else partial
         return self.sum(self.positions(positions), partial), None
 
-    def __call__(self, ids: Tensor, positions: Tensor, caches: list[Cache]) -> Tensor:
-        hidden = super().__call__(ids, positions, caches)
+    def finish(self, residual: Tensor, partial: Tensor | None) -> Tensor:
+        hidden = super().finish(residual, partial)
         return self.narrow(hidden)[0] if self.narrow else hidden

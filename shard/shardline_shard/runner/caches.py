@@ -37,10 +37,17 @@ class Counts(NamedTuple):
 
 class CacheLayout:
     def __init__(
-        self, specs: Sequence[CacheSpec], longest: int, rank: Rank, dtype: torch.dtype
+        self,
+        specs: Sequence[CacheSpec],
+        longest: int,
+        rank: Rank,
+        dtype: torch.dtype,
+        own: slice = slice(None),
     ) -> None:
-        """For sequences of up to `longest` tokens."""
-        self._rank, self._dtype = rank, dtype
+        """For sequences of up to `longest` tokens. A pipeline's stages all have the same tables,
+        but each has memory for just its `own` layers."""
+        self._rank, self._dtype, self.layers = rank, dtype, range(len(specs))[own]
+        self.recurrent = any(isinstance(spec, RecurrentState) for spec in specs)
         paged = {layer: spec for layer, spec in enumerate(specs) if isinstance(spec, PagedCache)}
         reaches = {layer: min(spec.window or longest, longest) for layer, spec in paged.items()}
         tables = _tables(reaches, {layer: spec.entry for layer, spec in paged.items()})
@@ -51,21 +58,18 @@ class CacheLayout:
         for table, layers in enumerate(tables):
             seen = Counter[Entry]()
             for layer in layers:
-                entry = paged[layer].entry
-                self.tables[layer], self._places[layer] = table, (entry, seen[entry])
-                seen[entry] += 1
+                entry, self.tables[layer] = paged[layer].entry, table
+                if layer in self.layers:
+                    self._places[layer] = entry, seen[entry]
+                    seen[entry] += 1
             self.depths |= seen
-        for layer, spec in enumerate(specs):
-            if isinstance(spec, RecurrentState):
+        for layer in self.layers:
+            if isinstance(spec := specs[layer], RecurrentState):
                 self._places[layer] = spec, self.depths[spec]
                 self.depths[spec] += 1
             elif isinstance(spec, SharedCache):
                 self.tables[layer] = self.tables[spec.layer]
                 self._places[layer] = self._places[spec.layer]
-
-    @property
-    def recurrent(self) -> bool:
-        return any(isinstance(entry, RecurrentState) for entry in self.depths)
 
     @property
     def page_bytes(self) -> int:
@@ -109,9 +113,13 @@ def _tables(reaches: dict[int, int], entries: Mapping[int, Entry]) -> list[list[
     layers = sorted(reaches, key=reaches.__getitem__)
     kinds = [[*alike] for _, alike in groupby(layers, reaches.__getitem__)]
     divisions = [
-        [run[first : first + size] for run in runs for first in range(0, len(run), size)]
+        tables
         for size in range(len(layers), 0, -1)
-        for runs in ([layers], kinds)
+        for tables in (
+            [layers[first : first + size] for first in range(0, len(layers), size)],
+            # In turns, so that a pipeline stage has as many layers in one table as in another.
+            [run[n :: -(-len(run) // size)] for run in kinds for n in range(-(-len(run) // size))],
+        )
     ]
     fitting = [
         tables

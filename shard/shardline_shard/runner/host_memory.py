@@ -2,7 +2,8 @@
 
 So any rank can map any heads: a replacement maps its predecessor's, and after a shrink a survivor
 maps more of them. The file starts with a stamp for each head. Each head then has a run of its own,
-with the pages and then the swap space's slots of one layer after another.
+with the pages and then the swap space's slots of one layer after another. In a pipeline, each stage
+has all that in a stretch of its own. The file is sparse, so the gaps take no memory.
 """
 
 import fcntl
@@ -21,6 +22,7 @@ from shardline_shard.holdings import describe, path_of
 from shardline_shard.runner.caches import CacheLayout, Counts, Pool
 
 _HEADER_BYTES = _ALIGNMENT = 1 << 16
+_BYTES_PER_LAYER = 1 << 40  # A stage's stretch has so many for each of its layers.
 _STAMP = struct.Struct("16sQqqqqq")
 _FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length, pid
 
@@ -47,12 +49,14 @@ def create() -> wire.OpenFile:
 
 def read_stamps(fd: int, layout: CacheLayout) -> list[Stamp]:
     size = _STAMP.size * sum(entry.heads.total for entry in layout.depths)
-    return [*map(Stamp._make, _STAMP.iter_unpack(os.pread(fd, size, 0).ljust(size, b"\0")))]
+    return [
+        *map(Stamp._make, _STAMP.iter_unpack(os.pread(fd, size, _base(layout)).ljust(size, b"\0")))
+    ]
 
 
 def write_stamps(fd: int, layout: CacheLayout, stamp: Stamp) -> None:
     for head in own_heads(layout):
-        os.pwrite(fd, _STAMP.pack(*stamp), head * _STAMP.size)
+        os.pwrite(fd, _STAMP.pack(*stamp), _base(layout) + head * _STAMP.size)
 
 
 def own_heads(layout: CacheLayout) -> list[int]:
@@ -85,7 +89,7 @@ class Mapping:
         self.runs: list[Tensor] = []  # all of its memory, as bytes
         self.pages: Pool = {}
         self.slots: Pool = {}
-        start = _HEADER_BYTES
+        start = _base(layout) + _HEADER_BYTES
         for entry, empty in layout.allocate(Counts(0)).items():
             count = sum(counts := [resident.of(entry), swapped.of(entry)])
             depth, _, heads, *rest = empty.shape
@@ -98,6 +102,10 @@ class Mapping:
             by_head = run.view(heads, stride)[:, :used].view(empty.dtype)
             tensor = by_head.view(heads, depth, count, *rest).movedim(0, 2)
             self.pages[entry], self.slots[entry] = tensor.split_with_sizes(counts, dim=1)
+
+
+def _base(layout: CacheLayout) -> int:
+    return layout.layers.start * _BYTES_PER_LAYER
 
 
 def _map(fd: int, start: int, size: int) -> Tensor:

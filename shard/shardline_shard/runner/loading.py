@@ -6,14 +6,16 @@ import logging
 import torch
 
 from shardline_kernels import Kernels, reference
-from shardline_protos import cache_tokens
+from shardline_protos import cache_tokens, stage_of
 from shardline_protos import wire_pb2 as wire
 from shardline_shard import host
 from shardline_shard.devices.interface import Device
 from shardline_shard.drafters import loading as drafters
 from shardline_shard.errors import StartError
 from shardline_shard.holdings import Holdings
+from shardline_shard.layers.caches import CacheSpec, SharedCache
 from shardline_shard.layers.context import Context, Rank
+from shardline_shard.layers.stage import Stage, divide
 from shardline_shard.layers.workspace import Workspace
 from shardline_shard.models import TOWERS, architecture_of
 from shardline_shard.models.interface import Config, Model, Origin
@@ -58,6 +60,7 @@ class Loading:
             sequence_tokens=spec.max_model_len,
             draws=min(max(rows, device.rows), step_tokens),  # Prompts are scored so many at a time.
             volatile=device.volatile,
+            stages=rank.stages,
         )
         self._config = config = Config(**json.loads(spec.config_json))
         origin = Origin(spec.source, spec.revision, settings.trust_remote_code, spec.max_model_len)
@@ -76,9 +79,11 @@ class Loading:
 
         # Built first with no memory, to refuse a model that cannot work before its download.
         progress.enter(wire.PHASE_PROBING)
-        sketch = self._build(Source(self._random), reference, torch.device("meta"))
-        needed = weight_bytes(sketch, self._drafter.build(sketch, []) if self._drafter else None)
-        room = device.weight_room(rank.size, held_bytes)
+        number, self._tensor_rank = stage_of(rank)
+        self._stage = self._choose_stage(number) if rank.stages else Stage()
+        sketch, drafter = self._sketch(self._tensor_rank, self._stage)
+        needed = weight_bytes(sketch, drafter)
+        room = device.weight_room(self._tensor_rank.size, held_bytes)
         if needed > room:
             raise device.lacks_room("the weights", needed, room)
         self._width, self._dummy = sketch.width, settings.load_format == "dummy"
@@ -90,7 +95,7 @@ class Loading:
 
     def finish(self) -> Runner:
         self._progress.enter(wire.PHASE_PROBING)
-        self._device.prepare(self._precision.activations, self._width, self.rank.size)
+        self._device.prepare(self._precision.activations, self._width, self._tensor_rank.size)
         self.open_files()
         try:
             runner = self._size_cache(*self._read())
@@ -103,13 +108,36 @@ class Loading:
         log.info("loaded on %s, with room for %d tokens", self._device.place, room)
         return runner
 
-    def _build(self, source: Source, kernels: Kernels, place: torch.device) -> Model:
+    def _choose_stage(self, number: int) -> Stage:
+        """By the undivided model, so that all ranks agree. A layer costs what its weights do."""
+        if not self._architecture.recordable:
+            raise StartError(
+                "--pipeline-parallel-size needs a native family, not transformers' code"
+            )
+        model, _ = self._sketch(wire.Rank(size=1), Stage())
+        count, output, stages = len(model.layers), model.output.bytes, self.rank.stages
+        ends = output * (1 if getattr(self._config, "tie_word_embeddings", False) else 2)
+        output_cost = output * count / max(model.context.weights.bytes - ends, 1)
+        # Layers that read another's cache stay in one stage with it.
+        sources = [spec.layer for spec in model.cache_specs if isinstance(spec, SharedCache)]
+        layers = divide(count, stages, output_cost, min(sources, default=count - 1))[number]
+        has_head = number == stages - 1 and bool(self._drafter and self._drafter.is_head)
+        return Stage(number, stages, layers, embeds=number == 0 or has_head)
+
+    def _sketch(self, rank: wire.Rank, stage: Stage) -> tuple[Model, Model | None]:
+        model = self._build(Source(self._random), rank, stage, reference, torch.device("meta"))
+        return model, self._drafter.build(model, []) if self._drafter else None
+
+    def _build(
+        self, source: Source, rank: wire.Rank, stage: Stage, kernels: Kernels, place: torch.device
+    ) -> Model:
         capacity, dtype = self._capacity, self._precision.activations
         context = Context(
-            Rank(self.rank.index, self.rank.size, kernels, place, dtype),
+            Rank(rank.index, rank.size, kernels, place, dtype),
             WeightLoader(source, kernels, place, self._precision),
             Workspace(capacity.step_tokens, capacity.draws, dtype, place),
             capacity.sequence_tokens,
+            stage,
         )
         return self._architecture(self._config, context)
 
@@ -128,7 +156,7 @@ class Loading:
             if self._readers.integers and not checkpoint.has_integers:  # A stray file said so.
                 self._precision = device.precision(self._stored, integers=False)
         source = Source(checkpoint, adapters)
-        model = self._build(source, device.kernels, device.place)
+        model = self._build(source, self._tensor_rank, self._stage, device.kernels, device.place)
         drafter = self._drafter.build(model, files.of(DRAFTER)) if self._drafter else None
         towers = TOWERS if hasattr(self._config, "wrapper_type") else ""
         model.context.weights.fill(source, f"{model.ignorable}|{towers}", self._progress.advance)
@@ -147,11 +175,12 @@ class Loading:
 
         self._progress.enter(wire.PHASE_WARMING_UP)
         settings, device, capacity = self._settings, self._device, self._capacity
-        specs, dtype = model.cache_specs, self._precision.cache
-        specs += drafters.cache_specs(drafter, len(specs)) if drafter else []
-        layout = CacheLayout(specs, capacity.sequence_tokens, model.rank, dtype)
+        stage, dtype = self._stage, self._precision.cache
+        whole = self._sketch(self._tensor_rank, Stage()) if capacity.stages else (model, drafter)
+        own = slice(stage.layers.start, None) if stage.is_last else stage.layers
+        layout = CacheLayout(_cache_specs(*whole), capacity.sequence_tokens, model.rank, dtype, own)
         capacity.windows[:], capacity.short_tokens = layout.windows, model.short_tokens
-        kept, shrunk = self._holdings.memory_bytes, self.rank.size < settings.tp
+        kept, shrunk = self._holdings.memory_bytes, self.rank.size < settings.ranks
         room = max(0, device.cache_room(warm_up)) + (0 if device.volatile else kept)
         capacity.states = count_states(layout, device, capacity, room)
         room -= layout.bytes(Counts(0, capacity.states))
@@ -165,7 +194,15 @@ class Loading:
         if not (recordable := model.recordable and (not drafter or drafter.recordable)):
             host.keep_large_frees()
         eager = settings.enforce_eager or not recordable
-        return Runner(model, layout, device, capacity, eager, drafter)
+        runner = Runner(model, layout, device, capacity, eager, drafter)
+        if self._drafter:
+            runner.drafter_fingerprint = self._drafter.fingerprint(self._files.of(DRAFTER))
+        return runner
+
+
+def _cache_specs(model: Model, drafter: Model | None) -> list[CacheSpec]:
+    specs = model.cache_specs
+    return specs + drafters.cache_specs(drafter, len(specs)) if drafter else specs
 
 
 def weight_bytes(model: Model, drafter: Model | None) -> int:

@@ -86,7 +86,7 @@ class RowTable:
         Most steps decode the same rows as the last. They get the same object back, so that whatever
         was worked out from it can be used again.
         """
-        if step.admissions or step.new_pages:
+        if step.admissions or step.new_pages or step.sampled:
             places, values = self._device.upload(*self._writes(step))
             self._all.put_(places, values)
         shape = step.rows[:], step.counts[:], step.draws[:], step.states[:]
@@ -129,6 +129,10 @@ class RowTable:
             owners, tables, indices, pages = np.array(step.new_pages, np.int64).reshape(-1, 4).T
             places.append(first_page + (tables * rows + owners) * width + indices)
             values.append(pages.astype(np.int32))
+        if step.sampled:
+            owners, lengths, token_ids = np.array(step.sampled, np.int64).reshape(-1, 3).T
+            places += owners * length + lengths, first_length + owners
+            values += token_ids.astype(np.int32), lengths.astype(np.int32)
         return places, values
 
     def _write_drafts(self, chunks: HostChunks, step: wire.Step) -> None:

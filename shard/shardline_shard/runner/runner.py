@@ -4,6 +4,9 @@ import gc
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+from torch import Tensor
+
+from shardline_protos import rank_among
 from shardline_protos import wire_pb2 as wire
 from shardline_shard.collectives.interface import Collective
 from shardline_shard.devices.interface import Device
@@ -55,12 +58,15 @@ class Runner:
         self.model, self.layout, self.capacity, self.drafter = model, layout, capacity, drafter
         self._rank, self._device = model.rank, device
         self._eager, self._recorded = eager, False
+        self._stage = model.context.stage
+        self._carried = model.carried if capacity.stages else None
         self._rows = RowTable(capacity, device)
         self._pages = layout.allocate(Counts(capacity.pages + 1, max(capacity.states, 1)))
         self._bind_pages()
         self._swap: Swap | None = None
         self._sampler = Sampler(model, device, self._rows, self._rows.lengths, capacity.draws)
         self._score_prompts = PromptScorer(model, device, self._rows.tokens)
+        self.drafter_fingerprint = ""  # which every stage knows, though only the last has a drafter
         self._types = " ".join(map(str, model.context.weights.precision))
 
     @property
@@ -68,9 +74,17 @@ class Runner:
         """Digests of what a page depends on besides tokens: the model, then each adapter."""
         checkpoint, adapters = self.model.context.weights.source
         base = f"{checkpoint.fingerprint} {self._types} {self._rank.place.type}"
-        if self.drafter:  # Its layers are in the same pages.
-            base += f" with {self.drafter.context.weights.source.checkpoint.fingerprint}"
+        base += (
+            self.drafter_fingerprint and f" with {self.drafter_fingerprint}"
+        )  # in the same pages
         return [base, *(adapter.checkpoint.fingerprint for adapter in adapters)]
+
+    @property
+    def partition(self) -> wire.Rank:
+        stage, rank = self._stage, self._rank
+        return rank_among(
+            stage.number * rank.size + rank.index, stage.stages * rank.size, stage.stages
+        )
 
     @property
     def padding(self) -> str:
@@ -107,7 +121,8 @@ class Runner:
     def record_ahead(self, on_progress: Callable[[float], None]) -> None:
         if not (self._eager or self._recorded) and self.collective.recordable:
             self._forward.record_ahead(on_progress)
-            self._sampler.record_ahead(lambda: on_progress(1))
+            if self._stage.is_last:
+                self._sampler.record_ahead(lambda: on_progress(1))
             if self._drafting:
                 self._drafting.record_ahead(lambda: on_progress(1))
             self._recorded = True
@@ -119,17 +134,30 @@ class Runner:
         depend on the drafter's drafts, `on_drafts` is given those before it."""
         traced = bool(step.traceparent or step.recorded)
         stopwatch = Stopwatch(self._device, self.collective, traced)
+        if self._rollback and step.state_moves:
+            self._rollback.move(step.state_moves)
         finish_copies = self._swap.start(step) if self._swap else None
-        prompt_scores, sampled = (
-            self._compute(step, stopwatch, late_masks, on_drafts) if step.rows else (None, None)
-        )
+        # A step that only copies goes down a pipeline too, so that its result vouches for all.
+        carried = None if self._carried is None else self._carried[: sum(step.counts) or 1]
+        prompt_scores, sampled = None, None
+        if step.rows:
+            prompt_scores, sampled = self._compute(step, stopwatch, carried, late_masks, on_drafts)
+        elif carried is not None:
+            self.collective.receive(carried)
         if finish_copies:
             finish_copies()
+        if carried is not None:
+            self.collective.send(carried)
         stopwatch.stop()
         return Launched(step, stopwatch, self._device.fence(), prompt_scores, sampled)
 
     def _compute(
-        self, step: wire.Step, stopwatch: Stopwatch, late_masks: LateMasks, tell: OnDrafts | None
+        self,
+        step: wire.Step,
+        stopwatch: Stopwatch,
+        carried: Tensor | None,
+        late_masks: LateMasks,
+        tell: OnDrafts | None,
     ) -> tuple[Scores | None, Sampled | None]:
         chunks = self._rows.update(step)
         if self._drafting and step.drafting.rows:
@@ -140,9 +168,13 @@ class Runner:
         # What these do once the step has sampled depends on where the rows stood before it.
         afterwards = [each.start(chunks) for each in (self._rollback, self._drafting) if each]
         forward = self._forward.prepare(chunks)
+        if carried is not None:
+            self.collective.receive(carried)
         stopwatch.lap()
         hidden = forward()
         stopwatch.lap()
+        if not self._stage.is_last:
+            return None, None
         prompt_scores = self._score_prompts(hidden, chunks)
         masks = {**step.masks, **late_masks()} if step.masks_follow else step.masks
         sampled = self._sampler(hidden, chunks, masks)
@@ -156,7 +188,11 @@ class Runner:
         caches, own = self.layout.by_layer(self._pages), len(model.cache_specs)
         way = Pass(model, model, caches[:own], rows.tokens, rows.lengths, device.buckets(capacity))
         self._forward = Forward(way, device, rows, capacity)
-        self._rollback = Rollback(device, rows, self._pages) if self.layout.recurrent else None
+        self._rollback = (
+            Rollback(device, rows, self._pages, bool(capacity.stages))
+            if self.layout.recurrent
+            else None
+        )
         self._drafting = (
             Drafting(self.drafter, caches[own:], device, rows, capacity) if self.drafter else None
         )

@@ -57,7 +57,7 @@ def count_slots(
 ) -> Counts:
     """`free` is the host memory that the caches of all its groups may take."""
     if settings.swap_space is None:
-        groups = max(1, settings.local_shards // settings.tp)
+        groups = max(1, settings.local_shards // settings.ranks)
         spare = free // groups - (0 if device.volatile else layout.bytes(resident, whole=True))
         room, most = max(0, min(device.swap_bytes, spare // 4)), _MOST_SLOTS_BY_DEFAULT
     else:

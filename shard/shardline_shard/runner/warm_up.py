@@ -37,6 +37,7 @@ def warm_up_steps(capacity: wire.Capacity, drafts: bool) -> Iterator[wire.Step]:
 
     if longest > 2 and capacity.draws > 1:  # That last row goes on, with a draft.
         step = wire.Step(rows=[0], counts=[2], draws=[2], states=[0, 0], draft_states=[0])
+        step.state_moves[:] = 0, 0
         if drafts:
             step.drafting.MergeFrom(wire.Drafting(rows=[0], unseen=[0], counts=[1], depths=[1]))
         else:

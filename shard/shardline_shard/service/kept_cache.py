@@ -31,7 +31,8 @@ class KeptCache:
         self._holdings, self._wanted = holdings, runner.capacity
         self._swap_space = settings.swap_space
         shapes = [(entry.heads.total, entry.width, n) for entry, n in self._layout.depths.items()]
-        facts = runner.weights, shapes, self._layout.tables, self._layout.windows, device.volatile
+        layers = self._layout.layers, self._layout.tables, self._layout.windows
+        facts = runner.weights, shapes, layers, device.volatile
         flags = settings.kv_cache_tokens, settings.swap_space, self._wanted.sequence_tokens
         self._format = hashlib.blake2b(repr((facts, flags)).encode(), digest_size=16).digest()
         self._mapped: tuple[int, ...] = ()  # its inode and sizes

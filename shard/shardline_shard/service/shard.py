@@ -28,9 +28,10 @@ _PROGRESS_LOG_SECONDS = 2
 
 def run_shard(settings: ShardSettings, supervision: Supervision) -> None:
     """Serves until it is asked to stop. The compute thread may outlive it, so exit the hard way."""
-    if settings.rank >= settings.tp:
+    if settings.rank >= settings.ranks:
+        size = "--tp" if settings.ranks == settings.tp else "--tp times --pipeline-parallel-size"
         raise StartError(
-            f"--rank is {settings.rank}; it must be below --tp, which is {settings.tp}"
+            f"--rank is {settings.rank}; it must be below {size}, which is {settings.ranks}"
         )
     Shard(settings, supervision).run()
 
@@ -46,6 +47,7 @@ class Shard:
             group=settings.group,
             rank=settings.rank,
             tp=settings.tp,
+            stages=settings.pipeline_parallel_size,
             pid=os.getpid(),
             host=socket.gethostname(),
             cpu_pool=self._cpus.name,
@@ -188,6 +190,7 @@ class Shard:
         report.phase, report.progress = worker.progress.phase, worker.progress.fraction
         # First, since the rest is final for the epoch by the time that this is set.
         report.all_reduce, report.broken = (epoch.all_reduce, epoch.broken) if epoch else ("", "")
+        report.link = worker.collective.link
         report.has_served |= bool(report.all_reduce)
         report.cannot_resize = epoch.cannot_resize if epoch else ""
         report.blocked = bool(epoch and epoch.blocked) or worker.collective.blocked

@@ -10,6 +10,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from shardline_protos import phase_name
 from shardline_protos import wire_pb2 as wire
 from shardline_protos.inference_pb2 import Interval
+from shardline_shard.layers.stage import Stage
 from shardline_shard.progress import Progress
 from shardline_shard.runner.stopwatch import Stopwatch
 from shardline_shard.settings import ShardSettings
@@ -25,6 +26,9 @@ class StepStats:
         self._names = {"shardline.group": settings.group, "shardline.rank": settings.rank}
         self._last_end = 0
         self._waited = 0  # how much of the collective's waiting is accounted for
+
+    def name_stage(self, stage: Stage) -> None:
+        self._names["shardline.stage"] = stage.number
 
     def step(self, step: wire.Step, stopwatch: Stopwatch, waited: int, send: Send) -> None:
         """`waited` is the collective's total, which on a GPU lags by some steps."""

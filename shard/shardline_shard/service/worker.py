@@ -12,8 +12,10 @@ from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
 
+from shardline_protos import rank_among, steps_in_flight
 from shardline_protos import wire_pb2 as wire
 from shardline_shard.collectives.interface import Alone, Collective
+from shardline_shard.collectives.pipeline import Pipelined
 from shardline_shard.collectives.rendezvous.epoch import LOADING_SECONDS, Epoch
 from shardline_shard.collectives.rendezvous.store import exchange
 from shardline_shard.devices import open_device
@@ -117,7 +119,8 @@ class Worker:
             progress=self.progress,
             holdings=self._holdings,
         )
-        whole = wire.Rank(index=self._settings.rank, size=self._settings.tp)
+        settings = self._settings
+        whole = rank_among(settings.rank, settings.ranks, settings.pipeline_parallel_size)
         if welcome.rank == whole:
             self._load(self._loading(whole))
         else:  # Its group has shrunk, or wants to. If that cannot be, it may yet be whole again.
@@ -142,18 +145,19 @@ class Worker:
         self._enter(wire.PHASE_WAITING)
 
     def _describe(self) -> None:
-        runner, rank = self._runner, self._runner.model.rank
+        runner = self._runner
+        self.stats.name_stage(runner.model.context.stage)
         self.loaded = wire.Report(
             capacity=runner.capacity,
             weights=runner.weights,
             padding=runner.padding,
-            partition=wire.Rank(index=rank.index, size=rank.size),
+            partition=runner.partition,
         )
 
     def _resize(self, epoch: Epoch) -> bool:
         """Loads this epoch's partition, if it holds another and all ranks can load theirs."""
         assert self.loaded
-        held, rank = self.loaded.partition, wire.Rank(index=epoch.rank, size=epoch.size)
+        held, rank = self.loaded.partition, epoch.place
         loading, obstacle = None, ""
         if rank != held:
             try:
@@ -191,7 +195,13 @@ class Worker:
             return
         epoch.kept = self._cache.join(epoch)
         self._describe()
-        self.collective = self._device.form(epoch)
+        collective, runner = self._device.form(epoch.stage()), self._runner
+        if epoch.place.stages:
+            carried, slots = runner.model.carried, steps_in_flight(runner.capacity)
+            collective = Pipelined(
+                collective, epoch, lambda two: self._device.link(two, carried, slots)
+            )
+        self.collective = collective
         self._runner.join(self.collective)
         self._runner.record_ahead(advance)
         waited = self.collective.read_waited()
@@ -205,8 +215,9 @@ class Worker:
         if step.number == 1:
             self._cache.start_writing(epoch)
         self._device.use_threads(self.threads)
-        self._untold, tell = None, partial(self._tell, epoch) if epoch.rank == 0 else None
+        self._untold, tell = None, partial(self._tell, epoch) if epoch.reports else None
         self._in_flight.append(self._runner.launch(step, partial(self._await_masks, epoch), tell))
+        self._tell_when_done(epoch)
         self._see_out(epoch, unless=lambda: not self._jobs.empty())
 
     def _tell(self, epoch: Epoch, drafted: Drafted) -> None:
@@ -216,6 +227,12 @@ class Worker:
             epoch.send(wire.ToRouter(drafts=drafted.message()))
         else:
             self._untold = drafted
+
+    def _tell_when_done(self, epoch: Epoch) -> None:
+        drafted, self._untold = self._untold, None
+        if drafted:
+            self._wait(epoch, drafted.done)
+            self._tell(epoch, drafted)
 
     def _await_masks(self, epoch: Epoch) -> Mapping[int, bytes]:
         """The router needs the earlier steps' tokens for them. A GPU computes on meanwhile."""
@@ -229,9 +246,7 @@ class Worker:
 
         try:
             self._see_out(epoch, unless=lambda: False)
-            if drafted := self._untold:
-                self._wait(epoch, drafted.done)
-                self._tell(epoch, drafted)
+            self._tell_when_done(epoch)
             epoch.wait(came_within, "the router's masks")
         except ConnectionError:
             if not epoch.ended:  # If it has, the step's copies must still be joined.
@@ -246,7 +261,7 @@ class Worker:
                 return
             self.collective.check()  # Its tokens are garbage if a peer failed it.
             self._in_flight.popleft()
-            if epoch.rank == 0 and not epoch.ended:
+            if epoch.reports and not epoch.ended:
                 result, stopwatch = launched.result(), launched.stopwatch
                 result.timing.CopyFrom(stopwatch.timing(self._last_step or stopwatch))
                 epoch.send(wire.ToRouter(result=result))
@@ -263,7 +278,7 @@ class Worker:
             self.collective.check()
             return False
 
-        epoch.wait(ready_within, "the device")
+        epoch.wait(ready_within, "the device", epoch.timeout * max(epoch.place.stages, 1))
 
     def _leave(self) -> None:
         self._in_flight.clear()

@@ -73,6 +73,9 @@ class Checkpoint(ABC):
         """For two matrices that the config says are one. Whether they are."""
         return True
 
+    def skip(self, modules: Sequence[str]) -> None:  # noqa: B027
+        """Counts all of their tensors as read."""
+
     def check_all_read(self, ignorable: str) -> None:  # noqa: B027
         """Refuses tensors that nothing has asked for, but for those that match a pattern."""
 
@@ -195,6 +198,10 @@ class Stored(Checkpoint):
             self.names |= dict.fromkeys(names, self.names[stored])
             self._unread -= names
         return True
+
+    def skip(self, modules: Sequence[str]) -> None:
+        starts = tuple(f"{module}." for module in modules)
+        self._unread = {name for name in self._unread if not name.startswith(starts)}
 
     def check_all_read(self, ignorable: str) -> None:
         for name in sorted(

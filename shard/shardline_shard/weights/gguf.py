@@ -1,6 +1,7 @@
 """A GGUF file, or a split set of them, under the names and in the order that transformers has."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -82,6 +83,13 @@ class Gguf(Checkpoint):
     def tie(self, table: Slice, head: Slice) -> bool:
         self._tensors.setdefault("output.weight", self._tensors["token_embd.weight"])
         return True
+
+    def skip(self, modules: Sequence[str]) -> None:
+        """A module is one of the two ends, or a numbered layer."""
+        lasts = [module.rpartition(".")[2] for module in modules]
+        ends = {"lm_head": "output."}
+        starts = tuple(f"blk.{n}." if n.isdecimal() else ends.get(n, "token_embd.") for n in lasts)
+        self._unread = {name for name in self._unread if not name.startswith(starts)}
 
     def check_all_read(self, ignorable: str) -> None:
         if extra := sorted(self._unread):

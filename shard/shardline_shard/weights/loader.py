@@ -34,16 +34,21 @@ class WeightLoader:
         self.source, self.precision, self.bytes = source, precision, 0
         self._kernels, self._place = kernels, place
         self._fillers: list[Callable[[Source], None]] = []
+        self._skipped: list[str] = []
 
     def fill(self, source: Source, ignorable: str, on_progress: Callable[[float], None]) -> None:
         """Refuses a tensor that no layer takes, unless its name matches `ignorable`."""
         for done, filler in enumerate(self._fillers, 1):
             filler(source)
             on_progress(done / len(self._fillers))
-        source.checkpoint.check_all_read(ignorable)
-        for adapter in source.adapters:
-            adapter.checkpoint.check_all_read(ignorable)
+        for checkpoint in source.checkpoint, *(each.checkpoint for each in source.adapters):
+            checkpoint.skip(self._skipped)
+            checkpoint.check_all_read(ignorable)
         self.source = source
+
+    def skip(self, module: str) -> None:
+        """Its tensors are for another pipeline stage to read."""
+        self._skipped.append(module)
 
     def on_fill(self, filler: Callable[[Source], None]) -> None:
         self._fillers.append(filler)

@@ -3,6 +3,7 @@
 Blocks and scales are those of whole rows, so a weight has the same value at any rank count.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Literal
 
@@ -60,6 +61,9 @@ class Quantizing(Checkpoint):
 
     def tie(self, table: Slice, head: Slice) -> bool:
         return self._plain.tie(table, head)
+
+    def skip(self, modules: Sequence[str]) -> None:
+        self._plain.skip(modules)
 
     def check_all_read(self, ignorable: str) -> None:
         self._plain.check_all_read(ignorable)

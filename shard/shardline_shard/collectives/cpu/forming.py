@@ -3,9 +3,13 @@
 import socket
 from urllib.parse import urlsplit
 
+from torch import Tensor
+
 from shardline_shard.collectives.cpu.gloo import Gloo
+from shardline_shard.collectives.cpu.links import GlooLink, form_shared_link
 from shardline_shard.collectives.cpu.shared_memory import form_shared_memory
 from shardline_shard.collectives.interface import Alone, Collective
+from shardline_shard.collectives.pipeline import Link
 from shardline_shard.collectives.rendezvous.epoch import Epoch
 from shardline_shard.settings import ShardSettings
 
@@ -16,6 +20,12 @@ def form_collective(epoch: Epoch, settings: ShardSettings, can_share_memory: boo
     wanted = can_share_memory and not settings.disable_custom_all_reduce
     shared = form_shared_memory(epoch, wanted)
     return shared or Gloo(epoch, settings.advertise_host or _towards(settings.router))
+
+
+def form_link(pair: Epoch, settings: ShardSettings, like: Tensor, in_flight: int) -> Link:
+    if shared := form_shared_link(pair, not settings.disable_custom_all_reduce, like, in_flight):
+        return shared
+    return GlooLink(pair, settings.advertise_host or _towards(settings.router), like, in_flight)
 
 
 def _towards(router: str) -> str:

@@ -11,7 +11,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, distributed
-from torch._C._distributed_c10d import AllgatherOptions, AllreduceOptions, ErrorType
+from torch._C._distributed_c10d import (
+    AllgatherOptions,
+    AllreduceOptions,
+    BroadcastOptions,
+    ErrorType,
+)
 
 from shardline_shard.collectives.interface import Collective
 from shardline_shard.collectives.rendezvous import background
@@ -128,10 +133,12 @@ class Nccl(Collective):
         device = self._device
         stream = torch.cuda.Stream(device)  # If these calls are abandoned, they hold up no others.
         with torch.cuda.device(device), torch.cuda.stream(stream):
-            x = torch.ones(2, 2, dtype=torch.float32, device=device)
-            self.all_reduce(x)
-            self.all_gather(x, x.new_empty(2, 2 * self._size))
+            self._try_out(torch.ones(2, 2, dtype=torch.float32, device=device))
             stream.synchronize()
+
+    def _try_out(self, x: Tensor) -> None:
+        self.all_reduce(x)
+        self.all_gather(x, x.new_empty(2, 2 * self._size))
 
     def _abort(self, connected: Future[None]) -> None:
         """Ends the kernels at once, but returns only when no graph holds them any more."""
@@ -147,6 +154,23 @@ class Nccl(Collective):
                 wait([connected])
                 self._group.abort()
             del self._group  # here, since its destructor joins threads
+
+
+class NcclLink(Nccl):
+    """Between two stages. It broadcasts within the pair, since torch would give sends a second
+    communicator and another stream."""
+
+    def send(self, x: Tensor) -> None:
+        options = BroadcastOptions()
+        options.rootRank, options.asyncOp = 0, False
+        with self._call():
+            self._group.broadcast([x], options)
+
+    def receive(self, out: Tensor) -> None:
+        self.send(out)
+
+    def _try_out(self, x: Tensor) -> None:
+        self.send(x)
 
 
 def _one_line(error: BaseException) -> str:
