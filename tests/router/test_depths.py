@@ -103,10 +103,17 @@ def test_it_waits_for_a_result_only_where_that_costs_less_than_it_gains():
 def test_costs_survive_one_slow_pass_and_forget_old_ones():
     costs = Costs()
     costs.bound(100, 400)
-    for seconds in 25, 90, 26:
+    for seconds in 26, 90, 26:
         costs.add(1, seconds)
     costs.add(4, 900)
     assert [costs(n) for n in (1, 4, 50, 200)] == [26, 26, 200, 400]
-    for _ in range(600):
+    for _ in range(1100):
         costs.add(4, 30)
     assert (costs.knows(1), costs(5)) == (False, 30)
+
+
+def test_a_machine_that_slows_down_makes_no_size_look_cheap():
+    costs = Costs()
+    for tokens, seconds in [(1, 25), (1, 25), (8, 40), (8, 40), (1, 25), (1, 25), *[(1, 50)] * 9]:
+        costs.add(tokens, seconds)
+    assert (costs(1), costs(8)) == (50, 80)

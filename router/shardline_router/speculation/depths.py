@@ -24,6 +24,7 @@ from shardline_router.speculation.interface import Drafter, Proposal
 _LEAST_GAIN = 1.02  # Any less is within the error of the costs.
 _LEAST_WORTH = 0.1
 _MOST_SEQUENCES = 128  # Past that a step has little to gain, and the router no time to look for it.
+_SEQUENCES_PER_REST = 3  # The more there are, the longer it waits to look again after a miss.
 
 
 class _Offer(NamedTuple):
@@ -46,6 +47,7 @@ class Depths:
         self._verifying, self._drafting = Costs(), Costs()
         self._pauses = deque([0.0], maxlen=9)  # that waiting for a result has caused
         self._waited_for = -1  # the number of the last step that it did wait for
+        self._resting = 0  # steps for which it is not to look for drafts
 
     def choose(self, rows: list[Row], spare: int, ahead: Step | None) -> dict[Row, Draft] | None:
         """At most `spare` drafts for these decodes. None if it would wait for the step `ahead`."""
@@ -65,11 +67,13 @@ class Depths:
             if patient.rate > choice.rate:
                 self._waited_for = ahead.number
                 return None
+        self._resting = 0 if choice.depths else len(rows) // _SEQUENCES_PER_REST
         return self._drafts(choice, now)
 
     def learn(self, step: Step, result: wire.StepResult) -> None:
         if not (step.rows and step.rows[0].sequence.drafter):
             return
+        self._resting = max(self._resting - 1, 0)
         timing, only_decodes = result.timing, step.counts == step.draws
         record = self._verifying.add if only_decodes else self._verifying.bound
         record(sum(step.counts), timing.verifying)
@@ -87,7 +91,8 @@ class Depths:
 
     def _may_draft(self, sequences: int, spare: int) -> bool:
         """It first lets a step of this size run without drafts, to have a cost to compare with."""
-        return spare > 0 and sequences <= _MOST_SEQUENCES and self._verifying.knows(sequences)
+        has_room = spare > 0 and sequences <= _MOST_SEQUENCES
+        return has_room and not self._resting and self._verifying.knows(sequences)
 
     def _affordable(
         self, sequences: int, offers: dict[Row, _Offer], spare: int, pause: float
