@@ -121,6 +121,20 @@ class Client:
         finally:
             call.cancel()
 
+    def load_lora_adapter(self, name: str, path: str, *, replace: bool = False) -> None:
+        """Returns once it can be used. Like the next two, it needs --allow-runtime-updates."""
+        request = api.LoadLoraAdapterRequest(lora_name=name, lora_path=path, load_inplace=replace)
+        self._call(self._stub.LoadLoraAdapter, request)
+
+    def unload_lora_adapter(self, name: str) -> None:
+        self._call(self._stub.UnloadLoraAdapter, api.UnloadLoraAdapterRequest(lora_name=name))
+
+    def reload(self, model: str, *, revision: str = "") -> api.Weights:
+        """Returns once every group has these weights."""
+        request = api.ReloadRequest(model=model, revision=revision)
+        response = self._call(self._stub.Reload, request)
+        return response.weights
+
     def close(self) -> None:
         self._channel.close()
 
@@ -216,6 +230,20 @@ class AsyncClient:
         )
         response = await self._call(self._stub.Detokenize, request)
         return response.text
+
+    async def load_lora_adapter(self, name: str, path: str, *, replace: bool = False) -> None:
+        """Returns once it can be used. Like the next two, it needs --allow-runtime-updates."""
+        request = api.LoadLoraAdapterRequest(lora_name=name, lora_path=path, load_inplace=replace)
+        await self._call(self._stub.LoadLoraAdapter, request)
+
+    async def unload_lora_adapter(self, name: str) -> None:
+        await self._call(self._stub.UnloadLoraAdapter, api.UnloadLoraAdapterRequest(lora_name=name))
+
+    async def reload(self, model: str, *, revision: str = "") -> api.Weights:
+        """Returns once every group has these weights."""
+        request = api.ReloadRequest(model=model, revision=revision)
+        response = await self._call(self._stub.Reload, request)
+        return response.weights
 
     async def close(self) -> None:
         await self._channel.close(grace=None)

@@ -45,6 +45,7 @@ def become_router(
     telemetry: TelemetrySettings,
     observe: "Observer",
     complain: Callable[[str], None],
+    journal_fd: int | None = None,
 ) -> NoReturn:
     def serve() -> None:
         # Transformers loads torch if it can find it, which more than doubles its time and memory.
@@ -54,7 +55,7 @@ def become_router(
 
         from shardline_router.server import run_router
 
-        uvloop.run(run_router(settings, observe))
+        uvloop.run(run_router(settings, observe, journal_fd))
 
     start_logging(telemetry, "router")
     _run_then_exit(serve, telemetry, "router", complain)

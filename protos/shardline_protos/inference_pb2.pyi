@@ -651,6 +651,7 @@ class GetStatusResponse(google.protobuf.message.Message):
     CANCELLED_FIELD_NUMBER: builtins.int
     REVISION_FIELD_NUMBER: builtins.int
     ADAPTER_REVISIONS_FIELD_NUMBER: builtins.int
+    RELOADING_FIELD_NUMBER: builtins.int
     model: builtins.str
     """The served model's name."""
     router_pid: builtins.int
@@ -669,6 +670,8 @@ class GetStatusResponse(google.protobuf.message.Message):
     """Requests so far whose clients left, or ran out of time, before they ended."""
     revision: builtins.str
     """The model's commit, or a digest of its folder's config."""
+    reloading: builtins.bool
+    """A reload is under way."""
     @property
     def groups(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___GroupStatus]:
         """Every group, by name."""
@@ -691,10 +694,148 @@ class GetStatusResponse(google.protobuf.message.Message):
         cancelled: builtins.int = ...,
         revision: builtins.str = ...,
         adapter_revisions: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        reloading: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["adapter_revisions", b"adapter_revisions", "cancelled", b"cancelled", "draining", b"draining", "groups", b"groups", "kv_cache_usage", b"kv_cache_usage", "max_model_len", b"max_model_len", "model", b"model", "revision", b"revision", "router_pid", b"router_pid", "running", b"running", "waiting", b"waiting"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapter_revisions", b"adapter_revisions", "cancelled", b"cancelled", "draining", b"draining", "groups", b"groups", "kv_cache_usage", b"kv_cache_usage", "max_model_len", b"max_model_len", "model", b"model", "reloading", b"reloading", "revision", b"revision", "router_pid", b"router_pid", "running", b"running", "waiting", b"waiting"]) -> None: ...
 
 global___GetStatusResponse = GetStatusResponse
+
+@typing.final
+class LoadLoraAdapterRequest(google.protobuf.message.Message):
+    """An adapter to add."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    LORA_NAME_FIELD_NUMBER: builtins.int
+    LORA_PATH_FIELD_NUMBER: builtins.int
+    LOAD_INPLACE_FIELD_NUMBER: builtins.int
+    lora_name: builtins.str
+    """What requests will call it."""
+    lora_path: builtins.str
+    """A Hugging Face name, or a folder that is at the same path for the router and every shard."""
+    load_inplace: builtins.bool
+    """Whether it may replace an adapter of that name."""
+    def __init__(
+        self,
+        *,
+        lora_name: builtins.str = ...,
+        lora_path: builtins.str = ...,
+        load_inplace: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["load_inplace", b"load_inplace", "lora_name", b"lora_name", "lora_path", b"lora_path"]) -> None: ...
+
+global___LoadLoraAdapterRequest = LoadLoraAdapterRequest
+
+@typing.final
+class LoadLoraAdapterResponse(google.protobuf.message.Message):
+    """The adapter can be used."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___LoadLoraAdapterResponse = LoadLoraAdapterResponse
+
+@typing.final
+class UnloadLoraAdapterRequest(google.protobuf.message.Message):
+    """An adapter to take away."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    LORA_NAME_FIELD_NUMBER: builtins.int
+    lora_name: builtins.str
+    """Its name."""
+    def __init__(
+        self,
+        *,
+        lora_name: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["lora_name", b"lora_name"]) -> None: ...
+
+global___UnloadLoraAdapterRequest = UnloadLoraAdapterRequest
+
+@typing.final
+class UnloadLoraAdapterResponse(google.protobuf.message.Message):
+    """No new request can use it."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___UnloadLoraAdapterResponse = UnloadLoraAdapterResponse
+
+@typing.final
+class ReloadRequest(google.protobuf.message.Message):
+    """Weights to move to."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: builtins.int
+    REVISION_FIELD_NUMBER: builtins.int
+    model: builtins.str
+    """As MODEL is given to the router."""
+    revision: builtins.str
+    """Its branch, tag or commit."""
+    def __init__(
+        self,
+        *,
+        model: builtins.str = ...,
+        revision: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["model", b"model", "revision", b"revision"]) -> None: ...
+
+global___ReloadRequest = ReloadRequest
+
+@typing.final
+class ReloadResponse(google.protobuf.message.Message):
+    """New requests get the new weights."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WEIGHTS_FIELD_NUMBER: builtins.int
+    @property
+    def weights(self) -> global___Weights:
+        """Those."""
+
+    def __init__(
+        self,
+        *,
+        weights: global___Weights | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["weights", b"weights"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["weights", b"weights"]) -> None: ...
+
+global___ReloadResponse = ReloadResponse
+
+@typing.final
+class Weights(google.protobuf.message.Message):
+    """A checkpoint that a group serves."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SOURCE_FIELD_NUMBER: builtins.int
+    REVISION_FIELD_NUMBER: builtins.int
+    DIGEST_FIELD_NUMBER: builtins.int
+    source: builtins.str
+    """A Hugging Face name, or an absolute path."""
+    revision: builtins.str
+    """Its commit, or a digest of its folder's config."""
+    digest: builtins.str
+    """Of its weight files, once a group has loaded them."""
+    def __init__(
+        self,
+        *,
+        source: builtins.str = ...,
+        revision: builtins.str = ...,
+        digest: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["digest", b"digest", "revision", b"revision", "source", b"source"]) -> None: ...
+
+global___Weights = Weights
 
 @typing.final
 class GroupStatus(google.protobuf.message.Message):
@@ -714,6 +855,7 @@ class GroupStatus(google.protobuf.message.Message):
     DEGRADED_FIELD_NUMBER: builtins.int
     MISSING_FIELD_NUMBER: builtins.int
     RESIZE_ERROR_FIELD_NUMBER: builtins.int
+    WEIGHTS_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The name that its shards gave."""
     state: global___GroupState.ValueType
@@ -742,6 +884,10 @@ class GroupStatus(google.protobuf.message.Message):
     def missing(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___MissingRank]:
         """The ranks that it has lost and does not have back yet."""
 
+    @property
+    def weights(self) -> global___Weights:
+        """What it serves, or is loading."""
+
     def __init__(
         self,
         *,
@@ -757,8 +903,10 @@ class GroupStatus(google.protobuf.message.Message):
         degraded: builtins.bool = ...,
         missing: collections.abc.Iterable[global___MissingRank] | None = ...,
         resize_error: builtins.str = ...,
+        weights: global___Weights | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["degraded", b"degraded", "epoch", b"epoch", "kv_cache_tokens", b"kv_cache_tokens", "missing", b"missing", "name", b"name", "pipeline_parallel_size", b"pipeline_parallel_size", "resize_error", b"resize_error", "shards", b"shards", "state", b"state", "steps", b"steps", "swap_tokens", b"swap_tokens", "tp", b"tp"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["weights", b"weights"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["degraded", b"degraded", "epoch", b"epoch", "kv_cache_tokens", b"kv_cache_tokens", "missing", b"missing", "name", b"name", "pipeline_parallel_size", b"pipeline_parallel_size", "resize_error", b"resize_error", "shards", b"shards", "state", b"state", "steps", b"steps", "swap_tokens", b"swap_tokens", "tp", b"tp", "weights", b"weights"]) -> None: ...
 
 global___GroupStatus = GroupStatus
 

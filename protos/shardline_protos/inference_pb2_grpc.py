@@ -64,6 +64,21 @@ class InferenceServiceStub(object):
                 request_serializer=shardline__protos_dot_inference__pb2.TraceRequest.SerializeToString,
                 response_deserializer=shardline__protos_dot_inference__pb2.TraceResponse.FromString,
                 _registered_method=True)
+        self.LoadLoraAdapter = channel.unary_unary(
+                '/shardline.v1.InferenceService/LoadLoraAdapter',
+                request_serializer=shardline__protos_dot_inference__pb2.LoadLoraAdapterRequest.SerializeToString,
+                response_deserializer=shardline__protos_dot_inference__pb2.LoadLoraAdapterResponse.FromString,
+                _registered_method=True)
+        self.UnloadLoraAdapter = channel.unary_unary(
+                '/shardline.v1.InferenceService/UnloadLoraAdapter',
+                request_serializer=shardline__protos_dot_inference__pb2.UnloadLoraAdapterRequest.SerializeToString,
+                response_deserializer=shardline__protos_dot_inference__pb2.UnloadLoraAdapterResponse.FromString,
+                _registered_method=True)
+        self.Reload = channel.unary_unary(
+                '/shardline.v1.InferenceService/Reload',
+                request_serializer=shardline__protos_dot_inference__pb2.ReloadRequest.SerializeToString,
+                response_deserializer=shardline__protos_dot_inference__pb2.ReloadResponse.FromString,
+                _registered_method=True)
 
 
 class InferenceServiceServicer(object):
@@ -109,6 +124,29 @@ class InferenceServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def LoadLoraAdapter(self, request, context):
+        """Adds a LoRA adapter, and returns once it can be used. It needs --allow-runtime-updates, as do
+        the next two.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UnloadLoraAdapter(self, request, context):
+        """Takes an adapter's name away. Streams that are using it go on to their ends.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Reload(self, request, context):
+        """Moves the groups to other weights of the same shape and tokenizer, one at a time, and returns
+        once all have them. If one cannot, all go back. Cancelling the call does not stop it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_InferenceServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -136,6 +174,21 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     servicer.Trace,
                     request_deserializer=shardline__protos_dot_inference__pb2.TraceRequest.FromString,
                     response_serializer=shardline__protos_dot_inference__pb2.TraceResponse.SerializeToString,
+            ),
+            'LoadLoraAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.LoadLoraAdapter,
+                    request_deserializer=shardline__protos_dot_inference__pb2.LoadLoraAdapterRequest.FromString,
+                    response_serializer=shardline__protos_dot_inference__pb2.LoadLoraAdapterResponse.SerializeToString,
+            ),
+            'UnloadLoraAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.UnloadLoraAdapter,
+                    request_deserializer=shardline__protos_dot_inference__pb2.UnloadLoraAdapterRequest.FromString,
+                    response_serializer=shardline__protos_dot_inference__pb2.UnloadLoraAdapterResponse.SerializeToString,
+            ),
+            'Reload': grpc.unary_unary_rpc_method_handler(
+                    servicer.Reload,
+                    request_deserializer=shardline__protos_dot_inference__pb2.ReloadRequest.FromString,
+                    response_serializer=shardline__protos_dot_inference__pb2.ReloadResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -278,6 +331,87 @@ class InferenceService(object):
             '/shardline.v1.InferenceService/Trace',
             shardline__protos_dot_inference__pb2.TraceRequest.SerializeToString,
             shardline__protos_dot_inference__pb2.TraceResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LoadLoraAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shardline.v1.InferenceService/LoadLoraAdapter',
+            shardline__protos_dot_inference__pb2.LoadLoraAdapterRequest.SerializeToString,
+            shardline__protos_dot_inference__pb2.LoadLoraAdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UnloadLoraAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shardline.v1.InferenceService/UnloadLoraAdapter',
+            shardline__protos_dot_inference__pb2.UnloadLoraAdapterRequest.SerializeToString,
+            shardline__protos_dot_inference__pb2.UnloadLoraAdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Reload(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shardline.v1.InferenceService/Reload',
+            shardline__protos_dot_inference__pb2.ReloadRequest.SerializeToString,
+            shardline__protos_dot_inference__pb2.ReloadResponse.FromString,
             options,
             channel_credentials,
             insecure,

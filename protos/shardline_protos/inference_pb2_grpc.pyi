@@ -56,6 +56,28 @@ class InferenceServiceStub:
     ]
     """Streams what the router and its shards do, step by step, for a while."""
 
+    LoadLoraAdapter: grpc.UnaryUnaryMultiCallable[
+        shardline_protos.inference_pb2.LoadLoraAdapterRequest,
+        shardline_protos.inference_pb2.LoadLoraAdapterResponse,
+    ]
+    """Adds a LoRA adapter, and returns once it can be used. It needs --allow-runtime-updates, as do
+    the next two.
+    """
+
+    UnloadLoraAdapter: grpc.UnaryUnaryMultiCallable[
+        shardline_protos.inference_pb2.UnloadLoraAdapterRequest,
+        shardline_protos.inference_pb2.UnloadLoraAdapterResponse,
+    ]
+    """Takes an adapter's name away. Streams that are using it go on to their ends."""
+
+    Reload: grpc.UnaryUnaryMultiCallable[
+        shardline_protos.inference_pb2.ReloadRequest,
+        shardline_protos.inference_pb2.ReloadResponse,
+    ]
+    """Moves the groups to other weights of the same shape and tokenizer, one at a time, and returns
+    once all have them. If one cannot, all go back. Cancelling the call does not stop it.
+    """
+
 class InferenceServiceAsyncStub:
     """Generates text with the one model that a router serves.
 
@@ -93,6 +115,28 @@ class InferenceServiceAsyncStub:
         shardline_protos.inference_pb2.TraceResponse,
     ]
     """Streams what the router and its shards do, step by step, for a while."""
+
+    LoadLoraAdapter: grpc.aio.UnaryUnaryMultiCallable[
+        shardline_protos.inference_pb2.LoadLoraAdapterRequest,
+        shardline_protos.inference_pb2.LoadLoraAdapterResponse,
+    ]
+    """Adds a LoRA adapter, and returns once it can be used. It needs --allow-runtime-updates, as do
+    the next two.
+    """
+
+    UnloadLoraAdapter: grpc.aio.UnaryUnaryMultiCallable[
+        shardline_protos.inference_pb2.UnloadLoraAdapterRequest,
+        shardline_protos.inference_pb2.UnloadLoraAdapterResponse,
+    ]
+    """Takes an adapter's name away. Streams that are using it go on to their ends."""
+
+    Reload: grpc.aio.UnaryUnaryMultiCallable[
+        shardline_protos.inference_pb2.ReloadRequest,
+        shardline_protos.inference_pb2.ReloadResponse,
+    ]
+    """Moves the groups to other weights of the same shape and tokenizer, one at a time, and returns
+    once all have them. If one cannot, all go back. Cancelling the call does not stop it.
+    """
 
 class InferenceServiceServicer(metaclass=abc.ABCMeta):
     """Generates text with the one model that a router serves.
@@ -141,5 +185,33 @@ class InferenceServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[shardline_protos.inference_pb2.TraceResponse], collections.abc.AsyncIterator[shardline_protos.inference_pb2.TraceResponse]]:
         """Streams what the router and its shards do, step by step, for a while."""
+
+    @abc.abstractmethod
+    def LoadLoraAdapter(
+        self,
+        request: shardline_protos.inference_pb2.LoadLoraAdapterRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[shardline_protos.inference_pb2.LoadLoraAdapterResponse, collections.abc.Awaitable[shardline_protos.inference_pb2.LoadLoraAdapterResponse]]:
+        """Adds a LoRA adapter, and returns once it can be used. It needs --allow-runtime-updates, as do
+        the next two.
+        """
+
+    @abc.abstractmethod
+    def UnloadLoraAdapter(
+        self,
+        request: shardline_protos.inference_pb2.UnloadLoraAdapterRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[shardline_protos.inference_pb2.UnloadLoraAdapterResponse, collections.abc.Awaitable[shardline_protos.inference_pb2.UnloadLoraAdapterResponse]]:
+        """Takes an adapter's name away. Streams that are using it go on to their ends."""
+
+    @abc.abstractmethod
+    def Reload(
+        self,
+        request: shardline_protos.inference_pb2.ReloadRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[shardline_protos.inference_pb2.ReloadResponse, collections.abc.Awaitable[shardline_protos.inference_pb2.ReloadResponse]]:
+        """Moves the groups to other weights of the same shape and tokenizer, one at a time, and returns
+        once all have them. If one cannot, all go back. Cancelling the call does not stop it.
+        """
 
 def add_InferenceServiceServicer_to_server(servicer: InferenceServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

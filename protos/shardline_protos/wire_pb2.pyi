@@ -241,6 +241,8 @@ class Report(google.protobuf.message.Message):
     KEPT_FIELD_NUMBER: builtins.int
     CANNOT_RESIZE_FIELD_NUMBER: builtins.int
     BLOCKED_FIELD_NUMBER: builtins.int
+    SLOTS_FIELD_NUMBER: builtins.int
+    STANDBY_FIELD_NUMBER: builtins.int
     protocol: builtins.int
     """The version of this protocol that it speaks. This field and Shutdown never change."""
     instance: builtins.int
@@ -315,6 +317,14 @@ class Report(google.protobuf.message.Message):
     def kept(self) -> global___Kept:
         """Set once it has formed: what it found of the KV cache."""
 
+    @property
+    def slots(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Fetched]:
+        """How far it has got with each of the adapters that its last Ping named."""
+
+    @property
+    def standby(self) -> global___Fetched:
+        """And with that Ping's standby."""
+
     def __init__(
         self,
         *,
@@ -347,11 +357,104 @@ class Report(google.protobuf.message.Message):
         kept: global___Kept | None = ...,
         cannot_resize: builtins.str = ...,
         blocked: builtins.bool = ...,
+        slots: collections.abc.Iterable[global___Fetched] | None = ...,
+        standby: global___Fetched | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["capacity", b"capacity", "holdings", b"holdings", "kept", b"kept", "model", b"model", "partition", b"partition", "work", b"work"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["all_reduce", b"all_reduce", "blocked", b"blocked", "broken", b"broken", "cannot_resize", b"cannot_resize", "capacity", b"capacity", "cpu_pool", b"cpu_pool", "device", b"device", "exit_reason", b"exit_reason", "group", b"group", "has_served", b"has_served", "holdings", b"holdings", "host", b"host", "instance", b"instance", "kept", b"kept", "leaving", b"leaving", "link", b"link", "model", b"model", "number", b"number", "padding", b"padding", "partition", b"partition", "phase", b"phase", "pid", b"pid", "progress", b"progress", "protocol", b"protocol", "rank", b"rank", "stages", b"stages", "tp", b"tp", "weights", b"weights", "work", b"work"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["capacity", b"capacity", "holdings", b"holdings", "kept", b"kept", "model", b"model", "partition", b"partition", "standby", b"standby", "work", b"work"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["all_reduce", b"all_reduce", "blocked", b"blocked", "broken", b"broken", "cannot_resize", b"cannot_resize", "capacity", b"capacity", "cpu_pool", b"cpu_pool", "device", b"device", "exit_reason", b"exit_reason", "group", b"group", "has_served", b"has_served", "holdings", b"holdings", "host", b"host", "instance", b"instance", "kept", b"kept", "leaving", b"leaving", "link", b"link", "model", b"model", "number", b"number", "padding", b"padding", "partition", b"partition", "phase", b"phase", "pid", b"pid", "progress", b"progress", "protocol", b"protocol", "rank", b"rank", "slots", b"slots", "stages", b"stages", "standby", b"standby", "tp", b"tp", "weights", b"weights", "work", b"work"]) -> None: ...
 
 global___Report = Report
+
+@typing.final
+class Fetched(google.protobuf.message.Message):
+    """What a shard has made of something that it was asked to have ready."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TICKET_FIELD_NUMBER: builtins.int
+    FILES_FIELD_NUMBER: builtins.int
+    ERROR_FIELD_NUMBER: builtins.int
+    DONE_FIELD_NUMBER: builtins.int
+    ticket: builtins.int
+    """As it was asked for."""
+    error: builtins.str
+    """Why it cannot be used."""
+    done: builtins.bool
+    """Whether it is ready, or has failed."""
+    @property
+    def files(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___WeightFile]:
+        """What it found."""
+
+    def __init__(
+        self,
+        *,
+        ticket: builtins.int = ...,
+        files: collections.abc.Iterable[global___WeightFile] | None = ...,
+        error: builtins.str = ...,
+        done: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["done", b"done", "error", b"error", "files", b"files", "ticket", b"ticket"]) -> None: ...
+
+global___Fetched = Fetched
+
+@typing.final
+class Wanted(google.protobuf.message.Message):
+    """Asks a shard to have some weights ready, while it goes on serving."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TICKET_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
+    ticket: builtins.int
+    """Random for each time that it is asked anew. 0 asks for nothing."""
+    @property
+    def model(self) -> global___Model:
+        """A model, or for an adapter, one that has only that and its files."""
+
+    def __init__(
+        self,
+        *,
+        ticket: builtins.int = ...,
+        model: global___Model | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["model", b"model"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["model", b"model", "ticket", b"ticket"]) -> None: ...
+
+global___Wanted = Wanted
+
+@typing.final
+class Updates(google.protobuf.message.Message):
+    """What has changed since a router started. Its supervisor keeps this for its successor."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: builtins.int
+    REVISION_FIELD_NUMBER: builtins.int
+    ADAPTERS_FIELD_NUMBER: builtins.int
+    UNLOADED_FIELD_NUMBER: builtins.int
+    model: builtins.str
+    """What the model was last reloaded from, as it was named, if it was."""
+    revision: builtins.str
+    """And its revision."""
+    @property
+    def adapters(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Model]:
+        """Adapters that have been loaded, each as in Wanted."""
+
+    @property
+    def unloaded(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Those of --lora that have been unloaded."""
+
+    def __init__(
+        self,
+        *,
+        model: builtins.str = ...,
+        revision: builtins.str = ...,
+        adapters: collections.abc.Iterable[global___Model] | None = ...,
+        unloaded: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapters", b"adapters", "model", b"model", "revision", b"revision", "unloaded", b"unloaded"]) -> None: ...
+
+global___Updates = Updates
 
 @typing.final
 class Kept(google.protobuf.message.Message):
@@ -387,6 +490,8 @@ class Holdings(google.protobuf.message.Message):
     PID_FIELD_NUMBER: builtins.int
     WEIGHTS_FIELD_NUMBER: builtins.int
     MEMORY_FIELD_NUMBER: builtins.int
+    ADAPTERS_FIELD_NUMBER: builtins.int
+    STANDBY_FIELD_NUMBER: builtins.int
     machine: builtins.str
     """The boot id of that machine."""
     pid: builtins.int
@@ -399,6 +504,14 @@ class Holdings(google.protobuf.message.Message):
     def memory(self) -> global___OpenFile:
         """The host memory of its group's KV cache."""
 
+    @property
+    def adapters(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___OpenFile]:
+        """The files of the adapters in its slots."""
+
+    @property
+    def standby(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___OpenFile]:
+        """During a reload, the files of the weights that it does not have loaded."""
+
     def __init__(
         self,
         *,
@@ -406,9 +519,11 @@ class Holdings(google.protobuf.message.Message):
         pid: builtins.int = ...,
         weights: collections.abc.Iterable[global___OpenFile] | None = ...,
         memory: global___OpenFile | None = ...,
+        adapters: collections.abc.Iterable[global___OpenFile] | None = ...,
+        standby: collections.abc.Iterable[global___OpenFile] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["memory", b"memory"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["machine", b"machine", "memory", b"memory", "pid", b"pid", "weights", b"weights"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapters", b"adapters", "machine", b"machine", "memory", b"memory", "pid", b"pid", "standby", b"standby", "weights", b"weights"]) -> None: ...
 
 global___Holdings = Holdings
 
@@ -636,6 +751,8 @@ class Model(google.protobuf.message.Message):
     GGUF_FILES_FIELD_NUMBER: builtins.int
     OVERRIDES_FIELD_NUMBER: builtins.int
     DRAFTER_FIELD_NUMBER: builtins.int
+    ADAPTER_SLOTS_FIELD_NUMBER: builtins.int
+    ADAPTER_RANK_FIELD_NUMBER: builtins.int
     source: builtins.str
     """A Hugging Face name, or the absolute path of a folder."""
     revision: builtins.str
@@ -646,6 +763,10 @@ class Model(google.protobuf.message.Message):
     """The most tokens that the router lets a sequence have."""
     overrides: builtins.str
     """What --hf-overrides changed in its config, as JSON, which a commit does not cover."""
+    adapter_slots: builtins.int
+    """For how many more adapters it keeps room, to be loaded as it serves. They follow in number."""
+    adapter_rank: builtins.int
+    """The highest rank that those may have."""
     @property
     def adapters(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Adapter]:
         """Its LoRA adapters. Admissions number them from 1."""
@@ -674,9 +795,11 @@ class Model(google.protobuf.message.Message):
         gguf_files: collections.abc.Iterable[builtins.str] | None = ...,
         overrides: builtins.str = ...,
         drafter: global___Drafter | None = ...,
+        adapter_slots: builtins.int = ...,
+        adapter_rank: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["drafter", b"drafter"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["adapters", b"adapters", "config_json", b"config_json", "drafter", b"drafter", "files", b"files", "gguf_files", b"gguf_files", "max_model_len", b"max_model_len", "overrides", b"overrides", "revision", b"revision", "source", b"source"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapter_rank", b"adapter_rank", "adapter_slots", b"adapter_slots", "adapters", b"adapters", "config_json", b"config_json", "drafter", b"drafter", "files", b"files", "gguf_files", b"gguf_files", "max_model_len", b"max_model_len", "overrides", b"overrides", "revision", b"revision", "source", b"source"]) -> None: ...
 
 global___Model = Model
 
@@ -805,14 +928,27 @@ class Ping(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     CPU_SHARERS_FIELD_NUMBER: builtins.int
+    SLOTS_FIELD_NUMBER: builtins.int
+    STANDBY_FIELD_NUMBER: builtins.int
     cpu_sharers: builtins.int
     """How many shards share this one's cpu_pool, itself included."""
+    @property
+    def slots(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Wanted]:
+        """The adapter that each slot should hold. No step uses one until every rank reports it done."""
+
+    @property
+    def standby(self) -> global___Wanted:
+        """During a reload, the other weights: those that its group is to take, or could go back to."""
+
     def __init__(
         self,
         *,
         cpu_sharers: builtins.int = ...,
+        slots: collections.abc.Iterable[global___Wanted] | None = ...,
+        standby: global___Wanted | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cpu_sharers", b"cpu_sharers"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["standby", b"standby"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["cpu_sharers", b"cpu_sharers", "slots", b"slots", "standby", b"standby"]) -> None: ...
 
 global___Ping = Ping
 
@@ -824,20 +960,26 @@ class Form(google.protobuf.message.Message):
 
     TRACEPARENT_FIELD_NUMBER: builtins.int
     RANK_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
     traceparent: builtins.str
     """The W3C trace context of the recovery that this is to end, if it is traced."""
     @property
     def rank(self) -> global___Rank:
         """This shard's for the epoch. If it holds another rank's partition, it loads this one's first."""
 
+    @property
+    def model(self) -> global___Model:
+        """Set during a reload. If it holds other weights than these, it loads them first."""
+
     def __init__(
         self,
         *,
         traceparent: builtins.str = ...,
         rank: global___Rank | None = ...,
+        model: global___Model | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["rank", b"rank"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["rank", b"rank", "traceparent", b"traceparent"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["model", b"model", "rank", b"rank"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["model", b"model", "rank", b"rank", "traceparent", b"traceparent"]) -> None: ...
 
 global___Form = Form
 

@@ -8,6 +8,7 @@ from grpc import StatusCode
 
 from shardline_protos import HEARTBEAT_SECONDS
 from shardline_protos import wire_pb2 as wire
+from shardline_router.adapters import LiveAdapter
 from shardline_router.cluster.endpoint import ShardEndpoint
 from shardline_router.cluster.group import Group, Member
 from shardline_router.cluster.membership import Closed, Membership, Opened, Send
@@ -39,10 +40,12 @@ class Engine:
             shrink_patience=settings.shrink_patience,
         )
         self.membership = Membership(welcome, settings.recovery_timeout, settings.shrink_after)
-        self.dispatcher = Dispatcher(settings.recovery_timeout)
+        adapters = len(model.spec.adapters), model.spec.adapter_slots
+        self.dispatcher = Dispatcher(settings.recovery_timeout, *adapters)
         metrics = Metrics(model, self.membership, self.dispatcher)
         self.monitor = Monitor(model, metrics, settings)
-        self.draining = False
+        self.draining = self.reloading = False
+        self.trials: list[LiveAdapter] = []  # that some group must load before they get a name
         self.open_streams = 0  # from their arrival until their clients have read the end
         self.changed = asyncio.Event()  # at each heartbeat, and when `serving` may have flipped
         self._endpoint, self._pacer, self._relay = endpoint, Pacer(), Relay()
@@ -55,7 +58,8 @@ class Engine:
 
     @property
     def serving(self) -> bool:
-        return bool(self.dispatcher.schedulers) and not self.draining
+        """Requests wait out a reload, so a load balancer should go on sending them."""
+        return bool(self.dispatcher.schedulers or self.dispatcher.reloading) and not self.draining
 
     @property
     def health(self) -> str:
@@ -95,12 +99,12 @@ class Engine:
                 stream.sequence.drafter = self._method(request) if self._method else None
                 self._masker.add(stream.sequence)
                 self.dispatcher.add(stream.sequence)
-                self._act()
+                self.act()
             yield stream
         finally:
             self.open_streams -= 1
             self._drop(stream.sequence)
-            self._act()
+            self.act()
 
     def drain(self) -> None:
         self.draining = self.membership.keep_leavers = True
@@ -131,7 +135,7 @@ class Engine:
                     self._tell(member.group, member.group.connections, entry)
                 elif message.HasField("timeline"):
                     self.monitor.timeline.relay(member, message.timeline.intervals)
-            self._act()
+            self.act()
             self._deliver(outputs)  # last, so that the shards never wait for clients
 
     async def _heartbeat(self) -> None:
@@ -140,7 +144,7 @@ class Engine:
             self.membership.heartbeat(busy=[name for name, s in schedulers.items() if s.in_flight])
             self.dispatcher.heartbeat()
             self.monitor.recoveries.give_up(but=self.membership.groups)
-            self._act()
+            self.act()
             self.changed.set()
             await asyncio.sleep(HEARTBEAT_SECONDS)
 
@@ -165,16 +169,18 @@ class Engine:
             if delivery := self._relay.rest(group):
                 self._tell(group, *delivery)
 
-    def _act(self) -> None:
+    def act(self) -> None:
         """Carries out decisions and plans steps, until neither leads to more."""
         decisions = self.membership.decisions
         while decisions or self._plan():
             match decisions.popleft():
                 case Send(connection, message):
                     self._send([connection], message)
-                case Opened(group, capacity, weights, kept_pages, kept_swap):
+                case Opened(group, capacity, weights, kept_pages, kept_swap, checkpoint):
                     self.monitor.recoveries.end(group)
-                    self.dispatcher.open(group, capacity, weights, kept_pages, kept_swap)
+                    self.dispatcher.open(
+                        group, capacity, weights, kept_pages, kept_swap, checkpoint
+                    )
                     self.changed.set()
                 case Closed() as closed:
                     self._close(closed)
@@ -205,6 +211,7 @@ class Engine:
     def _plan(self) -> bool:
         """Sends each group its next steps. Returns whether that showed a shard to be gone."""
         for name, scheduler in self.dispatcher.schedulers.items():
+            self._settle_adapters(self.membership.groups[name])
             self._send_masks(name, scheduler)
             while not self.membership.decisions and (step := scheduler.plan()):
                 message = wire.ToShard(step=step.encode())
@@ -219,6 +226,17 @@ class Engine:
             self.monitor.metrics.drain(scheduler)
         return bool(self.membership.decisions)
 
+    def _settle_adapters(self, group: Group) -> None:
+        residency = self.dispatcher.residencies[group.name]
+        if not (group.ready and (residency.parked or self.trials or residency.is_closing)):
+            return
+        is_first = group.name == next(iter(self.dispatcher.schedulers))
+        reports = [member.report for member in group.active]
+        self.dispatcher.settle_adapters(group.name, reports, self.trials if is_first else [])
+        if residency.changed:
+            group.slots, residency.changed = residency.wanted(), False
+            self.membership.ask(group)
+
     def _take_masks(self, overdue_group: str | None = None) -> None:
         """Never between a result and its delivery, or a dead end would cost the token before it."""
         for failure in self._masker.collect():
@@ -226,7 +244,7 @@ class Engine:
         if overdue_group is not None:
             del self._mask_deadlines[overdue_group]
             self._send_masks(overdue_group, self.dispatcher.schedulers[overdue_group], overdue=True)
-        self._act()
+        self.act()
 
     def _send_masks(self, group: str, scheduler: Scheduler, overdue: bool = False) -> None:
         if not scheduler.owes_masks or self.membership.decisions:

@@ -7,6 +7,7 @@ from grpc import StatusCode
 
 from shardline_protos import wire_pb2 as wire
 from shardline_protos.inference_pb2 import Sampling
+from shardline_router.adapters import Adapters, LiveAdapter
 from shardline_router.checkpoint.adapters import resolve_adapter
 from shardline_router.checkpoint.config import context_length, load_config, to_json
 from shardline_router.checkpoint.drafter import resolve_drafter
@@ -14,6 +15,7 @@ from shardline_router.checkpoint.generation import GenerationConfig
 from shardline_router.checkpoint.gguf.repository import open_model
 from shardline_router.checkpoint.tokenizer import find_tokenizer, load_tokenizer
 from shardline_router.errors import FieldError, StartError
+from shardline_router.request import Request
 from shardline_router.settings import RouterSettings
 from shardline_router.speculation.config import SpeculativeConfig
 from shardline_router.text.chat import Json
@@ -25,7 +27,8 @@ from shardline_router.text.tokenizer import Tokenizer
 @dataclass(frozen=True)
 class ServedModel:
     name: str
-    spec: wire.Model  # what shards are told
+    spec: wire.Model  # what shards are told. A reload changes it, and the default sampling.
+    adapters: Adapters
     tokenizer: Tokenizer
     tokenizer_source: str
     vocab_size: int
@@ -39,22 +42,23 @@ class ServedModel:
     max_new_tokens: int | None = None  # the most that any request may generate
     speculation: SpeculativeConfig | None = None
 
-    @property
-    def names(self) -> list[str]:
-        """The base model's first name and each adapter's, in the order of their numbers."""
-        return [self.name, *(adapter.name for adapter in self.spec.adapters)]
+    def name_of(self, request: Request) -> str:
+        """The base model's first name, or its adapter's."""
+        if request.live_adapter:
+            return request.live_adapter.spec.name
+        return self.spec.adapters[request.adapter - 1].name if request.adapter else self.name
 
-    def adapter_number(self, name: str) -> int:
-        """0 is the base model, which is also what no name means."""
-        if not name or name in self.aliases:
+    def adapter(self, name: str) -> int | LiveAdapter:
+        """The number 0 is the base model, which is also what no name means."""
+        if not name or name == self.name or name in self.aliases:
             return 0
-        if name not in (names := self.names):
-            names[1:1] = self.aliases
+        if name not in self.adapters.by_name:
+            names = [self.name, *self.aliases, *self.adapters.by_name]
             served = f"{', '.join(map(repr, names)):.1000} {'are' if names[1:] else 'is'}"
             raise FieldError(
                 "model", f"{name!r:.200} is not served here; {served}", StatusCode.NOT_FOUND
             )
-        return names.index(name)
+        return self.adapters.by_name[name]
 
 
 def resolve_model(settings: RouterSettings) -> ServedModel:
@@ -86,7 +90,10 @@ def resolve_model(settings: RouterSettings) -> ServedModel:
             gguf_files=repository.gguf_files,
             overrides=json.dumps(settings.hf_overrides, sort_keys=True),
             drafter=drafter,
+            adapter_slots=settings.max_loras * settings.allow_runtime_updates,
+            adapter_rank=settings.max_lora_rank * settings.allow_runtime_updates,
         ),
+        adapters=Adapters(adapters),
         tokenizer=tokenizer,
         tokenizer_source=vocabulary.source,
         vocab_size=config.vocab_size,

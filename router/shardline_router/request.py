@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from shardline_protos.inference_pb2 import Sampling
+from shardline_router.adapters import LiveAdapter
 from shardline_router.text.parsing import Parsing
 from shardline_router.text.restriction import Restriction
 
@@ -34,6 +35,7 @@ class Request:
     max_tokens: int
     sampling: Sampling
     adapter: int = 0  # its number; 0 is the base model
+    live_adapter: LiveAdapter | None = None  # in place of that: each group gives it a number
     cache_salt: str = ""  # Only requests with the same one share cached pages.
     priority: int = 0  # Lower numbers are admitted first, and preempted last.
     resumed: tuple[int, ...] = ()

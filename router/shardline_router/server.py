@@ -22,6 +22,8 @@ from shardline_router.model import resolve_model
 from shardline_router.monitoring.spans import tracer
 from shardline_router.settings import RouterSettings
 from shardline_router.status import status_of
+from shardline_router.updates.journal import Journal
+from shardline_router.updates.updater import Updater
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +31,7 @@ Observer = Callable[[RouterSettings, GetStatusResponse], None]
 """Called on each heartbeat with the settings, their ports as bound, and the status."""
 
 
-async def run_router(settings: RouterSettings, observe: Observer) -> None:
+async def run_router(settings: RouterSettings, observe: Observer, journal_fd: int | None) -> None:
     """Serves until SIGTERM or SIGINT, then drains. A further SIGINT cuts the drain short."""
     key = ApiKey(settings.api_key) if settings.api_key else None
     tls = load_server_tls(settings)
@@ -39,7 +41,9 @@ async def run_router(settings: RouterSettings, observe: Observer) -> None:
         ports = {"port": grpc_server.port, "http_port": http_server.port}
         bound = settings.model_copy(update=ports | {"shard_endpoint": endpoint.address})
         with tracer.start_as_current_span("shardline.router.start", record_exception=False):
-            engine = Engine(resolve_model(settings), endpoint, settings)
+            journal = Journal(journal_fd)
+            engine = Engine(resolve_model(journal.resumed(settings)), endpoint, settings)
+        updater = Updater(engine, settings, journal)
 
         stopping, impatient = asyncio.Event(), asyncio.Event()
         # SIGTERM can come twice unasked: from the launcher, and from a manager of the whole tree.
@@ -48,8 +52,8 @@ async def run_router(settings: RouterSettings, observe: Observer) -> None:
         loop.add_signal_handler(
             signal.SIGINT, lambda: (impatient if stopping.is_set() else stopping).set()
         )
-        await grpc_server.start(engine)
-        await http_server.start(engine, settings.http_keep_alive)
+        await grpc_server.start(engine, updater)
+        await http_server.start(engine, updater, settings.http_keep_alive)
         gc.freeze()  # A full collection of all that was imported would stall every stream.
         gc.enable()
         log.info(

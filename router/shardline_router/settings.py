@@ -103,6 +103,21 @@ class RouterSettings(
         description="NAME=PATH: a PEFT adapter, in a folder or on Hugging Face, for requests whose "
         "`model` is NAME. Repeat the flag for more, or put commas between them in the variable.",
     )
+    allow_runtime_updates: bool = Field(
+        False,
+        description="Let callers load and unload adapters, and reload the weights. Any caller with "
+        "the API key may then make shards read any checkpoint that they can reach.",
+    )
+    max_loras: int = Field(
+        4,
+        ge=1,
+        le=256,
+        description="With --allow-runtime-updates: how many of the adapters that are loaded at "
+        "run time a group holds at once.",
+    )
+    max_lora_rank: int = Field(
+        32, ge=1, le=1024, description="The highest rank that such an adapter may have."
+    )
     max_model_len: int | None = Field(
         None, ge=2, description="The most tokens in a prompt and its output. Default: the model's."
     )

@@ -5,6 +5,7 @@ import os
 from shardline_protos import cache_tokens, phase_name, stage_of, swap_tokens
 from shardline_protos import inference_pb2 as api
 from shardline_router.cluster.group import Group, Member
+from shardline_router.cluster.identity import weights_of
 from shardline_router.cluster.roster import Absence
 from shardline_router.engine import Engine
 
@@ -21,7 +22,8 @@ def status_of(engine: Engine) -> api.GetStatusResponse:
         draining=engine.draining,
         cancelled=engine.monitor.cancelled,
         revision=engine.model.spec.revision,
-        adapter_revisions={each.name: each.revision for each in engine.model.spec.adapters},
+        adapter_revisions={each.name: each.revision for each in engine.model.adapters},
+        reloading=engine.reloading,
     )
 
 
@@ -39,6 +41,7 @@ def _group_status(group: Group) -> api.GroupStatus:
         degraded=group.degraded,
         missing=[_missing_rank(*each) for each in sorted(group.roster.absent.items())],
         resize_error=group.resize_error,
+        weights=weights_of(group.model),
     )
 
 

@@ -6,6 +6,7 @@ name goes when its last holder does.
 """
 
 import os
+import tempfile
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -19,6 +20,22 @@ def describe(fd: int) -> wire.OpenFile:
     return wire.OpenFile(fd=fd, device=status.st_dev, inode=status.st_ino)
 
 
+def host_file(name: str) -> int:
+    """It is in no file system, so it cannot leak, and /dev/shm's size does not matter."""
+    with suppress(OSError):
+        return os.memfd_create(name)
+    with tempfile.TemporaryFile() as file:  # A sandbox forbids memfd.
+        return os.dup(file.fileno())
+
+
+def duplicates(files: Iterable[wire.OpenFile]) -> list[wire.OpenFile]:
+    """The same files, under descriptors of their own."""
+    copies = [wire.OpenFile.FromString(file.SerializeToString()) for file in files]
+    for copy in copies:
+        copy.fd = os.dup(copy.fd)
+    return copies
+
+
 def same_file(one: wire.OpenFile, other: wire.OpenFile) -> bool:
     return (one.device, one.inode) == (other.device, other.inode)
 
@@ -30,12 +47,19 @@ def path_of(file: wire.OpenFile, pid: int | str = "self") -> Path:
 class Holdings:
     def __init__(self) -> None:
         self.weights: list[wire.OpenFile] = []
+        self.standby: list[wire.OpenFile] = []  # the other weights, during a reload
+        self.adapters: list[wire.OpenFile] = []  # of those that were loaded at run time
         self.memory: wire.OpenFile | None = None
         self._machine = host.boot_id()
 
     def describe(self) -> wire.Holdings:
         return wire.Holdings(
-            machine=self._machine, pid=os.getpid(), weights=self.weights, memory=self.memory
+            machine=self._machine,
+            pid=os.getpid(),
+            weights=self.weights,
+            memory=self.memory,
+            adapters=self.adapters,
+            standby=self.standby,
         )
 
     @property
@@ -47,6 +71,19 @@ class Holdings:
         earlier, self.weights = self.weights, files
         _close(file for file in earlier if all(file.fd != kept.fd for kept in files))
 
+    def hold_standby(self, files: list[wire.OpenFile]) -> None:
+        earlier, self.standby = self.standby, files
+        _close(earlier)
+
+    def prefer(self, files: Iterable[wire.WeightFile]) -> None:
+        """Exchanges its weights and its standby, if that is what has these files."""
+        if self.standby and [held.file for held in self.standby] == [*files]:
+            self.weights, self.standby = self.standby, self.weights
+
+    def hold_adapters(self, files: list[wire.OpenFile]) -> None:
+        earlier, self.adapters = self.adapters, files
+        _close(earlier)
+
     def hold_memory(self, memory: wire.OpenFile | None) -> None:
         earlier, self.memory = self.memory, memory
         _close([earlier] if earlier else [])
@@ -55,17 +92,24 @@ class Holdings:
         """Opens what the first lenders that can be reached hold, in place of what it has."""
         weights: list[wire.OpenFile] = []
         memory: list[wire.OpenFile] = []
+        adapters: list[wire.OpenFile] = []
         for lender in lenders:
-            weights = weights or _open_all(lender.pid, lender.weights, os.O_RDONLY)
+            if not weights and (weights := _open_all(lender.pid, lender.weights, os.O_RDONLY)):
+                self.hold_standby(_open_all(lender.pid, lender.standby, os.O_RDONLY))
+            adapters = adapters or _open_all(lender.pid, lender.adapters, os.O_RDONLY)
             if lender.HasField("memory"):
                 memory = memory or _open_all(lender.pid, [lender.memory], os.O_RDWR)
         if weights:
             self.hold_weights(weights)
+        if adapters:
+            self.hold_adapters(adapters)
         if memory:
             self.hold_memory(*memory)
 
     def close(self) -> None:
         self.hold_weights([])
+        self.hold_standby([])
+        self.hold_adapters([])
         self.hold_memory(None)
 
 

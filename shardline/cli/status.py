@@ -52,7 +52,7 @@ def _as_json(status: api.GetStatusResponse, indent: int | None) -> str:
 
 
 def _render(status: api.GetStatusResponse) -> Group:
-    draining = ", draining" if status.draining else ""
+    draining = ", draining" if status.draining else ", reloading" if status.reloading else ""
     summary = Text(
         f"{status.model} (router pid {status.router_pid}{draining})\n"
         f"{status.running} running, {status.waiting} waiting, "
@@ -78,6 +78,8 @@ def _render(status: api.GetStatusResponse) -> Group:
 
 
 def _notes(group: api.GroupStatus) -> Iterator[str]:
+    if weights := group.weights.source and group.weights:
+        yield f"{group.name} has {weights.source} ({weights.digest or weights.revision[:16]})"
     for lost in group.missing:
         since = f"{group.name} has been without rank {lost.rank} for {lost.seconds:.0f} s"
         yield f"{since}: it {lost.cause}"

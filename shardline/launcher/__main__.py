@@ -6,7 +6,7 @@ import socket
 import sys
 
 from shardline.errors import LaunchError
-from shardline.launcher.children import SETTINGS_VARIABLE
+from shardline.launcher.children import JOURNAL_VARIABLE, SETTINGS_VARIABLE
 from shardline.launcher.notices import Notice, RouterView, post
 from shardline.launcher.server import ServerSupervisor
 from shardline.processes import become_router
@@ -25,6 +25,7 @@ if role == "router":
         settings,
         observe=lambda *seen: post(to_parent, Notice(view=RouterView.of(*seen))),
         complain=lambda error: post(to_parent, Notice(error=error)),
+        journal_fd=int(os.environ[JOURNAL_VARIABLE]) if settings.allow_runtime_updates else None,
     )
 
 signal.pthread_sigmask(signal.SIG_SETMASK, [])  # whatever the thread that started us had blocked

@@ -19,6 +19,7 @@ from shardline.settings import ServeSettings
 from shardline_protos import HEARTBEAT_SECONDS
 
 SETTINGS_VARIABLE = "_SHARDLINE_SETTINGS"  # not arguments, which any user can read
+JOURNAL_VARIABLE = "_SHARDLINE_JOURNAL"  # the descriptor of a router's journal of updates
 
 _PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
 _prctl = ctypes.CDLL(None).prctl

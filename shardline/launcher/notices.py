@@ -24,7 +24,8 @@ class RouterView(BaseModel):
     http_port: int
     shard_endpoint: str
     revision: str
-    adapter_revisions: dict[str, str]
+    adapter_revisions: dict[str, str]  # of those of --lora
+    reloading: bool
     shard_pids: set[int]
     serving_pids: set[int]
     frozen_pids: set[int]
@@ -37,7 +38,10 @@ class RouterView(BaseModel):
             model=status.model,
             **bound.model_dump(include={"host", "port", "http_port", "shard_endpoint"}),
             revision=status.revision,
-            adapter_revisions=dict(status.adapter_revisions),
+            adapter_revisions={
+                n: r for n, r in status.adapter_revisions.items() if n in bound.lora
+            },
+            reloading=status.reloading,
             shard_pids={shard.pid for group in status.groups for shard in group.shards},
             serving_pids={s.pid for group in ready for s in group.shards if s.all_reduce},
             frozen_pids={r.pid for group in status.groups for r in group.missing if r.unresponsive},

@@ -13,6 +13,7 @@ from shardline.launcher.supervisor import SHARD_EXIT, Supervisor
 from shardline.processes import become_shard
 from shardline.settings import ServeSettings, part
 from shardline_protos import HEARTBEAT_SECONDS
+from shardline_shard.holdings import host_file
 from shardline_shard.settings import ComputeSettings, ShardSettings
 
 # Seconds that a child has:
@@ -31,7 +32,8 @@ class ServerSupervisor(Supervisor):
         self._time_to_dial = 3 * settings.shard_timeout
         self._router = Child("router")
         self._view: RouterView | None = None  # None while no router is serving
-        self._first_view: RouterView | None = None
+        self._last_view: RouterView | None = None
+        self._journal = host_file("shardline-updates") if settings.allow_runtime_updates else -1
         groups = [f"g{number}" for number in range(settings.replicas)]
         shards = [Child("shard", group, rank) for group in groups for rank in range(settings.ranks)]
         super().__init__([self._router], shards)
@@ -47,6 +49,7 @@ class ServerSupervisor(Supervisor):
         before, self._view = self._view, (view := notice.view)
         if before is None:
             self._meet_router(view)
+        self._last_view = view
         self._router.seen(2 * self._settings.shard_timeout)
         self._router.policy.ready()
 
@@ -71,8 +74,12 @@ class ServerSupervisor(Supervisor):
 
     def _meet_router(self, view: RouterView) -> None:
         """Any successor must listen where the first router did, and serve the same model."""
-        first = self._first_view = self._first_view or view
-        if (view.revision, view.adapter_revisions) != (first.revision, first.adapter_revisions):
+        last = self._last_view or view
+        changed = any(
+            last.adapter_revisions.get(n, r) != r for n, r in view.adapter_revisions.items()
+        )
+        # The last router may have died between finishing a reload and telling of it.
+        if changed or (view.revision != last.revision and not last.reloading):
             raise LaunchError(
                 f"the router had to restart, and the config of {self._settings.model} or of an "
                 "adapter has changed since it first started; start again to serve the new one"
@@ -109,8 +116,13 @@ class ServerSupervisor(Supervisor):
         """A fresh interpreter, since this one holds torch."""
         self._to_supervisor.set_inheritable(True)
         command = children.command("router", self._to_supervisor, os.getppid())
-        offline = {"HF_HUB_OFFLINE": "1"} if self._first_view else {}  # Its files are cached.
-        os.execve(command[0], command, children.environment(self._settings) | offline)
+        environment = children.environment(self._settings)
+        if self._settings.allow_runtime_updates:
+            os.set_inheritable(self._journal, True)
+            environment[children.JOURNAL_VARIABLE] = str(self._journal)
+        elif self._last_view:
+            environment["HF_HUB_OFFLINE"] = "1"  # Its files are cached, and it will need no others.
+        os.execve(command[0], command, environment)
 
     def _become_shard(self, child: Child) -> NoReturn:
         settings = part(

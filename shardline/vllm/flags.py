@@ -42,8 +42,8 @@ _NOT_NEEDED = {
     "a drafter runs on its target's ranks, and adapts to how well it does": """
         speculative-draft-tensor-parallel-size= ngram-prompt-lookup-max= num-lookahead-slots=""",
     "metrics and step spans count the drafts": "per-request-spec-decode-metrics=",
-    "every adapter is loaded at the start, whatever its rank": """
-        enable-lora max-loras= max-lora-rank= max-cpu-loras= lora-dtype= fully-sharded-loras
+    "adapters need only --lora, or --allow-runtime-updates": """
+        enable-lora max-cpu-loras= lora-dtype= fully-sharded-loras
         lora-extra-vocab-size= specialize-active-lora enable-mixed-moe-lora-format
         enable-moe-shared-loras""",
     "the scheduler has one policy, within --max-num-seqs and --max-num-batched-tokens": """

@@ -18,6 +18,7 @@ from shardline_router.api.tls import ServerTls
 from shardline_router.engine import Engine
 from shardline_router.errors import StartError
 from shardline_router.limits import MAX_MESSAGE_BYTES
+from shardline_router.updates.updater import Updater
 
 SERVICE = api.DESCRIPTOR.services_by_name["InferenceService"].full_name
 
@@ -46,9 +47,9 @@ class GrpcServer:
             flags = "--port, --tls-cert, --tls-key" if tls else "--port"
             raise StartError(f"cannot listen on {address} ({flags})") from None
 
-    async def start(self, engine: Engine) -> None:
+    async def start(self, engine: Engine, updater: Updater) -> None:
         self._access.monitor = engine.monitor
-        service = cast(api_grpc.InferenceServiceServicer, InferenceService(engine))
+        service = cast(api_grpc.InferenceServiceServicer, InferenceService(engine, updater))
         api_grpc.add_InferenceServiceServicer_to_server(service, self._server)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         names = [SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME]

@@ -12,13 +12,14 @@ from shardline_router.engine import Engine
 from shardline_router.errors import RequestError
 from shardline_router.limits import MAX_TRACE_SECONDS, check_range
 from shardline_router.status import status_of
+from shardline_router.updates.updater import Updater
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
 
 class InferenceService:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, engine: Engine, updater: Updater) -> None:
+        self._engine, self._updater = engine, updater
 
     async def Generate(self, given: api.GenerateRequest, context: Context) -> None:
         # Not a generator: a cancelled one is only closed when it is collected, and holds its pages.
@@ -50,6 +51,25 @@ class InferenceService:
         async with errors_as_status(context):
             check_range("seconds", given.seconds, 0, MAX_TRACE_SECONDS)
             await self._engine.monitor.timeline.record(given.seconds, context.write)
+
+    async def LoadLoraAdapter(
+        self, given: api.LoadLoraAdapterRequest, context: Context
+    ) -> api.LoadLoraAdapterResponse:
+        async with errors_as_status(context):
+            await self._updater.load_adapter(given.lora_name, given.lora_path, given.load_inplace)
+        return api.LoadLoraAdapterResponse()
+
+    async def UnloadLoraAdapter(
+        self, given: api.UnloadLoraAdapterRequest, context: Context
+    ) -> api.UnloadLoraAdapterResponse:
+        async with errors_as_status(context):
+            self._updater.unload_adapter(given.lora_name)
+        return api.UnloadLoraAdapterResponse()
+
+    async def Reload(self, given: api.ReloadRequest, context: Context) -> api.ReloadResponse:
+        async with errors_as_status(context):
+            weights = await self._updater.reload(given.model, given.revision)
+        return api.ReloadResponse(weights=weights)
 
 
 def metadata_of(context: Context) -> dict[str, str | bytes]:

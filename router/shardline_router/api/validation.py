@@ -28,7 +28,7 @@ Text = api.GenerateRequest | api.TokenizeRequest
 
 
 async def build_request(given: api.GenerateRequest, model: ServedModel) -> Request:
-    adapter = model.adapter_number(given.model)
+    adapter = model.adapter(given.model)
     _check_options(given, model)
     sampling = _sampling(given.sampling, model)
     stop_token_ids = frozenset(given.stop_token_ids) | (
@@ -60,7 +60,8 @@ async def build_request(given: api.GenerateRequest, model: ServedModel) -> Reque
         prompt=prompt,
         max_tokens=max_tokens,
         sampling=sampling,
-        adapter=adapter,
+        adapter=adapter if isinstance(adapter, int) else 0,
+        live_adapter=None if isinstance(adapter, int) else adapter,
         cache_salt=cache_salt(given.cache_salt, model),
         priority=given.priority,
         resumed=tuple(given.resume_token_ids),

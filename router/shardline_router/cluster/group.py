@@ -43,6 +43,7 @@ class Group:
     name: str
     roster: Roster
     epoch: wire.Epoch
+    model: wire.Model  # Groups with the same weights share the one object.
     members: dict[int, Member] = field(default_factory=dict)
     active: list[Member] = field(default_factory=list)  # that were told to start this epoch
     state: api.GroupState.ValueType = api.GROUP_STATE_STARTING
@@ -54,6 +55,11 @@ class Group:
     empty_for: float = 0
     resize_error: str = ""
     traceparent: str = ""  # of its recovery, during one
+    slots: list[wire.Wanted] = field(default_factory=list)  # as in a Ping, like the next
+    standby: wire.Wanted | None = None
+    # From a change of its weights until it is ready again: what some of its ranks may still hold.
+    previous: wire.Model | None = None
+    reload_error: str = ""  # why it went back to those
 
     @property
     def size(self) -> int:

@@ -1,10 +1,19 @@
 """Whether a shard holds the model that the router serves, down to its weight files."""
 
+import hashlib
+
+from shardline_protos import inference_pb2 as api
 from shardline_protos import wire_pb2 as wire
 
 
 def files_of(report: wire.Report) -> list[wire.WeightFile]:
     return [held.file for held in report.holdings.weights]
+
+
+def weights_of(model: wire.Model) -> api.Weights:
+    digests = " ".join(file.digest for file in model.files if not file.adapter)
+    digest = digests and hashlib.sha256(digests.encode()).hexdigest()[:16]
+    return api.Weights(source=model.source, revision=model.revision, digest=digest)
 
 
 def other_model(ours: wire.Model, theirs: wire.Model) -> str:
@@ -28,6 +37,12 @@ def other_model(ours: wire.Model, theirs: wire.Model) -> str:
             f"the shard holds the adapters {_adapters(theirs)!r:.1000} "
             f"and the router serves {_adapters(ours)!r:.1000} (--lora)"
         )
+    if (theirs.adapter_slots, theirs.adapter_rank) != (ours.adapter_slots, ours.adapter_rank):
+        return (
+            f"the shard has room for {theirs.adapter_slots} more adapters of rank "
+            f"{theirs.adapter_rank}, and the router wants {ours.adapter_slots} of rank "
+            f"{ours.adapter_rank} (--allow-runtime-updates, --max-loras, --max-lora-rank)"
+        )
     if _drafter(theirs) != _drafter(ours):
         return (
             f"the shard holds {_drafter(theirs):.500} "
@@ -44,8 +59,8 @@ def other_weights(ours: wire.Model, report: wire.Report) -> str:
     odd = next((file for file in served if file not in loaded), None) or loaded[-1]
     return (
         f"it has loaded other weights than this router has been serving: {odd.name!r:.200} of "
-        f"{odd.source!r:.300} differs. To change weights, restart the router and every shard "
-        "together"
+        f"{odd.source!r:.300} differs. To change weights, use `shardline reload`, or restart "
+        "the router and every shard together"
     )
 
 

@@ -18,7 +18,7 @@ from shardline_protos import (
 from shardline_protos import inference_pb2 as api
 from shardline_protos import wire_pb2 as wire
 from shardline_router.cluster.group import Group, Member
-from shardline_router.cluster.identity import files_of, other_model, other_weights
+from shardline_router.cluster.identity import files_of, other_model, other_weights, weights_of
 from shardline_router.cluster.roster import Lineup, Roster
 from shardline_router.scheduling.cache import longest_sequence
 
@@ -44,6 +44,7 @@ class Opened:
     weights: tuple[str, ...]
     kept_pages: bool = False
     kept_swap: bool = False
+    checkpoint: str = ""  # a digest of its weight files
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,8 @@ class Membership:
         self.groups: dict[str, Group] = {}
         self.decisions: deque[Send | Opened | Closed] = deque()  # for the caller to drain
         self.keep_leavers = False  # set while draining: no replacement is on its way
+        self.model = wire.Model()  # for groups that are yet to come
+        self.model.CopyFrom(welcome.model)
         self._welcome = welcome
         self._forget_after, self._shrink_after = forget_after, shrink_after
         self._members: dict[bytes, Member] = {}
@@ -77,8 +80,12 @@ class Membership:
         if member is None:
             return
         newly_loaded = report.weights != member.report.weights
-        reason = other_weights(self._welcome.model, report)
-        if reason := reason or (member.mismatch(report) if newly_loaded else ""):
+        if previous := member.group.previous:  # Its ranks change weights in their own time.
+            reason = other_weights(previous, report) and other_weights(member.group.model, report)
+        else:
+            reason = other_weights(member.group.model, report)
+            reason = reason or (member.mismatch(report) if newly_loaded else "")
+        if reason:
             self._remove(member, f"is refused: {reason}")
             self._shut_down(connection, reason)
             return
@@ -125,16 +132,27 @@ class Membership:
             if group.empty_for > self._forget_after:
                 self._forget(group)
 
+    def ask(self, group: Group) -> None:
+        """Tells its shards at once of a change to its `slots` or `standby`."""
+        self._ping(group)
+
+    def switch(self, group: Group, model: wire.Model) -> None:
+        """Has a ready group load other weights. If it cannot, it goes back to those that it has."""
+        self._end_epoch(group.active[0], "is to load other weights", crashed=False)
+        group.model, group.previous, group.reload_error = model, group.model, ""
+        self._advance(group)
+
     def _resume(self, group: Group, report: wire.Report) -> None:
         """Takes over from the router that this shard served under."""
-        self._pin(report)
+        self._pin(group, report)
         sizes = [each.partition.size for each in group.loaded.values()]
         group.roster.resume(group.loaded, already_shrunk=set(sizes) == {len(sizes)})
 
-    def _pin(self, report: wire.Report) -> None:
+    @staticmethod
+    def _pin(group: Group, report: wire.Report) -> None:
         """Until a shard has loaded, the files that it was lent may be another model's."""
-        if report.HasField("capacity") and not self._welcome.model.files:
-            self._welcome.model.files.extend(files_of(report))
+        if report.HasField("capacity") and not group.model.files:
+            group.model.files.extend(files_of(report))
 
     def _advance(self, group: Group) -> None:
         """Takes the group's next step towards serving with all the ranks that it can have."""
@@ -147,6 +165,11 @@ class Membership:
             if lineup:
                 self._form(group, lineup)
         elif unable := next((m for m in group.current if m.report.cannot_resize), None):
+            if group.previous and not group.reload_error:
+                cause = f"cannot load them: {unable.report.cannot_resize:.1000}"
+                self._end_epoch(unable, cause, crashed=False)
+                self._advance(group)
+                return
             group.resize_error = f"{unable.report.cannot_resize:.1000}"
             log.error(
                 "group %s cannot go on with %d of its %d ranks: %r",
@@ -161,15 +184,18 @@ class Membership:
         """Starts the epoch. Its shards are given ranks in the order of those that they claimed."""
         group.active = [group.members[rank] for rank in lineup]
         self._ping(group)
+        model = group.model if group.previous else None
         for index, member in enumerate(group.active):
             rank = rank_among(index, len(lineup), group.roster.stages)
-            self._send(member, form=wire.Form(traceparent=group.traceparent, rank=rank))
+            self._send(
+                member, form=wire.Form(traceparent=group.traceparent, rank=rank, model=model)
+            )
 
     def _open(self, group: Group) -> None:
-        if other_weights(self._welcome.model, group.active[0].report):
+        if other_weights(group.model, group.active[0].report):
             return  # Another group has got in first. This one is refused as it next reports.
-        self._pin(group.active[0].report)
-        group.state, group.traceparent = api.GROUP_STATE_READY, ""
+        self._pin(group, group.active[0].report)
+        group.state, group.traceparent, group.previous = api.GROUP_STATE_READY, "", None
         group.roster.serve(group.lineup)
         if len(group.active) == len(group.loaded):
             group.resize_error = ""
@@ -184,9 +210,12 @@ class Membership:
                     ", ".join(map(str, group.roster.absent)),
                 ),
             )
-        if (room := longest_sequence(group.capacity)) < self._welcome.model.max_model_len:
+        if (room := longest_sequence(group.capacity)) < group.model.max_model_len:
             log.info("its KV cache limits a sequence to %d tokens (--kv-cache-tokens)", room)
-        self.decisions.append(Opened(group.name, group.capacity, group.weights, *group.kept))
+        digest = weights_of(group.model).digest
+        self.decisions.append(
+            Opened(group.name, group.capacity, group.weights, *group.kept, digest)
+        )
 
     def _claim(self, connection: bytes, report: wire.Report) -> Member | None:
         if report.leaving or report.exit_reason:
@@ -211,7 +240,7 @@ class Membership:
         roster = Roster(*_shape(report), self._shrink_after)
         if group is None:
             epoch = wire.Epoch(router=self._router, number=self._last_forgotten_epoch + 1)
-            group = self.groups[report.group] = Group(report.group, roster, epoch)
+            group = self.groups[report.group] = Group(report.group, roster, epoch, self.model)
         elif not group.members and (group.roster.tp, group.roster.stages) != _shape(report):
             group.roster = roster
         member = Member(connection, group, report.rank, wire.Report())
@@ -223,6 +252,7 @@ class Membership:
             neighbours=self._neighbours(group, report.holdings.machine),
         )
         welcome.MergeFrom(self._welcome)
+        welcome.model.CopyFrom(group.model)
         self._send(member, welcome=welcome)
         return member
 
@@ -231,8 +261,11 @@ class Membership:
         found = []
         for member in sorted(self._members.values(), key=lambda each: each.group is not group):
             if (held := member.report.holdings).machine == machine:
-                memory = held.memory if member.group is group else None
-                found.append(wire.Holdings(pid=held.pid, weights=held.weights, memory=memory))
+                own = {"memory": held.memory, "adapters": held.adapters}
+                more: dict[str, Any] = own if member.group is group else {}
+                found.append(
+                    wire.Holdings(pid=held.pid, weights=held.weights, standby=held.standby, **more)
+                )
         return found[:_MOST_NEIGHBOURS]
 
     def _objection(self, report: wire.Report) -> str | None:
@@ -243,9 +276,10 @@ class Membership:
             return (
                 f"there is no rank {report.rank} of {tp * stages} in a group {report.group!r:.100}"
             )
-        if difference := other_model(self._welcome.model, report.model):
-            return difference
         group = self.groups.get(report.group)
+        models = filter(None, (group.model, group.previous)) if group else [self.model]
+        if all(differences := [other_model(model, report.model) for model in models]):
+            return differences[0]
         if group is None or not group.members:
             return None
         if group.roster.stages != stages:
@@ -298,6 +332,9 @@ class Membership:
         if group.ready:
             group.state = api.GROUP_STATE_RECOVERING
             self.decisions.append(Closed(group.name, crashed, member.rank, cause))
+        elif group.previous and not group.reload_error:
+            group.model, group.previous = group.previous, group.model
+            group.reload_error = f"{member} {cause}"
         elif crashed and not group.resize_error and any(map(group.roster.gave_up_on, group.lineup)):
             group.roster.bar(group.lineup)  # A rank that cannot rejoin must not keep stopping it.
         group.epoch = wire.Epoch(router=self._router, number=group.epoch.number + 1)
@@ -312,7 +349,9 @@ class Membership:
     def _ping(self, group: Group) -> None:
         sharers = Counter(member.report.cpu_pool for member in self._members.values())
         for member in group.members.values():
-            self._send(member, ping=wire.Ping(cpu_sharers=sharers[member.report.cpu_pool]))
+            sharing = sharers[member.report.cpu_pool]
+            ping = wire.Ping(cpu_sharers=sharing, slots=group.slots, standby=group.standby)
+            self._send(member, ping=ping)
 
     def _send(self, member: Member, **body: Any) -> None:
         self.decisions.append(

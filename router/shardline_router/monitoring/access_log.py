@@ -51,7 +51,7 @@ class Entry:
             return fields
         sequences = [stream.sequence for stream in streams]
         fields |= {
-            "model": model.names[sequences[0].request.adapter],
+            "model": model.name_of(sequences[0].request),
             "outcome": ",".join(sorted({stream.outcome for stream in streams})),
             "prompt_tokens": sum(len(sequence.request.prompt) for sequence in sequences),
             "cached_tokens": sum(sequence.cached_tokens for sequence in sequences),

@@ -59,7 +59,7 @@ class Call:
         seconds = {name: (end - start) / 1e9 for name, (start, end) in stages.items()}
         self.span.set_attributes(
             {
-                "gen_ai.request.model": model.names[request.adapter],
+                "gen_ai.request.model": model.name_of(request),
                 "gen_ai.request.max_tokens": request.max_tokens,
                 "gen_ai.request.temperature": request.sampling.temperature,
                 "gen_ai.request.top_p": request.sampling.top_p,

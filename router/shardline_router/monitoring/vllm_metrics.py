@@ -173,21 +173,22 @@ class VllmMetrics(Collector):
 
     def _adapters(self) -> Metric:
         """Gateways take the series with the latest time as its value. There is only ever one."""
-        adapters, schedulers = self._model.spec.adapters, self._dispatcher.schedulers.values()
-        running, waiting = set[int](), set[int]()
-        for call in self.calls if adapters else ():
+        model, schedulers = self._model, self._dispatcher.schedulers.values()
+        room = len(model.spec.adapters) + model.spec.adapter_slots
+        running, waiting = set[str](), set[str]()
+        for call in self.calls if room else ():
             for sequence in (stream.sequence for stream in call.streams if not stream.times.ended):
                 is_running = any(sequence in scheduler.running for scheduler in schedulers)
-                (running if is_running else waiting).add(sequence.request.adapter)
+                (running if is_running else waiting).add(model.name_of(sequence.request))
 
-        def named(numbers: set[int]) -> str:
-            return ",".join(each.name for n, each in enumerate(adapters, 1) if n in numbers)
+        def named(names: set[str]) -> str:
+            return ",".join(name for name in model.adapters.by_name if name in names)
 
         return _gauge(
             "lora_requests_info",
             "The adapters of running and of waiting requests.",
             time.time(),
-            max_lora=str(len(adapters)),
+            max_lora=str(room),
             running_lora_adapters=named(running),
             waiting_lora_adapters=named(waiting),
         )

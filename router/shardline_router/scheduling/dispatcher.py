@@ -1,14 +1,18 @@
 """Places sequences on groups, and moves them when groups come and go."""
 
 import logging
+from collections import defaultdict
 from dataclasses import dataclass
+from itertools import chain
 
 from grpc import StatusCode
 
 from shardline_protos import HEARTBEAT_SECONDS, PAGE_TOKENS
 from shardline_protos import wire_pb2 as wire
+from shardline_router.adapters import LiveAdapter
 from shardline_router.errors import RequestError
 from shardline_router.limits import overlong
+from shardline_router.scheduling.residency import Residency
 from shardline_router.scheduling.scheduler import Output, Scheduler
 from shardline_router.scheduling.sequence import Sequence
 from shardline_router.scheduling.tiers import Stores, open_stores
@@ -18,6 +22,7 @@ log = logging.getLogger(__name__)
 # How many cached tokens make up for one more sequence on a group. Without such a price, a shared
 # system prompt would herd every request onto the group that saw it first.
 _TOKENS_PER_SEQUENCE = 64
+_SEQUENCES_PER_LOAD = 4  # and how many sequences make up for having to load an adapter
 # Crashes in a row, each of which hit a sequence that had got no further on a kept cache.
 _RELAPSES_TO_DISTRUST = 2
 
@@ -32,9 +37,13 @@ class _Missing:
 
 
 class Dispatcher:
-    def __init__(self, recovery_timeout: float) -> None:
+    def __init__(self, recovery_timeout: float, fixed_adapters: int = 0, slots: int = 0) -> None:
+        """Groups have so many `slots` for adapters that are loaded at run time."""
         self.schedulers: dict[str, Scheduler] = {}  # of the groups that are ready
         self.failures: list[tuple[Sequence, RequestError]] = []  # for the caller to drain
+        self.residencies = defaultdict[str, Residency](lambda: Residency(fixed_adapters + 1, slots))
+        self.reloading: str | None = None  # the group that is finishing its streams, or loading
+        self._checkpoints: dict[str, str] = {}  # of the groups that are ready
         self._recovery_timeout = recovery_timeout
         self._held: dict[Sequence, float] = {}  # that no group can take, and for how long
         self._missing: dict[str, _Missing] = {}
@@ -44,7 +53,13 @@ class Dispatcher:
     @property
     def waiting(self) -> int:
         lingering = sum(len(missing.lingering) for missing in self._missing.values())
-        return len(self._held) + lingering + sum(len(s.waiting) for s in self.schedulers.values())
+        parked = sum(len(residency.parked) for residency in self.residencies.values())
+        return (
+            len(self._held)
+            + lingering
+            + parked
+            + sum(len(s.waiting) for s in self.schedulers.values())
+        )
 
     @property
     def running(self) -> int:
@@ -57,13 +72,14 @@ class Dispatcher:
 
     def add(self, sequence: Sequence) -> None:
         length = len(sequence.tokens)
-        longest = max((s.limit for s in self.schedulers.values()), default=0)
+        groups = self._open_to(sequence)
+        longest = max((s.limit for s in groups.values()), default=0)
         if length < longest:
             reach = min(sequence.max_length, longest)
-            able = (s for s in self.schedulers.values() if s.limit >= reach)
-            min(able, key=lambda scheduler: _cost(scheduler, sequence)).add(sequence)
+            able = (name for name, scheduler in groups.items() if scheduler.limit >= reach)
+            self._place(sequence, min(able, key=lambda name: self._cost(name, sequence)))
         elif longest and not (
-            sequence.high_water_mark or sequence.request.resumed or self._missing
+            sequence.high_water_mark or sequence.request.resumed or self._missing or self.reloading
         ):
             complaint = (
                 f"has {length:,} tokens; the KV cache holds {longest:,} "
@@ -86,6 +102,40 @@ class Dispatcher:
             missing.lingering.pop(sequence, None)
         for scheduler in self.schedulers.values():
             scheduler.remove(sequence)
+        for residency in self.residencies.values() if sequence.request.live_adapter else ():
+            residency.parked.pop(sequence, None)
+
+    def settle_adapters(
+        self, group: str, reports: list[wire.Report], trials: list[LiveAdapter]
+    ) -> None:
+        """Moves on those that wait for adapters."""
+        residency, scheduler = self.residencies[group], self.schedulers[group]
+        failed = residency.hear(reports)
+        for sequence, adapter in list(residency.parked.items()):
+            if adapter in failed:
+                message = f"the adapter can no longer be loaded: {adapter.error:.1000}"
+                self.failures.append((sequence, RequestError(message, StatusCode.INTERNAL)))
+                del residency.parked[sequence]
+            elif residency.admit(sequence):
+                scheduler.add(sequence)
+        untried = [each for each in trials if not (each.files or each.error)]
+        placed = chain(scheduler.running, scheduler.waiting)
+        residency.make_room(untried, placed)
+
+    def set_reloading(self, group: str | None) -> None:
+        """That group gets no new sequence. If it is the only one, they wait for it."""
+        self.reloading = group
+        held, self._held = self._held, {}
+        for sequence in [*self._take_unstarted(), *held]:
+            self.add(sequence)
+
+    def has_drained(self, group: str) -> bool:
+        """Whether no sequence is in it, or may yet need it for the weights that it began with."""
+        scheduler, checkpoint = self.schedulers[group], self._checkpoints[group]
+        if scheduler.running or scheduler.waiting or self.residencies[group].parked:
+            return False
+        stranded = chain(self._held, *(missing.lingering for missing in self._missing.values()))
+        return not any(s.high_water_mark and s.checkpoint == checkpoint for s in stranded)
 
     def open(
         self,
@@ -94,6 +144,7 @@ class Dispatcher:
         weights: tuple[str, ...],
         kept_pages: bool = False,
         kept_swap: bool = False,
+        checkpoint: str = "",
     ) -> None:
         """`kept_pages` and `kept_swap` say which tiers of its last cache every rank still has."""
         missing, stores = self._missing.pop(group, _Missing(None, {})), None
@@ -103,7 +154,7 @@ class Dispatcher:
         else:
             self._relapses.pop(group, None)
         self.schedulers[group] = Scheduler(capacity, weights, stores)
-        self._outage = 0
+        self._checkpoints[group], self._outage = checkpoint, 0
         held, self._held = self._held, {}
         for sequence in [*missing.lingering, *held]:
             self.add(sequence)
@@ -119,7 +170,8 @@ class Dispatcher:
         missing = self._missing[group] = _Missing(scheduler.cache.stores if trusted else None, {})
         # Streams that have begun go ahead of those that have not, wherever they land.
         queued = self._take_unstarted()
-        for sequence in [*scheduler.interrupt(), *queued]:
+        parked = self.residencies[group].interrupt()
+        for sequence in [*scheduler.interrupt(), *parked, *queued]:
             if sequence.blamed:
                 message = (
                     "shards failed repeatedly while running this request alone; see their logs"
@@ -140,9 +192,11 @@ class Dispatcher:
             if missing.seconds > timeout:
                 del self._missing[group]
                 self._relapses.pop(group, None)
-        if not self.schedulers:
+                self.residencies.pop(group, None)
+        if not (self.schedulers or self.reloading):
             self._outage += HEARTBEAT_SECONDS
-        for sequence in list(self._held):
+        # The wait for a reload is planned, and that has its own limits.
+        for sequence in [s for s in self._held if s.high_water_mark or not self.reloading]:
             self._held[sequence] += HEARTBEAT_SECONDS
             if self._held[sequence] > timeout:
                 del self._held[sequence]
@@ -153,6 +207,25 @@ class Dispatcher:
                 self.failures.append((sequence, RequestError(message, StatusCode.UNAVAILABLE)))
         if not all(s.waiting for s in self.schedulers.values()):
             self._rebalance()
+
+    def _open_to(self, sequence: Sequence) -> dict[str, Scheduler]:
+        if sequence.high_water_mark:
+            names = [n for n in self.schedulers if self._checkpoints[n] == sequence.checkpoint]
+        else:
+            names = [name for name in self.schedulers if name != self.reloading]
+        return {name: self.schedulers[name] for name in names}
+
+    def _cost(self, group: str, sequence: Sequence) -> int:
+        scheduler, residency = self.schedulers[group], self.residencies[group]
+        others = len(scheduler.running) + len(scheduler.waiting) + len(residency.parked)
+        if (adapter := sequence.request.live_adapter) and not residency.holds(adapter):
+            others += _SEQUENCES_PER_LOAD
+        return others * _TOKENS_PER_SEQUENCE - scheduler.cache.cached_pages(sequence) * PAGE_TOKENS
+
+    def _place(self, sequence: Sequence, group: str) -> None:
+        sequence.checkpoint = self._checkpoints[group]
+        if self.residencies[group].admit(sequence):
+            self.schedulers[group].add(sequence)
 
     def _still_trusts(self, group: str, relapsed: bool) -> bool:
         """The kept cache may be what crashes the group's shards."""
@@ -168,7 +241,7 @@ class Dispatcher:
         a heartbeat for each full step."""
         if not sequence.high_water_mark:
             return 0
-        elsewhere = [s.cache.cached_pages(sequence) for s in self.schedulers.values()]
+        elsewhere = [s.cache.cached_pages(sequence) for s in self._open_to(sequence).values()]
         pages = lost.cache.cached_pages(sequence) - max(elsewhere, default=0)
         steps = max(pages, 0) * PAGE_TOKENS // lost.budget
         return min(steps * HEARTBEAT_SECONDS, self._recovery_timeout / 4)
@@ -184,8 +257,3 @@ class Dispatcher:
                 scheduler.remove(sequence)
                 taken.append(sequence)
         return taken
-
-
-def _cost(scheduler: Scheduler, sequence: Sequence) -> int:
-    cached = scheduler.cache.cached_pages(sequence) * PAGE_TOKENS
-    return (len(scheduler.running) + len(scheduler.waiting)) * _TOKENS_PER_SEQUENCE - cached

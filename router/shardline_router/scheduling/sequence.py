@@ -34,6 +34,8 @@ class Sequence:
         self.request, self.priority = request, request.priority
         self.tokens = [*request.prompt, *request.resumed]
         self.max_length = len(request.prompt) + request.max_tokens  # or its first group's limit
+        self.adapter = request.adapter  # its number in the group that has the sequence
+        self.checkpoint = ""  # of that group. Once it has begun, it stays with those weights.
         self.cached_tokens = 0
         self.preemptions = 0
         self.is_long = False  # whether it was past its model's `short_tokens` when it last waited
@@ -89,7 +91,12 @@ class Sequence:
         """
         if weights != self._keys_for:
             request = self.request
-            names = [weights[0], weights[request.adapter], request.cache_salt]
+            live = request.live_adapter
+            names = [
+                weights[0],
+                live.digest if live else weights[request.adapter],
+                request.cache_salt,
+            ]
             self._keys_for, self._keys = weights, [_digest(json.dumps(names).encode())]
         keys = self._keys
         while len(keys) <= index + 1:

@@ -193,7 +193,7 @@ def _admission(row: Row) -> wire.Admission:
         prompt_tokens=len(request.prompt),
         pages=[wire.Pages(first=t.first, pages=t.pages) for t in row.allocation.tables],
         cached_tokens=row.computed,
-        adapter=request.adapter,
+        adapter=sequence.adapter,
         sampling=request.sampling,
         banned_token_ids=request.stop_token_ids if request.min_tokens else (),
         banned_until=len(request.prompt) + request.min_tokens,

@@ -36,6 +36,12 @@ class Tokenizer:
         self._short_lane = ThreadPoolExecutor(1, "tokenize-short")
         self._long_lane = ThreadPoolExecutor(1, "tokenize-long")
 
+    def difference(self, other: "Tokenizer") -> str:
+        """What of the other's is not the same, if anything."""
+        if self._backend.get_vocab() != other._backend.get_vocab():
+            return "vocabulary"
+        return "chat template" if self.template.source != other.template.source else ""
+
     async def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         return await self._run(len(text), lambda: self._encode(text, add_special_tokens))
 

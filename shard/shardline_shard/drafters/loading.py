@@ -18,7 +18,7 @@ from shardline_shard.layers.stage import Stage
 from shardline_shard.models import TOWERS, architecture_of
 from shardline_shard.models.interface import Config, Model, Origin
 from shardline_shard.settings import Quantization, ShardSettings
-from shardline_shard.weights.checkpoint import fingerprint_of
+from shardline_shard.weights.checkpoint import Checkpoint, fingerprint_of
 from shardline_shard.weights.identity import WeightFile
 from shardline_shard.weights.loader import Source, WeightLoader
 from shardline_shard.weights.readers import Readers
@@ -54,28 +54,31 @@ class DrafterLoading:
             tapped = tap_layers(target, self._config) if self._method == "eagle3" else None
             if not target.context.stage.is_last:
                 return None
-            if self._method == "mtp":
-                return Mtp(target)
-            config, family, rank = self._config, self._family, target.rank
-            precision, place = target.context.weights.precision, (rank.kernels, rank.place)
-            dtype = precision.matrices or getattr(torch, config.dtype or "float32")
+            theirs, rank = target.context.weights, target.rank
             checkpoint = (
-                self._readers.stored(files, family.prefix, family.arrange, *place)
-                if files
-                else self._readers.made_up(dtype, *place)
+                theirs.source.checkpoint if self._method == "mtp" else self._open(target, files)
             )
-            weights = WeightLoader(Source(checkpoint), *place, precision)
+            weights = WeightLoader(Source(checkpoint), rank.kernels, rank.place, theirs.precision)
             context = replace(target.context, weights=weights, stage=Stage())
+            if self._method == "mtp":
+                return Mtp(context, target)
             if tapped is not None:
-                return Eagle3(config, context, target, tapped)
-            return _fitted(family(config, context), target)
+                return Eagle3(self._config, context, target, tapped)
+            return _fitted(self._family(self._config, context), target)
 
     def fill(self, drafter: Model, on_progress: Callable[[float], None]) -> None:
-        if self._method == "mtp":
-            return  # Its target's loader has done that.
-        weights, towers = drafter.context.weights, hasattr(self._config, "wrapper_type") * TOWERS
+        weights, towers = drafter.context.weights, hasattr(drafter.config, "wrapper_type") * TOWERS
         with self._named():
             weights.fill(weights.source, f"{drafter.ignorable}|{towers}", on_progress)
+
+    def _open(self, target: Model, files: list[WeightFile]) -> Checkpoint:
+        family, place = self._family, (target.rank.kernels, target.rank.place)
+        if files:
+            return self._readers.stored(files, family.prefix, family.arrange, *place)
+        wanted = target.context.weights.precision.matrices
+        return self._readers.made_up(
+            wanted or getattr(torch, self._config.dtype or "float32"), *place
+        )
 
     @contextmanager
     def _named(self) -> Iterator[None]:

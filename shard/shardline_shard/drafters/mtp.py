@@ -11,6 +11,7 @@ from torch import Tensor
 
 from shardline_shard.drafters.head import Head, tap
 from shardline_shard.errors import StartError
+from shardline_shard.layers.context import Context
 from shardline_shard.layers.linear import ColumnLinear
 from shardline_shard.models.deepseek_v3 import DeepSeekMoe
 from shardline_shard.models.interface import Config, Model
@@ -27,8 +28,10 @@ class _Names(NamedTuple):
 
 
 class Mtp(Head):
-    def __init__(self, target: Model) -> None:
-        super().__init__(config := target.config, context := target.context)
+    ignorable = ".*"  # The rest of the checkpoint is its target's.
+
+    def __init__(self, context: Context, target: Model) -> None:
+        super().__init__(config := target.config, context)
         if isinstance(target, Qwen3_5):
             parts = "layers.0", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm"
             names = _Names(*(f"mtp.{part}" for part in parts))
@@ -45,12 +48,12 @@ class Mtp(Head):
             raise StartError(f"the checkpoint has no MTP layer: it lacks {names.state_norm}.weight")
 
         self.target, self.width, self.output = target, target.width, target.output
-        longer = copy(target)
+        (longer := copy(target)).context = context
         kinds = [*(getattr(config, "layer_types", None) or ()), "full_attention"]
         longer.config = Config(**vars(config) | {"layer_types": kinds})
         self.layers = [longer.layer(names.layer, config.num_hidden_layers)]
-        self._tokens, self.norm = target.tokens, target.rms_norm(names.norm)
-        self._token_norm, self._state_norm = map(target.rms_norm, names[1:3])
+        self._tokens, self.norm = target.tokens, longer.rms_norm(names.norm)
+        self._token_norm, self._state_norm = map(longer.rms_norm, names[1:3])
         outputs = [(names.projection, whole(self.width))]
         self._project = ColumnLinear(context, outputs, 2 * self.width, bias=False)
         room = context.workspace.private

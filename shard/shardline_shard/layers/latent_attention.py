@@ -66,11 +66,12 @@ class Expansion:
             self._low_keys, self._low_values = by_head(
                 lambda s: self._factors(s)[1], dtype, self._rank
             )
-            shape = len(adapters), self._rank, heads.latent
+            slots = weights.source.slots
+            shape = slots, self._rank, heads.latent
             self._down = weights.floats(lambda s: self._factors(s)[0], dtype, *shape)
-            shape = len(adapters), heads.latent, self._rank
+            shape = slots, heads.latent, self._rank
             self._up = weights.floats(lambda s: self._factors(s)[0].mT, dtype, *shape)
-            self._by_adapter = context.workspace.groups("adapters", len(adapters), count)
+            self._by_adapter = context.workspace.groups("adapters", slots, count)
             self._low = context.workspace.scratch("low rank", self._rank, count)
             self._zeros = self._low.new_zeros(self._rank)
 
@@ -98,9 +99,9 @@ class Expansion:
         self._kernels.grouped_linear(low, second, by, out, accumulate=True)
 
     def _factors(self, source: Source) -> tuple[Tensor, Tensor]:
-        downs = torch.zeros(len(source.adapters), self._rank, self._heads.latent)
+        downs = torch.zeros(source.slots, self._rank, self._heads.latent)
         ups, first = torch.zeros(len(self._piece.outputs), self._rank), 0
-        for down, adapter in zip(downs, source.adapters, strict=True):
+        for down, adapter in zip(downs, source.adapters, strict=False):
             if factors := adapter.factors(self._piece, source.checkpoint, "projection"):
                 own = slice(first, first := first + len(factors[0]))
                 down[own], ups[:, own] = factors

@@ -13,7 +13,7 @@ from torch import Tensor
 from shardline_kernels import Format, Matrix
 from shardline_shard.errors import StartError
 from shardline_shard.layers.context import Context
-from shardline_shard.weights.adapters import Role
+from shardline_shard.weights.adapters import Adapter, Role
 from shardline_shard.weights.loader import Source
 from shardline_shard.weights.partitions import Slice
 
@@ -25,7 +25,7 @@ class _Factors:
 
     def __init__(self, context: Context, pieces: Sequence[Slice], width: int) -> None:
         self._kernels, self._pieces = context.rank.kernels, pieces
-        self._format, self._count = Format(context.rank.dtype), len(context.weights.source.adapters)
+        self._format, self._count = Format(context.rank.dtype), context.weights.source.slots
         self._width = width + -width % _ALIGNMENT
         self._outputs = [0, *accumulate(len(piece.outputs) for piece in pieces)]
         if self._width:
@@ -58,6 +58,9 @@ class Lora(_Factors):
     ) -> None:
         weights, names, self._role = context.weights, {piece.name for piece in pieces}, role
         widths = [sum(each.width(name, role) for name in names) for each in weights.source.adapters]
+        if role == "projection" and weights.source.spare_slots:
+            widths.append(weights.source.spare_rank * len(names))
+            weights.on_fill_slot(self._read_one)
         super().__init__(context, pieces, max(widths, default=0))
         if self._width:
             inputs = len(pieces[0].inputs)
@@ -72,17 +75,20 @@ class Lora(_Factors):
 
     def _read(self, source: Source) -> None:
         for index, adapter in enumerate(source.adapters):
-            downs, ups, columns, width = [], [], dict[str, int](), 0
-            for piece, first in zip(self._pieces, self._outputs, strict=False):
-                if factors := adapter.factors(piece, source.checkpoint, self._role):
-                    if piece.name not in columns:  # Slices of one tensor share its first factor.
-                        downs.append((width, 0, factors[0]))
-                        columns[piece.name], width = width, width + len(factors[0])
-                    ups.append((first, columns[piece.name], factors[1]))
-            self._check_room(source, width)
-            if self._width:
-                self._fill(self._down, index, downs)
-                self._fill(self._up, index, ups)
+            self._read_one(source, index, adapter)
+
+    def _read_one(self, source: Source, index: int, adapter: Adapter) -> None:
+        downs, ups, columns, width = [], [], dict[str, int](), 0
+        for piece, first in zip(self._pieces, self._outputs, strict=False):
+            if factors := adapter.factors(piece, source.checkpoint, self._role):
+                if piece.name not in columns:  # Slices of one tensor share its first factor.
+                    downs.append((width, 0, factors[0]))
+                    columns[piece.name], width = width, width + len(factors[0])
+                ups.append((first, columns[piece.name], factors[1]))
+        self._check_room(source, width)
+        if self._width:
+            self._fill(self._down, index, downs)
+            self._fill(self._up, index, ups)
 
 
 class EmbeddingLora(_Factors):

@@ -46,7 +46,7 @@ class Model(ABC):
     def __init__(self, config: Config, context: Context) -> None:
         """A family goes on to allocate the rank's weights, which are filled later."""
         self.config, self.context, self.rank = config, context, context.rank
-        adapters = len(context.weights.source.adapters)
+        adapters = context.weights.source.slots
         self._adapter_groups = context.workspace.adapter_groups(adapters) if adapters else None
         self._riders = 0
 

@@ -10,7 +10,6 @@ import fcntl
 import mmap
 import os
 import struct
-import tempfile
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -18,7 +17,7 @@ import torch
 from torch import Tensor
 
 from shardline_protos import wire_pb2 as wire
-from shardline_shard.holdings import describe, path_of
+from shardline_shard.holdings import describe, host_file, path_of
 from shardline_shard.runner.caches import CacheLayout, Counts, Pool
 
 _HEADER_BYTES = _ALIGNMENT = 1 << 16
@@ -40,11 +39,7 @@ class Stamp(NamedTuple):
 
 
 def create() -> wire.OpenFile:
-    """It is in no file system, so it cannot leak, and /dev/shm's size does not matter."""
-    with suppress(OSError):
-        return describe(os.memfd_create("shardline-kv-cache"))
-    with tempfile.TemporaryFile() as file:  # A sandbox forbids memfd.
-        return describe(os.dup(file.fileno()))
+    return describe(host_file("shardline-kv-cache"))
 
 
 def read_stamps(fd: int, layout: CacheLayout) -> list[Stamp]:

@@ -26,6 +26,7 @@ from shardline_shard.runner.sizing import count_pages, count_slots, count_states
 from shardline_shard.runner.warm_up import warm_up_steps
 from shardline_shard.settings import ShardSettings
 from shardline_shard.weights.adapters import Adapter, adapter_config
+from shardline_shard.weights.checkpoint import Checkpoint
 from shardline_shard.weights.identity import DRAFTER, WeightFiles
 from shardline_shard.weights.loader import Source, WeightLoader
 from shardline_shard.weights.readers import Readers
@@ -50,7 +51,7 @@ class Loading:
         """`held_bytes` of weights will be freed before `finish`."""
         torch.set_num_threads(1)  # Its threads would fight the kernels' own.
         host.return_large_frees()
-        self._spec, self.rank, self._settings = spec, rank, settings
+        self.spec, self.rank, self._settings = spec, rank, settings
         self._device, self._progress, self._holdings = device, progress, holdings
         rows = settings.max_num_seqs or device.rows
         step_tokens = settings.max_num_batched_tokens or device.step_tokens
@@ -125,8 +126,13 @@ class Loading:
         return Stage(number, stages, layers, embeds=number == 0 or has_head)
 
     def _sketch(self, rank: wire.Rank, stage: Stage) -> tuple[Model, Model | None]:
-        model = self._build(Source(self._random), rank, stage, reference, torch.device("meta"))
+        model = self._build(
+            self._source(self._random, []), rank, stage, reference, torch.device("meta")
+        )
         return model, self._drafter.build(model, []) if self._drafter else None
+
+    def _source(self, checkpoint: Checkpoint, adapters: list[Adapter]) -> Source:
+        return Source(checkpoint, adapters, self.spec.adapter_slots, self.spec.adapter_rank)
 
     def _build(
         self, source: Source, rank: wire.Rank, stage: Stage, kernels: Kernels, place: torch.device
@@ -145,7 +151,7 @@ class Loading:
         self._progress.enter(wire.PHASE_LOADING)
         files, prefix = self._files, self._architecture.prefix
         adapters = [
-            Adapter(each, files.of(n), prefix) for n, each in enumerate(self._spec.adapters, 1)
+            Adapter(each, files.of(n), prefix) for n, each in enumerate(self.spec.adapters, 1)
         ]
         device, checkpoint = self._device, self._random
         if not self._dummy:
@@ -155,7 +161,7 @@ class Loading:
             )
             if self._readers.integers and not checkpoint.has_integers:  # A stray file said so.
                 self._precision = device.precision(self._stored, integers=False)
-        source = Source(checkpoint, adapters)
+        source = self._source(checkpoint, adapters)
         model = self._build(source, self._tensor_rank, self._stage, device.kernels, device.place)
         drafter = self._drafter.build(model, files.of(DRAFTER)) if self._drafter else None
         towers = TOWERS if hasattr(self._config, "wrapper_type") else ""
@@ -206,5 +212,4 @@ def _cache_specs(model: Model, drafter: Model | None) -> list[CacheSpec]:
 
 
 def weight_bytes(model: Model, drafter: Model | None) -> int:
-    loaders = {each.context.weights for each in (model, drafter) if each}  # MTP shares one.
-    return sum(loader.bytes for loader in loaders)
+    return sum(each.context.weights.bytes for each in (model, drafter) if each)

@@ -72,7 +72,7 @@ class Runner:
     @property
     def weights(self) -> list[str]:
         """Digests of what a page depends on besides tokens: the model, then each adapter."""
-        checkpoint, adapters = self.model.context.weights.source
+        checkpoint, adapters, *_ = self.model.context.weights.source
         base = f"{checkpoint.fingerprint} {self._types} {self._rank.place.type}"
         base += (
             self.drafter_fingerprint and f" with {self.drafter_fingerprint}"

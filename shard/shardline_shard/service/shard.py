@@ -18,6 +18,7 @@ from shardline_shard.service.supervision import Heartbeat, Supervision
 from shardline_shard.service.watchdog import Watchdog
 from shardline_shard.service.worker import Worker
 from shardline_shard.settings import ShardSettings
+from shardline_shard.weights.identity import named
 
 log = logging.getLogger(__name__)
 
@@ -114,10 +115,12 @@ class Shard:
                     timeout,
                     self._worker.progress,
                 )
-                self._worker.form(self._epoch, message.form.traceparent)
+                self._worker.form(self._epoch, message.form)
             case "ping":
                 shared = self._cpus.threads(message.ping.cpu_sharers)
                 self._worker.threads = self._settings.threads or shared
+                if self._welcomed:
+                    self._worker.want(message.ping)
             case "welcome":
                 self._accept(message.welcome)
             case "shutdown":
@@ -131,13 +134,7 @@ class Shard:
         if self._report.HasField("model"):
             log.info("joined the router again, with its weights")
             return
-        held = self._report.model
-        held.CopyFrom(welcome.model)
-        held.ClearField("files")
-        for repository in (held, *held.adapters):
-            repository.ClearField("config_json")
-        if held.drafter.HasField("model"):
-            held.drafter.model.ClearField("config_json")
+        self._report.model.CopyFrom(named(welcome.model))
         log.info("loading its partition of %s", welcome.model.source)
         self._next_progress_log = time.monotonic() + _PROGRESS_LOG_SECONDS
         self._worker.load(welcome)
@@ -199,9 +196,13 @@ class Shard:
         if worker.device:
             report.device = str(worker.device.place)
         if loaded := worker.loaded:
+            report.model.CopyFrom(loaded.model)
             report.capacity.CopyFrom(loaded.capacity)
             report.partition.CopyFrom(loaded.partition)
             report.weights[:], report.padding = loaded.weights, loaded.padding
+        report.ClearField("slots")
+        report.ClearField("standby")
+        report.MergeFrom(worker.fetched())
         if (holdings := self._supervision.holdings.describe()) != report.holdings:
             report.holdings.CopyFrom(holdings)
             self._supervision.lend(holdings)

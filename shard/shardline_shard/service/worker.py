@@ -27,9 +27,12 @@ from shardline_shard.runner.drafting import Drafted
 from shardline_shard.runner.loading import Loading, weight_bytes
 from shardline_shard.runner.runner import Launched, Runner
 from shardline_shard.runner.stopwatch import Stopwatch
+from shardline_shard.service.adapter_slots import AdapterSlots
 from shardline_shard.service.kept_cache import KeptCache
+from shardline_shard.service.standby import Standby
 from shardline_shard.service.step_stats import StepStats
 from shardline_shard.settings import ShardSettings
+from shardline_shard.weights.identity import named
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +52,8 @@ class Worker:
         self._settings, self._holdings = settings, holdings
         self._on_change = on_change
         self._device: Device
+        self._model: wire.Model
+        self._epoch: Epoch  # of the steps in flight
         self._runner: Runner
         self._cache: KeptCache
         self._in_flight: deque[Launched] = deque()
@@ -56,6 +61,11 @@ class Worker:
         self._untold: Drafted | None = None  # of the step that is being launched
         self._jobs: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._posted = self._done = 0
+        self._posting = threading.Lock()
+        self._tickets: list[int] = []
+        self._slots = AdapterSlots(holdings, self._post_between_steps, on_change)
+        dummy = settings.load_format == "dummy"
+        self._standby = Standby(holdings, dummy, self._post_between_steps, on_change)
         self._thread = threading.Thread(target=self._work, name="compute", daemon=True)
         self._thread.start()
         self._post(self._open)  # here, because a driver can hang and this thread is watched
@@ -63,8 +73,20 @@ class Worker:
     def load(self, welcome: wire.Welcome) -> None:
         self._post(partial(self._load_first, welcome))
 
-    def form(self, epoch: Epoch, traceparent: str) -> None:
-        self._post(partial(self._within, epoch, partial(self._form, epoch, traceparent)))
+    def form(self, epoch: Epoch, form: wire.Form) -> None:
+        self._post(partial(self._within, epoch, partial(self._form, epoch, form)))
+
+    def want(self, ping: wire.Ping) -> None:
+        """Only once it has been told what to load."""
+        tickets = [each.ticket for each in (ping.standby, *ping.slots)]
+        if tickets != self._tickets:
+            self._tickets = tickets
+            self._post_between_steps(partial(self._slots.want, ping.slots))
+            self._post_between_steps(partial(self._standby.want, ping.standby))
+
+    def fetched(self) -> wire.Report:
+        """The fields that say how far it has got with that."""
+        return wire.Report(slots=self._slots.states, standby=self._standby.state)
 
     def run(self, epoch: Epoch, step: wire.Step) -> None:
         self._post(partial(self._within, epoch, partial(self._run, epoch, step)))
@@ -83,8 +105,20 @@ class Worker:
         return "".join(traceback.format_stack(sys._current_frames()[self._thread.ident or 0]))
 
     def _post(self, job: Callable[[], None]) -> None:
-        self._posted += 1
-        self._jobs.put(job)
+        with self._posting:
+            self._posted += 1
+            self._jobs.put(job)
+
+    def _post_between_steps(self, job: Callable[[], None]) -> None:
+        """A step leaves its result to whichever job is next, so this one sees it out."""
+
+        def then_see_out() -> None:
+            job()
+            if self._in_flight:
+                see_out = partial(self._see_out, self._epoch, lambda: not self._jobs.empty())
+                self._within(self._epoch, see_out)
+
+        self._post(then_see_out)
 
     def _work(self) -> None:
         try:
@@ -111,35 +145,37 @@ class Worker:
 
     def _load_first(self, welcome: wire.Welcome) -> None:
         self._holdings.borrow(welcome.neighbours)
-        self._loading = partial(
-            Loading,
-            welcome.model,
-            settings=self._settings,
-            device=self._device,
-            progress=self.progress,
-            holdings=self._holdings,
-        )
-        settings = self._settings
+        settings, model = self._settings, welcome.model
         whole = rank_among(settings.rank, settings.ranks, settings.pipeline_parallel_size)
         if welcome.rank == whole:
-            self._load(self._loading(whole))
+            self._load(self._loading(model, whole))
         else:  # Its group has shrunk, or wants to. If that cannot be, it may yet be whole again.
-            self._load_or(lambda: self._loading(welcome.rank), fallback=whole)
+            self._load_or(lambda: self._loading(model, welcome.rank), model, whole)
 
-    def _load_or(self, start: Callable[[], Loading], fallback: wire.Rank) -> str:
-        """Returns why it had to fall back on another partition, if it did."""
+    def _loading(self, model: wire.Model, rank: wire.Rank, held_bytes: int = 0) -> Loading:
+        self._holdings.prefer(model.files)
+        context = self._settings, self._device, self.progress, self._holdings
+        return Loading(model, rank, *context, held_bytes)
+
+    def _load_or(self, start: Callable[[], Loading], model: wire.Model, rank: wire.Rank) -> str:
+        """Returns why it had to fall back on that model and partition, if it did."""
         try:
             self._load(start())
             return ""
         except StartError as error:
             obstacle = str(error)
         gc.collect()
-        self._load(self._loading(fallback))
+        self._load(self._loading(model, rank))
         return obstacle
 
     def _load(self, loading: Loading) -> None:
         self._runner = runner = loading.finish()
+        self._model = wire.Model()  # with the files that it now has, to know them again
+        self._model.CopyFrom(loading.spec)
+        del self._model.files[:]
+        self._model.files.extend(held.file for held in self._holdings.weights)
         self._cache = KeptCache(runner, self._device, self._holdings, self._settings)
+        self._slots.attach(runner.model)
         gc.freeze()  # so that no collection walks all of torch in the middle of a step
         self._describe()
         self._enter(wire.PHASE_WAITING)
@@ -152,30 +188,37 @@ class Worker:
             weights=runner.weights,
             padding=runner.padding,
             partition=runner.partition,
+            model=named(self._model),
         )
 
-    def _resize(self, epoch: Epoch) -> bool:
-        """Loads this epoch's partition, if it holds another and all ranks can load theirs."""
+    def _change(self, epoch: Epoch, wanted: wire.Model | None) -> bool:
+        """Loads this epoch's partition and weights, if it holds others and all ranks can."""
         assert self.loaded
-        held, rank = self.loaded.partition, epoch.place
+        held, rank, old = self.loaded.partition, epoch.place, self._model
+        model = wanted if wanted and wanted.files != old.files else old
         loading, obstacle = None, ""
-        if rank != held:
+        if rank != held or model is not old:
             try:
                 held_bytes = weight_bytes(self._runner.model, self._runner.drafter)
-                loading = self._loading(rank, held_bytes=held_bytes)
+                loading = self._loading(model, rank, held_bytes)
                 loading.open_files()
             except StartError as error:
                 obstacle = str(error)
-        if not self._agree(epoch, "can load", obstacle):
-            return False
-        if loading:
+        agreed = False
+        try:
+            agreed = self._agree(epoch, "can load", obstacle)
+        finally:
+            if not agreed:
+                self._holdings.prefer(old.files)
+        if agreed and loading:
             log.info("loading the partition of rank %d of %d", rank.index, rank.size)
             self._cache.close()
+            self._slots.attach(None)
             del self._runner, self._cache  # first, so that two partitions are never held
             gc.unfreeze()
             gc.collect()
-            obstacle = self._load_or(lambda: loading, fallback=held)
-        return self._agree(epoch, "has loaded", obstacle)
+            obstacle = self._load_or(lambda: loading, old, held)
+        return agreed and self._agree(epoch, "has loaded", obstacle)
 
     def _agree(self, epoch: Epoch, topic: str, obstacle: str) -> bool:
         """Whether no rank has an obstacle."""
@@ -186,12 +229,12 @@ class Worker:
             self._on_change()
         return not any(obstacles)
 
-    def _form(self, epoch: Epoch, traceparent: str) -> None:
+    def _form(self, epoch: Epoch, form: wire.Form) -> None:
         def advance(progress: float) -> None:
             epoch.check()  # NCCL's abort waits for the graphs to go, so record no more.
             self.progress.advance(progress)
 
-        if not self._resize(epoch):
+        if not self._change(epoch, form.model if form.HasField("model") else None):
             return
         epoch.kept = self._cache.join(epoch)
         self._describe()
@@ -206,7 +249,7 @@ class Worker:
         self._runner.record_ahead(advance)
         waited = self.collective.read_waited()
         self._wait(epoch, self._device.fence())
-        self.stats.start(self.progress, traceparent, waited(), epoch.send)
+        self.stats.start(self.progress, form.traceparent, waited(), epoch.send)
         epoch.all_reduce = self.collective.name
         self._enter(wire.PHASE_SERVING)
 
@@ -215,6 +258,7 @@ class Worker:
         if step.number == 1:
             self._cache.start_writing(epoch)
         self._device.use_threads(self.threads)
+        self._epoch = epoch
         self._untold, tell = None, partial(self._tell, epoch) if epoch.reports else None
         self._in_flight.append(self._runner.launch(step, partial(self._await_masks, epoch), tell))
         self._tell_when_done(epoch)

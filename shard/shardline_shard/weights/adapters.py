@@ -35,6 +35,7 @@ _ALLOWED: dict[str, list[object]] = {
     "bias": ["none"],
     "init_lora_weights": [True, "gaussian", "eva", "orthogonal"],
 }
+_NOT_IN_SLOTS = re.compile(r"\.lora_embedding_|^(lm_head|output)\.|\.kv_b_proj\.")
 
 
 def adapter_config(spec: wire.Adapter) -> dict[str, Any]:
@@ -55,6 +56,16 @@ class Adapter:
         self.checkpoint = Stored(files, prefix, title=self._title)
         if not self.checkpoint.names:
             raise StartError(f"{self._title} has no tensors")
+
+    def check_fits_a_slot(self, most: int) -> None:
+        """A spare slot has room only in those projections that keep each adapter apart."""
+        for name in sorted(self.checkpoint.names):
+            if _NOT_IN_SLOTS.search(name):
+                raise StartError(f"{self._title} has {name}, so it can only be loaded with --lora")
+            if ".lora_A." in name and (rank := sum(self.checkpoint.shape(name)[:1])) > most:
+                raise StartError(
+                    f"{self._title} has rank {rank}; the limit is {most} (--max-lora-rank)"
+                )
 
     def width(self, name: str, role: Role) -> int:
         """The rank of what it adds to a matrix, or 0. This reads none of the values."""

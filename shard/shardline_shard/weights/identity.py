@@ -105,6 +105,17 @@ class WeightFiles:
             return [*readers.map(partial(_digest, tick=partial(self._on_progress, 0)), files)]
 
 
+def named(model: wire.Model) -> wire.Model:
+    """Without its configs and files: just what a router tells it from other models by."""
+    (short := wire.Model()).CopyFrom(model)
+    short.ClearField("files")
+    for repository in (short, *short.adapters):
+        repository.ClearField("config_json")
+    if short.drafter.HasField("model"):
+        short.drafter.model.ClearField("config_json")
+    return short
+
+
 def _open(path: Path) -> wire.OpenFile:
     try:
         file = describe(os.open(path, os.O_RDONLY))
@@ -135,6 +146,6 @@ def _digest(file: wire.OpenFile, tick: Callable[[], None]) -> str:
 def _refusal(file: wire.WeightFile) -> StartError:
     return StartError(
         f"the weight file {Path(file.source, file.name)} has changed since it was first served, "
-        "and its old contents are gone. Put them back, or to change weights, restart the router "
-        "and every shard together"
+        "and its old contents are gone. Put them back, or to change weights, use `shardline "
+        "reload` or restart the router and every shard together"
     )

@@ -3,7 +3,7 @@
 Filling again, from other files of the same shapes, keeps every address and so every recording.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -24,6 +24,12 @@ _CONVERT_AT_ONCE = 1 << 20  # elements, so that changing a weight's type needs n
 class Source(NamedTuple):
     checkpoint: Checkpoint
     adapters: Sequence[Adapter] = ()
+    spare_slots: int = 0  # for adapters that are filled in later, after those
+    spare_rank: int = 0  # the highest that one of them may have
+
+    @property
+    def slots(self) -> int:
+        return len(self.adapters) + self.spare_slots
 
 
 class WeightLoader:
@@ -35,6 +41,7 @@ class WeightLoader:
         self._kernels, self._place = kernels, place
         self._fillers: list[Callable[[Source], None]] = []
         self._skipped: list[str] = []
+        self._slot_fillers: list[Callable[[Source, int, Adapter], None]] = []
 
     def fill(self, source: Source, ignorable: str, on_progress: Callable[[float], None]) -> None:
         """Refuses a tensor that no layer takes, unless its name matches `ignorable`."""
@@ -45,6 +52,18 @@ class WeightLoader:
             checkpoint.skip(self._skipped)
             checkpoint.check_all_read(ignorable)
         self.source = source
+
+    def fill_slot(self, index: int, adapter: Adapter, ignorable: str) -> Iterator[None]:
+        """One of the spare slots. It pauses after each matrix, so that steps can come between."""
+        adapter.check_fits_a_slot(self.source.spare_rank)
+        for filler in self._slot_fillers:
+            filler(self.source, len(self.source.adapters) + index, adapter)
+            yield
+        adapter.checkpoint.skip(self._skipped)
+        adapter.checkpoint.check_all_read(ignorable)
+
+    def on_fill_slot(self, filler: Callable[[Source, int, Adapter], None]) -> None:
+        self._slot_fillers.append(filler)
 
     def skip(self, module: str) -> None:
         """Its tensors are for another pipeline stage to read."""

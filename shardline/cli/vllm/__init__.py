@@ -17,6 +17,7 @@ from shardline.vllm.translation import Translation
 log = logging.getLogger(__name__)
 
 _VARIABLES = {
+    "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "allow_runtime_updates",
     "VLLM_API_KEY": "api_key",
     "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "http_keep_alive",
     "VLLM_LOGGING_LEVEL": "log_level",

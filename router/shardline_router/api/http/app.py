@@ -1,5 +1,6 @@
 """The routes."""
 
+import time
 from typing import Any
 
 from fastapi import FastAPI
@@ -11,6 +12,7 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response
 from shardline_router.api import validation
 from shardline_router.api.anthropic.bodies import CountBody, MessagesBody
 from shardline_router.api.anthropic.exchange import MessagesExchange
+from shardline_router.api.http import adapters
 from shardline_router.api.http.errors import ParamError, add_error_handlers
 from shardline_router.api.http.generation import Generation
 from shardline_router.api.http.parsing import Shape, read_body
@@ -29,6 +31,7 @@ from shardline_router.api.responses.bodies import ResponsesBody
 from shardline_router.api.responses.exchange import ResponsesExchange
 from shardline_router.engine import Engine
 from shardline_router.errors import FieldError
+from shardline_router.updates.updater import Updater
 
 _BODIES: dict[str, type[Shape]] = {
     "/v1/chat/completions": ChatBody,
@@ -38,10 +41,11 @@ _BODIES: dict[str, type[Shape]] = {
     "/v1/messages/count_tokens": CountBody,
     "/tokenize": TokenizeBody,
     "/detokenize": DetokenizeBody,
+    **adapters.BODIES,
 }
 
 
-def create_app(engine: Engine) -> FastAPI:
+def create_app(engine: Engine, updater: Updater) -> FastAPI:
     app = _DocumentedApp(
         title="Shardline",
         summary="OpenAI's and Anthropic's APIs for generating text, with vLLM's usual additions.",
@@ -51,15 +55,16 @@ def create_app(engine: Engine) -> FastAPI:
         telemetry={"tracing": False, "metrics": False, "logs": False},
     )
     add_error_handlers(app)
-    model = engine.model
+    adapters.add_adapter_routes(app, updater)
+    model, started = engine.model, int(time.time())
     vocabulary = Vocabulary(model.tokenizer)
-    cards = model_cards(model)
 
     def card_of(name: str) -> dict[str, Any]:
         try:
-            model.adapter_number(name)
+            model.adapter(name)
         except FieldError as error:
             raise ParamError(error.field, error.complaint, error.code) from None
+        cards = model_cards(model, started)
         return next(card for card in cards if card["id"] == (name or model.name))
 
     @app.post("/v1/chat/completions")
@@ -101,7 +106,7 @@ def create_app(engine: Engine) -> FastAPI:
 
     @app.get("/v1/models")
     async def list_models() -> Response:
-        return JSONResponse({"object": "list", "data": cards})
+        return JSONResponse({"object": "list", "data": model_cards(model, started)})
 
     @app.get("/v1/models/{name:path}")
     async def retrieve_model(name: str) -> Response:

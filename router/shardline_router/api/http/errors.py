@@ -17,6 +17,7 @@ ANTHROPIC_PATH = "/v1/messages"
 _STATUSES = {
     StatusCode.INVALID_ARGUMENT: (400, None),
     StatusCode.UNAUTHENTICATED: (401, "invalid_api_key"),
+    StatusCode.PERMISSION_DENIED: (403, "permission_denied"),
     StatusCode.NOT_FOUND: (404, "model_not_found"),
     StatusCode.RESOURCE_EXHAUSTED: (429, "rate_limit_exceeded"),
     StatusCode.UNAVAILABLE: (503, "unavailable"),

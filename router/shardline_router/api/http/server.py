@@ -11,6 +11,7 @@ from shardline_router.api.http.app import create_app
 from shardline_router.api.sockets import listen
 from shardline_router.api.tls import ServerTls
 from shardline_router.engine import Engine
+from shardline_router.updates.updater import Updater
 
 
 class HttpServer:
@@ -19,8 +20,8 @@ class HttpServer:
         self._socket = listen(host, port, "--http-port")
         self.port: int = self._socket.getsockname()[1]
 
-    async def start(self, engine: Engine, keep_alive: int) -> None:
-        app = create_app(engine)
+    async def start(self, engine: Engine, updater: Updater, keep_alive: int) -> None:
+        app = create_app(engine, updater)
         config = uvicorn.Config(
             HttpAccess(HttpGuard(app, self._key) if self._key else app, engine.monitor),
             lifespan="off",

@@ -1,20 +1,19 @@
 """What /v1/models lists."""
 
-import time
 from typing import Any
 
 from shardline_router.model import ServedModel
 
 
-def model_cards(model: ServedModel) -> list[dict[str, Any]]:
+def model_cards(model: ServedModel, created: int) -> list[dict[str, Any]]:
     """One for each of the base model's names, then its adapters'."""
     base = [(name, model.spec.source, None) for name in (model.name, *model.aliases)]
-    adapters = [(adapter.name, adapter.source, model.name) for adapter in model.spec.adapters]
+    adapters = [(adapter.name, adapter.source, model.name) for adapter in model.adapters]
     return [
         {
             "id": name,
             "object": "model",
-            "created": int(time.time()),
+            "created": created,
             "owned_by": "shardline",
             "root": source,
             "parent": parent,

@@ -1,0 +1,1 @@
+"""Changes to a running server: adapters that come and go, and new weights."""
