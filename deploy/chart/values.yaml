@@ -1,6 +1,6 @@
 image: ""  # required: built from deploy/Dockerfile, with the target of groups.device
 imagePullSecrets: []
-model: ""  # required: a Hugging Face name, or a folder under /cache
+model: ""  # required: a Hugging Face name, or a path under /cache or one of volumeMounts
 
 cells: 1  # A cell is one router and its groups.
 drainSeconds: 60  # --drain-timeout. Grace periods and sidecars' drains follow from it.
@@ -15,13 +15,25 @@ secrets:
 # The volume at /cache, such as `persistentVolumeClaim: {claimName: models}`. All pods mount it.
 cache: {}  # Default: an emptyDir, so each new pod downloads the model.
 
+# For models and adapters, written as in a pod's spec. Routers and shards all mount them alike.
+volumes: []  # such as {name: models, persistentVolumeClaim: {claimName: models, readOnly: true}}
+volumeMounts: []  # such as {name: models, mountPath: /models, readOnly: true}
+
+# Cells prefer not to share a node or a zone, and so do a cell's groups.
+spread:
+  nodes: true
+  zones: true
+
+listenAddress: "::"  # IPv6 and IPv4. 0.0.0.0 is IPv4 alone.
+
 service:
   type: ClusterIP
+  ipFamilyPolicy: ""  # Default: PreferDualStack for a ClusterIP, and else the cluster's own.
   annotations: {}
 
 router:
   image: ""  # Default: `image`. The cpu target will do, and is much smaller.
-  flags: {}  # of `shardline router`, such as `max-model-len: 8192`
+  flags: {}  # of `shardline router`, such as `max-model-len: 8192`. A map is passed as JSON.
   resources:
     requests: {cpu: "1", memory: 1Gi}
   annotations: {}
@@ -32,6 +44,7 @@ groups:
   device: cuda  # or cpu. With cuda, each rank gets one nvidia.com/gpu.
   ranksPerPod: 1
   podsPerGroup: 1  # More than one needs LeaderWorkerSet.
+  pipelineParallelSize: 1  # stages, which divide the group's ranksPerPod x podsPerGroup ranks
   flags: {}  # of `shardline shard`, such as `kv-cache-dtype: fp8`
   resources:
     requests: {cpu: "2", memory: 8Gi}

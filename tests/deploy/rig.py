@@ -34,6 +34,8 @@ VARIANTS = {
         "env": {"SHARDLINE_LOG_FORMAT": "text", "HF_HUB_OFFLINE": 1},
         "secrets": {"shardSecret": "ours", "apiKey": "key", "hfToken": "hub"},
         "cache": {"persistentVolumeClaim": {"claimName": "models"}},
+        "volumes": [{"name": "adapters", "persistentVolumeClaim": {"claimName": "adapters"}}],
+        "volumeMounts": [{"name": "adapters", "mountPath": "/adapters", "readOnly": True}],
         "networkPolicy": {"clients": [{"namespaceSelector": {"matchLabels": {"team": "a"}}}]},
         "router": {
             "flags": {
@@ -41,6 +43,10 @@ VARIANTS = {
                 "lora": ["a=org/a", "b=/cache/b c"],
                 "chat-template": '{{ messages[0]["content"] }}: #\n',
                 "trust-remote-code": False,
+                "allow-runtime-updates": True,
+                "max-loras": 8,
+                "max-lora-rank": 64,
+                "speculative-config": {"method": "ngram", "num_speculative_tokens": 3},
             },
             "pod": _SHARING | {"nodeSelector": {"pool": "small"}},
         },
@@ -97,7 +103,11 @@ def routers(variant):
 def groups(variant):
     """One pod of each cell's groups."""
     workloads = objects(variant, "Deployment", "LeaderWorkerSet")
-    return [_pod(template_of(each), f"{each['metadata']['name']}-x", {}) for each in workloads]
+    return [pod_of(each) for each in workloads]
+
+
+def pod_of(workload):
+    return _pod(template_of(workload), f"{workload['metadata']['name']}-x", {})
 
 
 def template_of(workload):

@@ -6,12 +6,14 @@ import pytest
 import yaml
 
 from tests.deploy.rig import (
+    CHART,
     VARIANTS,
     RefusedError,
     every_variant,
     groups,
     objects,
     parse,
+    pod_of,
     render,
     routers,
 )
@@ -24,6 +26,10 @@ def selected(labels, pods):
 def named(variant, kind, name):
     [found] = [each for each in objects(variant, kind) if each["metadata"]["name"] == name]
     return found
+
+
+def rendered(kind, values):
+    return [each for each in render(values) if each["kind"] == kind]
 
 
 def admits(variant, source, target, port):
@@ -51,7 +57,7 @@ def test_shards_reach_their_own_router_before_it_is_ready(variant):
         assert selected(service["selector"], pods) == [router]
         assert service["publishNotReadyAddresses"]
         assert [port["port"] for port in service["ports"]] == [url.port]
-        assert listening.shard_endpoint == f"tcp://0.0.0.0:{url.port}"
+        assert listening.shard_endpoint == f"tcp://[::]:{url.port}"
         assert listening.shard_secret
         assert listening.shard_secret == dialling.shard_secret
         assert [pod for pod in pods if admits(variant, pod, router, url.port)] == [group]
@@ -73,7 +79,7 @@ def test_clients_reach_only_ready_routers(variant):
 def test_probes_and_grace_periods_fit_the_processes(variant):
     router, group = routers(variant)[0], groups(variant)[0]
     (serving, _), (computing, _) = parse(router.args, router.env), parse(group.args, group.env)
-    assert serving.host == computing.host == "0.0.0.0"
+    assert serving.host == computing.host == "::"
     sleeps = []
     for pod, port in [(router, serving.port), (group, computing.health_port)]:
         probes = [pod.container[f"{k}Probe"]["grpc"] for k in ("startup", "liveness", "readiness")]
@@ -110,6 +116,66 @@ def test_the_pods_of_a_leader_worker_set_make_one_group():
     assert all("cell" not in each["metadata"]["name"] for each in objects("linkerd-lws", "Service"))
 
 
+@pytest.mark.parametrize(("pods", "stages", "tp"), [(1, 2, 2), (2, 2, 4), (2, 4, 2)])
+def test_stages_divide_a_groups_ranks_within_a_pod_or_between_pods(pods, stages, tp):
+    shape = {"ranksPerPod": 4, "podsPerGroup": pods, "pipelineParallelSize": stages}
+    [workload] = rendered("Deployment" if pods == 1 else "LeaderWorkerSet", {"groups": shape})
+    pod, last = pod_of(workload), {"LWS_GROUP_SIZE": str(pods), "LWS_WORKER_INDEX": str(pods - 1)}
+    settings, ranks = parse(pod.args, pod.env | (last if pods > 1 else {}))
+    assert (settings.tp, settings.pipeline_parallel_size) == (tp, stages)
+    assert ranks == range(tp * stages)[-4:]
+
+
+@every_variant
+def test_one_budget_covers_every_pod(variant):
+    [budget], pods = objects(variant, "PodDisruptionBudget"), routers(variant) + groups(variant)
+    assert selected(budget["spec"]["selector"]["matchLabels"], pods) == pods
+    assert budget["spec"]["maxUnavailable"] == 1
+
+
+@pytest.mark.parametrize("key", ["kubernetes.io/hostname", "topology.kubernetes.io/zone"])
+def test_a_group_avoids_every_other_cell_and_seeks_its_own_router(key):
+    def matched(kind):
+        found = []
+        for each in group.spec["affinity"][kind]["preferredDuringSchedulingIgnoredDuringExecution"]:
+            term = each["podAffinityTerm"]
+            selector = term["labelSelector"]
+            excluded = {(e["key"], *e["values"]) for e in selector.get("matchExpressions", ())}
+            if term["topologyKey"] == key:
+                chosen = selected(selector["matchLabels"], pods)
+                found += [pod.name for pod in chosen if excluded.isdisjoint(pod.labels.items())]
+        return sorted(found)
+
+    pods, group = routers("tuned") + groups("tuned"), groups("tuned")[1]
+    assert matched("podAffinity") == ["llm-router-1"]
+    assert matched("podAntiAffinity") == sorted({pod.name for pod in pods} - {"llm-router-1"})
+
+
+def test_routers_and_shards_mount_a_volume_at_the_same_path():
+    for pod in routers("tuned") + groups("tuned"):
+        assert VARIANTS["tuned"]["volumes"][0] in pod.spec["volumes"]
+        assert VARIANTS["tuned"]["volumeMounts"][0] in pod.container["volumeMounts"]
+
+
+def test_the_values_for_cpus_need_no_others_and_ask_for_no_gpu():
+    values = yaml.safe_load((CHART / "values-cpu.yaml").read_text())
+    assert {"image", "model"} <= values.keys()
+    pod = pod_of(*rendered("Deployment", values))
+    assert parse(pod.args, pod.env)[0].device == "cpu"
+    assert pod.container["resources"]["limits"].keys() == {"cpu", "memory"}
+
+
+def test_values_that_are_reused_from_the_first_release_mean_what_they_did():
+    values = dict.fromkeys(["volumes", "volumeMounts", "spread", "listenAddress"])
+    values["groups"] = {"pipelineParallelSize": None}
+    values["service"] = {"type": "LoadBalancer", "ipFamilyPolicy": None}
+    made = {(each["kind"], each["metadata"]["name"]): each for each in render(values)}
+    assert "ipFamilyPolicy" not in made["Service", "llm"]["spec"]
+    for pod in pod_of(made["StatefulSet", "llm-router"]), pod_of(made["Deployment", "llm-cell-0"]):
+        assert parse(pod.args, pod.env)[0].host == "0.0.0.0"
+        assert "affinity" not in pod.spec
+
+
 def test_flags_arrive_as_they_were_written():
     router, group = routers("tuned")[0], groups("tuned")[0]
     (serving, _), (computing, _) = parse(router.args, router.env), parse(group.args, group.env)
@@ -117,6 +183,12 @@ def test_flags_arrive_as_they_were_written():
     assert serving.lora == {"a": "org/a", "b": "/cache/b c"}
     assert serving.chat_template == VARIANTS["tuned"]["router"]["flags"]["chat-template"]
     assert (serving.trust_remote_code, serving.drain_timeout) == (False, 300)
+    assert (serving.allow_runtime_updates, serving.max_loras, serving.max_lora_rank) == (
+        True,
+        8,
+        64,
+    )
+    assert serving.speculative_config == {"method": "ngram", "num_speculative_tokens": 3}
     assert serving.api_key.get_secret_value() == "key/api-key"
     assert (computing.enforce_eager, computing.gpu_memory_utilization) == (True, 0.8)
     assert objects("tuned", "Secret") == []
@@ -172,6 +244,20 @@ def test_linkerd_carries_the_link_as_opaque_through_the_network_policy():
         ({"router": {"flags": {"tls-cert": "a.pem"}}}, "cannot set tls-cert"),
         ({"groups": {"flags": {"tp": 2}}}, "cannot set tp"),
         ({"groups": {"flags": {"gpu": 1}}}, "cannot set gpu"),
+        ({"groups": {"flags": {"pipeline-parallel-size": 2}}}, "cannot set pipeline-parallel-size"),
+        (
+            {"groups": {"ranksPerPod": 3, "pipelineParallelSize": 2}},
+            "2, which does not divide .* 3",
+        ),
+        ({"volumes": [{"name": "shm", "emptyDir": {}}]}, "name shm, which is taken"),
+        ({"volumeMounts": [{"name": "a", "mountPath": "/a"}]}, "a, which is not in volumes"),
+        (
+            {
+                "volumes": [{"name": "a", "emptyDir": {}}],
+                "volumeMounts": [{"name": "a", "mountPath": "/cache/"}],
+            },
+            "path /cache/, which is taken",
+        ),
         ({"groups": {"pod": {"volumes": []}}}, "volumes"),
         ({"router": {"pod": {"terminationGracePeriodSeconds": 1}}}, "terminationGrace"),
     ],

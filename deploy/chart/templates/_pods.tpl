@@ -87,6 +87,11 @@ readinessProbe:
   timeoutSeconds: 2
 {{- end }}
 
+{{/* `helm upgrade --reuse-values` leaves out the defaults that the older chart lacked. */}}
+{{- define "shardline.host" -}}
+{{ .Values.listenAddress | default "0.0.0.0" }}
+{{- end }}
+
 {{- define "shardline.container" -}}
 securityContext:
   runAsNonRoot: true
@@ -99,8 +104,12 @@ terminationMessagePolicy: FallbackToLogsOnError
 volumeMounts:
   - {name: cache, mountPath: /cache}
   - {name: tmp, mountPath: /tmp}
+  {{- range .Values.volumeMounts }}
+  - {{ toJson . }}
+  {{- end }}
 {{- end }}
 
+{{/* Takes the root with the `rules` of _spread.tpl added. */}}
 {{- define "shardline.pod" -}}
 # Or a Service named shardline would set SHARDLINE_PORT, which is a flag's variable.
 enableServiceLinks: false
@@ -112,12 +121,36 @@ securityContext:
   fsGroup: 10001
   fsGroupChangePolicy: OnRootMismatch
   seccompProfile: {type: RuntimeDefault}
+{{- include "shardline.affinity" . }}
+{{- end }}
+
+{{- define "shardline.checkVolumes" -}}
+{{- $names := list }}
+{{- range .Values.volumes }}
+{{- if has .name (concat $names (list "cache" "tmp" "shm")) }}
+{{- fail (printf "volumes has the name %s, which is taken (the chart's own are cache, tmp and shm)" .name) }}
+{{- end }}
+{{- $names = append $names .name }}
+{{- end }}
+{{- $paths := list "/cache" "/tmp" "/dev/shm" }}
+{{- range .Values.volumeMounts }}
+{{- if not (has .name $names) }}
+{{- fail (printf "volumeMounts names %s, which is not in volumes" .name) }}
+{{- else if has (clean .mountPath) $paths }}
+{{- fail (printf "volumeMounts has the path %s, which is taken (the chart's own are /cache, /tmp and /dev/shm)" .mountPath) }}
+{{- end }}
+{{- $paths = append $paths (clean .mountPath) }}
+{{- end }}
 {{- end }}
 
 {{- define "shardline.volumes" -}}
+{{- include "shardline.checkVolumes" . -}}
 volumes:
   - name: cache
     {{- .Values.cache | default (dict "emptyDir" dict) | toYaml | nindent 4 }}
   - name: tmp
     emptyDir: {}
+  {{- range .Values.volumes }}
+  - {{ toJson . }}
+  {{- end }}
 {{- end }}

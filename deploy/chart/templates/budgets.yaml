@@ -1,16 +1,15 @@
-{{- /* One budget over all cells, or each might lose its only group at the same time. */}}
-{{- range $role := list "router" "group" }}
-{{- $labels := include (printf "shardline.%sLabels" $role) $ }}
----
+{{- /*
+One budget over every pod. A cell is down without its router or without its last group, so a budget
+for each role, or for each cell, would let one drain take a part of every cell at once.
+*/ -}}
 apiVersion: policy/v1
 kind: PodDisruptionBudget
 metadata:
-  name: {{ $.Release.Name }}-{{ $role }}s
-  labels: {{- $labels | nindent 4 }}
+  name: {{ .Release.Name }}
+  labels: {{- include "shardline.labels" . | nindent 4 }}
 spec:
   maxUnavailable: 1
   # Routers and groups are unready without each other, which must not block a node's drain.
   unhealthyPodEvictionPolicy: AlwaysAllow
   selector:
-    matchLabels: {{- $labels | nindent 6 }}
-{{- end }}
+    matchLabels: {{- include "shardline.labels" . | nindent 6 }}

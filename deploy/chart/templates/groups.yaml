@@ -8,7 +8,9 @@ metadata:
     {{- $ours := include "shardline.groupAnnotations" . | fromYaml }}
     {{- mergeOverwrite $ours $groups.annotations | toYaml | nindent 4 }}
 spec:
-  {{- mergeOverwrite (include "shardline.pod" . | fromYaml) $groups.pod | toYaml | nindent 2 }}
+  {{- $rules := include "shardline.groupRules" . | fromYamlArray }}
+  {{- $pod := include "shardline.pod" (dict "Values" .Values "rules" $rules) | fromYaml }}
+  {{- mergeOverwrite $pod $groups.pod | toYaml | nindent 2 }}
   {{- include "shardline.volumes" . | nindent 2 }}
     - name: shm
       emptyDir: {medium: Memory, sizeLimit: {{ $groups.sharedMemory }}}
@@ -23,10 +25,13 @@ spec:
         - --group=$(POD_NAME)
         {{- end }}
         - --local-ranks={{ $groups.ranksPerPod }}
+        {{- if gt (int $groups.pipelineParallelSize) 1 }}
+        - --pipeline-parallel-size={{ $groups.pipelineParallelSize }}
+        {{- end }}
         - --device={{ $groups.device }}
-        - --host=0.0.0.0
+        - "--host={{ include "shardline.host" . }}"
         - --health-port=5561
-        {{- $owned := "router|group|rank|gpu|nodes?|tp|tensor-parallel-size|local-.*|device|health-port" }}
+        {{- $owned := "router|group|rank|gpu|nodes?|tp|(tensor|pipeline)-parallel-size|local-.*|device|health-port" }}
         {{- include "shardline.flags" (dict "flags" $groups.flags "owned" $owned) | indent 8 }}
       env: {{- include "shardline.env" . | nindent 8 }}
       ports:
@@ -43,6 +48,11 @@ spec:
 {{- end }}
 
 {{- $groups := .Values.groups }}
+{{- $ranks := mul $groups.ranksPerPod $groups.podsPerGroup }}
+{{- $stages := int ($groups.pipelineParallelSize | default 1) }}
+{{- if mod $ranks $stages }}
+{{- fail (printf "groups.pipelineParallelSize is %d, which does not divide a group's %d ranks (groups.ranksPerPod x groups.podsPerGroup)" $stages $ranks) }}
+{{- end }}
 {{- $spansPods := gt (int $groups.podsPerGroup) 1 }}
 {{- range $cell := until (int .Values.cells) }}
 {{- $here := dict "Values" $.Values "Release" $.Release "cell" $cell }}

@@ -23,7 +23,8 @@ spec:
         {{- $ours := include "shardline.routerAnnotations" . | fromYaml }}
         {{- mergeOverwrite $ours .Values.router.annotations | toYaml | nindent 8 }}
     spec:
-      {{- $pod := include "shardline.pod" . | fromYaml }}
+      {{- $rules := include "shardline.routerRules" . | fromYamlArray }}
+      {{- $pod := include "shardline.pod" (dict "Values" .Values "rules" $rules) | fromYaml }}
       {{- mergeOverwrite $pod .Values.router.pod | toYaml | nindent 6 }}
       {{- include "shardline.volumes" . | nindent 6 }}
       containers:
@@ -32,8 +33,9 @@ spec:
           args:
             - router
             - {{ .Values.model | quote }}
-            - --host=0.0.0.0
-            - --shard-endpoint=tcp://0.0.0.0:5560
+            {{- $host := include "shardline.host" . }}
+            - "--host={{ $host }}"
+            - --shard-endpoint=tcp://{{ eq $host "::" | ternary "[::]" $host }}:5560
             - --drain-timeout={{ .Values.drainSeconds }}
             {{- $owned := "port|http-port|shard-endpoint|drain-timeout|api-key|tls-.*" }}
             {{- include "shardline.flags" (dict "flags" .Values.router.flags "owned" $owned) | indent 12 }}
