@@ -1,6 +1,7 @@
 """The socket that shards dial."""
 
 import asyncio
+import errno
 import logging
 import os
 from collections.abc import AsyncIterator
@@ -36,13 +37,12 @@ class ShardEndpoint:
         self._stirred = asyncio.Event()
         self._socket.router_mandatory = True  # or a send to a dead shard vanishes
         self._socket.maxmsgsize = _MAX_MESSAGE_BYTES
-        self._socket.ipv6 = "[" in address
         self._gate = Gate(self._context, self._socket, secret) if secret else None
         if not secret and address.startswith("ipc://@"):
             # An abstract socket has no file, and so no permissions to keep other users out.
             self._socket.setsockopt(zmq.IPC_FILTER_UID, os.geteuid())
         try:
-            self._socket.bind(address)
+            self._bind(address)
         except zmq.ZMQError as error:
             self.close()
             raise StartError(
@@ -82,3 +82,15 @@ class ShardEndpoint:
         if self._gate:
             self._gate.close()
         self._context.destroy(linger=100)
+
+    def _bind(self, address: str) -> None:
+        # Given `*`, ZeroMQ serves both families, or IPv4 if the kernel has no other.
+        address = address.replace("tcp://[::]:", "tcp://*:")
+        self._socket.ipv6 = "[" in address or address.startswith("tcp://*:")
+        try:
+            self._socket.bind(address)
+        except zmq.ZMQError as error:
+            if self._socket.ipv6 or error.errno not in (errno.ENODEV, errno.EADDRNOTAVAIL):
+                raise
+            self._socket.ipv6 = True  # The name, or the interface, has no IPv4 address here.
+            self._socket.bind(address)

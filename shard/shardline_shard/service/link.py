@@ -2,7 +2,9 @@
 
 import logging
 import os
+import re
 import select
+import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from queue import SimpleQueue
@@ -24,9 +26,13 @@ _HUNG_UP = zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
 _REFUSED = zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_AUTH
 _HANG_UPS_TO_REFUSE = 3
 _READABLE, _WRITABLE = int(zmq.POLLIN), int(zmq.POLLOUT)
+_BY_NAME = re.compile(r"tcp://(?![\d.]+:)[^\[;]+")
+_TURN_SECONDS = 0.1  # the least that an address family is tried for: ZeroMQ's own pause
 
 
 class Link:
+    """ZeroMQ resolves a name to one address family only, so the two take turns until one works."""
+
     def __init__(self, settings: ShardSettings, on_connect: Callable[[], None]) -> None:
         address, secret = settings.router, settings.shard_secret
         if not (secret or settings.mesh_protected) and (reason := exposure(address, "--router")):
@@ -34,6 +40,8 @@ class Link:
         self._address, self._on_connect = address, on_connect
         self._keys = derive_keys(secret) if secret else None
         self._hang_ups, self._said_refused, self._was_connected = 0, False, False
+        self._by_name, self._ipv6 = bool(_BY_NAME.fullmatch(address)), "[" in address
+        self._family_works, self._dial_failed, self._dialled_at = False, False, 0.0
         self._context = zmq.Context()
         self._outbox: SimpleQueue[bytes] = SimpleQueue()
         self._bell = os.eventfd(0, os.EFD_NONBLOCK)
@@ -63,11 +71,15 @@ class Link:
         was_connected, self._was_connected = self._was_connected, bool(events & _WRITABLE)
         if self._was_connected and not was_connected:
             self._hang_ups, self._said_refused = 0, False
+            self._family_works, self._dial_failed = True, False
             while self._failures.poll(0):
                 self._failures.recv_multipart()
             self._on_connect()
         elif not self._was_connected:
-            self._explain_failures()
+            self._note_failures()
+            had_its_turn = time.monotonic() - self._dialled_at > _TURN_SECONDS
+            if self._by_name and self._dial_failed and had_its_turn:
+                self.redial()
         with suppress(BlockingIOError):
             os.eventfd_read(self._bell)
         self._flush()
@@ -80,6 +92,8 @@ class Link:
         self._stop_watching()
         self._poller.unregister(self._socket)
         self._socket.close(linger=0)
+        if self._by_name and not self._family_works:
+            self._ipv6 = not self._ipv6
         self._socket, self._failures = self._dial()
 
     def close(self) -> None:
@@ -90,9 +104,13 @@ class Link:
     def _events(self) -> int:
         return int(self._socket.get(zmq.EVENTS))
 
-    def _explain_failures(self) -> None:
+    def _note_failures(self) -> None:
         while self._failures.poll(0):
-            hung_up = recv_monitor_message(self._failures)["event"] == _HUNG_UP
+            event = recv_monitor_message(self._failures)["event"]
+            if event == zmq.EVENT_CONNECT_RETRIED:
+                self._dial_failed = True
+                continue
+            hung_up = event == _HUNG_UP
             self._hang_ups += hung_up
             if self._said_refused or (hung_up and self._hang_ups < _HANG_UPS_TO_REFUSE):
                 continue
@@ -117,16 +135,17 @@ class Link:
                 self._socket.send(self._outbox.get(), zmq.DONTWAIT)
 
     def _dial(self) -> tuple[zmq.Socket[bytes], zmq.Socket[bytes]]:
-        """The socket, and another that tells of its failed handshakes."""
+        """The socket, and another that tells of its failed connections and handshakes."""
         socket = self._context.socket(zmq.DEALER)
         socket.immediate = True  # queue nothing for a router that is not there
-        socket.ipv6 = "[" in self._address
+        socket.ipv6 = self._ipv6
         if self._keys:
             router, shard = self._keys
             socket.curve_serverkey = router.public
             socket.curve_publickey, socket.curve_secretkey = shard.public, shard.secret
+        events = _HUNG_UP | _REFUSED | zmq.EVENT_CONNECT_RETRIED
         # The default name comes from a descriptor, which a closed socket's successor may reuse.
-        failures = socket.get_monitor_socket(_HUNG_UP | _REFUSED, f"inproc://{uuid4()}")
+        failures = socket.get_monitor_socket(events, f"inproc://{uuid4()}")
         try:
             socket.connect(self._address)
         except zmq.ZMQError as error:
@@ -135,5 +154,6 @@ class Link:
                 f"tcp://127.0.0.1:5560: {zmq.strerror(error.errno or 0)}"
             ) from None
         self._poller.register(socket, select.POLLIN)
-        self._was_connected = False
+        self._was_connected = self._family_works = self._dial_failed = False
+        self._dialled_at = time.monotonic()
         return socket, failures
