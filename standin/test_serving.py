@@ -1,6 +1,7 @@
 """Real servers: one rank, and two over each collective."""
 
 import os
+import shutil
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +11,7 @@ import pytest
 from shardline.outputs import join
 from standin.counts import MOST_LAUNCHES
 from standin.watched import steps_in
+from tests.rig.families import save_adapter
 from tests.rig.faults import Unsupervised
 from tests.rig.processes import NEVER_FROZEN, Server, wait_for
 
@@ -20,6 +22,7 @@ GROUPS = {  # their collective, their GPUs and their flags
     "two ranks": ("custom", "0,1", ("--tp", 2)),
     "two ranks over NCCL": ("nccl", "0,1", ("--tp", 2, "--disable-custom-all-reduce")),
     "two ranks on one GPU": ("custom", "0", ("--tp", 2)),
+    "two stages": ("none", "0,1", ("-pp", 2)),
 }
 
 
@@ -80,6 +83,21 @@ def test_a_stream_survives_the_death_of_a_shard(server):
     kept = [old.pid == new.pid for old, new in zip(before.shards, after.shards, strict=True)]
     assert kept == [True] * (len(kept) - 1) + [False]
     assert_every_step_replayed(server)  # So the new shard ran some: the stream was not yet over.
+
+
+def test_an_adapter_and_new_weights_arrive_without_a_capture_in_a_step(llama, tmp_path):
+    adapter, copy = save_adapter(tmp_path / "a", llama), shutil.copytree(llama, tmp_path / "copy")
+    flags, env = (*SMALL, "--tp", 2, "--allow-runtime-updates"), {"CUDA_VISIBLE_DEVICES": "0,1"}
+    with Server(llama, *flags, command=WATCHED, env=env) as server:
+        stream = server.client.generate([1] * 5, max_tokens=1000, ignore_eos=True)
+        first = next(stream)
+        server.client.load_lora_adapter("live", str(adapter))
+        server.client.reload(str(copy))
+        assert len(join([first, *stream]).token_ids) == 1000
+        tuned = server.client.generate([1], model="live", max_tokens=9, ignore_eos=True)
+        assert len(join(tuned).token_ids) == 9
+        assert_every_step_replayed(server)
+        assert "stand-in driver: error" not in server.output
 
 
 def test_a_wrong_trial_sum_leaves_the_group_with_nccl(llama):

@@ -111,12 +111,12 @@ class RouterSettings(
     max_loras: int = Field(
         4,
         ge=1,
-        le=256,
+        le=4096,
         description="With --allow-runtime-updates: how many of the adapters that are loaded at "
         "run time a group holds at once.",
     )
     max_lora_rank: int = Field(
-        32, ge=1, le=1024, description="The highest rank that such an adapter may have."
+        32, ge=1, le=65_536, description="The highest rank that such an adapter may have."
     )
     max_model_len: int | None = Field(
         None, ge=2, description="The most tokens in a prompt and its output. Default: the model's."

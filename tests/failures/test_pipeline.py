@@ -153,12 +153,14 @@ def test_a_pipeline_shrinks_and_grows_and_outlives_a_frozen_stage(deep):
 
 
 def test_traces_show_each_stage_in_turn(deep):
-    with Collector() as collector:
-        with Server(
+    with (
+        Collector() as collector,
+        Server(
             deep, "-pp", 2, "--otlp-traces-endpoint", collector.url, "--trace-steps", 1
-        ) as server:
-            list(server.client.generate([1, 2], max_tokens=1))
-            server.stop()
+        ) as server,
+    ):
+        list(server.client.generate([1, 2], max_tokens=1))
+        server.stop()
     [step] = collector.named("shardline.step")
     by_stage = {span.attributes["shardline.stage"]: span for span in collector.children(step)}
     assert sorted(by_stage) == [0, 1]

@@ -2,9 +2,12 @@
 
 client --TLS--> proxy --> router-a <-- groups a1, then a2, by the router's name
                       --> router-b <-- proxy, as opaque TCP <-- group b1, on two hosts
+
+Group a3 is a pipeline, with a stage on each of two hosts.
 """
 
 import os
+import shutil
 import signal
 import time
 from contextlib import ExitStack
@@ -14,16 +17,16 @@ import trustme
 
 from shardline import Client
 from tests.mesh.hosts import Network
-from tests.rig.checkpoints import save_llama
-from tests.rig.faults import Load, frozen
-from tests.rig.processes import Process, Router, is_serving, wait_for
+from tests.rig.checkpoints import edit_weights, save_llama
+from tests.rig.faults import Load, frozen, outcome
+from tests.rig.processes import Process, Router, is_serving, run, wait_for
 
 
 class Mesh(ExitStack):
     def __init__(self):
         super().__init__()
         self._network = Network()
-        self._model = save_llama(Path("/run/model"))
+        self.model = save_llama(Path("/run/model"))
         authority = trustme.CA()
         authority.cert_pem.write_to_path("/run/ca.pem")
         authority.issue_cert("proxy").private_key_and_cert_chain_pem.write_to_path("/run/proxy.pem")
@@ -44,14 +47,16 @@ class Mesh(ExitStack):
         host = self._network.host(name)
         flags = ["--host", host.address, "--port", 50051, "--http-port", 8000]
         flags += ["--shard-endpoint", f"tcp://{host.address}:5560", "--shard-timeout", 3]
-        router = self.enter_context(Router(self._model, *flags, command=host.shardline))
+        router = self.enter_context(
+            Router(self.model, *flags, "--allow-runtime-updates", command=host.shardline)
+        )
         router.host = host
         return router
 
-    def shards(self, group, router, ranks=2, node=0):
+    def shards(self, group, router, ranks=2, node=0, stages=1):
         host = self._network.host(f"{group}-{node}")
         flags = ["--router", f"tcp://{router}:5560", "--group", group, "--tp", 2]
-        flags += ["--local-ranks", ranks, "--node", node]
+        flags += ["--local-ranks", ranks, "--node", node, "-pp", stages]
         flags += ["--host", host.address, "--health-port", 9000]
         process = self.enter_context(Process("shard", *flags, command=host.shardline))
         process.health = f"{host.address}:9000"
@@ -90,6 +95,14 @@ def replace_router(mesh, load, router, name, group, silently):
     return successor
 
 
+def reload(router, folder):
+    done = run("reload", folder, "--address", router.address)
+    assert done.returncode == 0, done.stderr
+    groups = [group for group in router.groups().values() if group.shards]
+    assert {group.weights.source for group in groups} == {str(folder)}
+    return len(groups)
+
+
 os.environ["SHARDLINE_SHARD_SECRET"] = "between the hosts of a mesh"
 with Mesh() as mesh:
     mesh.start_proxy()
@@ -126,8 +139,33 @@ with Mesh() as mesh:
         assert pids(b, "b1")[0] == before[0]
         say("killed rank 1 of b1; its host restarted it")
 
+        a3 = [mesh.shards("a3", "router-a", node=node, stages=2) for node in (0, 1)]
+        wait_for_work(a, "a3")
+        assert [shard.link for shard in a.groups()["a3"].shards] == ["", "", "gloo", "gloo"]
+        for rank in 0, 3:
+            before = pids(a, "a3")
+            os.kill(before[rank], signal.SIGKILL)
+            wait_for(lambda: pids(a, "a3")[rank] != before[rank], "a replacement")  # noqa: B023
+            wait_for_work(a, "a3")
+        say("added group a3, and killed a rank of each of its two stages")
+
         a = replace_router(mesh, load, a, "router-a", "a2", silently=False)
         b = replace_router(mesh, load, b, "router-b", "b1", silently=True)
         load.wait_for_progress()
-    assert [process.stop() for process in (a2, *b1, a, b)] == [0] * 5
+
+        # The same numbers in other files, so that every stream can still be checked.
+        copy = shutil.copytree(mesh.model, Path("/run/copy"))
+        wait_for_work(a, "a3")
+        say(f"reloaded {reload(a, copy) + reload(b, copy)} groups, one at a time")
+        load.wait_for_progress()
+
+    def answer():
+        return outcome(a.client.generate([1, 2, 3], seed=1, max_tokens=20, ignore_eos=True))
+
+    before, retrained = answer(), shutil.copytree(copy, Path("/run/retrained"))
+    edit_weights(retrained, lambda tensors: tensors["lm_head.weight"].neg_())
+    reload(a, retrained)
+    assert answer() != before
+    say("reloaded router-a with other weights, and its answers changed")
+    assert [process.stop() for process in (a2, *a3, *b1, a, b)] == [0] * 7
     say(f"{load.completed} streams, none failed, all equal to their undisturbed runs")

@@ -16,8 +16,9 @@ from shardline_protos import wire_pb2 as wire
 from shardline_shard.collectives.gpu.nccl import Nccl
 from shardline_shard.collectives.interface import Alone
 from shardline_shard.errors import Crash
+from shardline_shard.layers.stage import Stage
+from shardline_shard.service import partition, worker
 from shardline_shard.service import shard as service
-from shardline_shard.service import worker
 from shardline_shard.service.supervision import Supervision
 from shardline_shard.settings import ShardSettings
 from tests.rig.processes import wait_for
@@ -47,7 +48,7 @@ class Gate:
 
 class Runner:
     weights, padding, capacity, collective = (), "", wire.Capacity(pages=1), Alone()
-    model = SimpleNamespace(rank=RANK)
+    model, partition = SimpleNamespace(context=SimpleNamespace(stage=Stage())), RANK
 
     def __init__(self, launch):
         self._launch = launch
@@ -79,11 +80,13 @@ class Rig:
             monkeypatch.setattr(torch.cuda, name, mock.MagicMock())
         monkeypatch.setattr(torch.cuda, "synchronize", self.gates["drain"])
         monkeypatch.setattr(worker, "open_device", lambda _: device)
-        loading = mock.Mock(finish=lambda: Runner(self.gates["launch"]))
-        monkeypatch.setattr(worker, "Loading", lambda *_, **__: loading)
-        monkeypatch.setattr(worker, "KeptCache", lambda *_: mock.Mock(join=lambda _: wire.Kept()))
-        monkeypatch.setattr(worker, "exchange", lambda *_: [])
-        monkeypatch.setattr(worker, "gc", SimpleNamespace(freeze=lambda: None))
+        loading = SimpleNamespace(spec=wire.Model(), finish=lambda: Runner(self.gates["launch"]))
+        monkeypatch.setattr(partition, "Loading", lambda *_, **__: loading)
+        monkeypatch.setattr(
+            partition, "KeptCache", lambda *_: mock.Mock(join=lambda _: wire.Kept())
+        )
+        monkeypatch.setattr(partition, "exchange", lambda *_: [])
+        monkeypatch.setattr(partition, "gc", SimpleNamespace(freeze=lambda: None))
         monkeypatch.setattr(service, "Link", mock.Mock())
 
         self._epoch = wire.Epoch(number=1)

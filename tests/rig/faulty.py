@@ -100,9 +100,10 @@ if __name__ == "__main__":
     from shardline_shard.runner.stopwatch import Stopwatch
     from shardline_shard.runner.swap import Swap
     from shardline_shard.service import worker
+    from shardline_shard.service.partition import LoadedPartition
 
-    wrap(worker.Worker, "_load", lambda self, _: trip({"load"}, self._settings.rank))
-    wrap(worker.Worker, "_load_first", forget_transformers)
+    wrap(LoadedPartition, "_load", lambda self, _: trip({"load"}, self._settings.rank))
+    wrap(worker.Worker, "_load", forget_transformers)
     wrap(worker.Worker, "_form", lambda self, *_: trip({"form"}, self._settings.rank))
     wrap(worker.Worker, "_run", lambda self, _, step: trip(positions(step), self._settings.rank))
     wrap(

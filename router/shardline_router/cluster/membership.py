@@ -1,7 +1,6 @@
 """Decides who is in each group and when its epoch ends. Events go in and decisions come out."""
 
 import logging
-import re
 import secrets
 from collections import Counter, deque
 from collections.abc import Container
@@ -11,22 +10,20 @@ from typing import Any
 from shardline_protos import (
     HEARTBEAT_SECONDS,
     LOADING_PATIENCE,
-    PROTOCOL_VERSION,
     rank_among,
     silence_limit,
 )
 from shardline_protos import inference_pb2 as api
 from shardline_protos import wire_pb2 as wire
+from shardline_router.cluster.claims import REPORTS_TO_PROVE_LIFE, neighbours, objection, shape_of
 from shardline_router.cluster.group import Group, Member
-from shardline_router.cluster.identity import files_of, other_model, other_weights, weights_of
+from shardline_router.cluster.identity import files_of, other_weights, weights_of
 from shardline_router.cluster.roster import Lineup, Roster
 from shardline_router.scheduling.cache import longest_sequence
 
 log = logging.getLogger(__name__)
 
 _GONE = "disconnected"
-_REPORTS_TO_PROVE_LIFE = 3  # One or two may have been sent before the claimant appeared.
-_MOST_NEIGHBOURS = 4
 
 
 @dataclass(frozen=True)
@@ -108,7 +105,7 @@ class Membership:
             self._remove(member, cause)
             if (
                 member.successor
-                and member.claimants[member.successor[1].instance] < _REPORTS_TO_PROVE_LIFE
+                and member.claimants[member.successor[1].instance] < REPORTS_TO_PROVE_LIFE
             ):
                 self.hear(member.successor[0], wire.Epoch(), member.successor[1])
 
@@ -221,7 +218,7 @@ class Membership:
         if report.leaving or report.exit_reason:
             self._shut_down(connection)
             return None
-        if reason := self._objection(report):
+        if reason := objection(report, self.groups.get(report.group), self.model):
             log.warning("refused pid %d on %.100r: %s", report.pid, report.host, reason)
             self._shut_down(connection, reason)
             return None
@@ -237,11 +234,11 @@ class Membership:
             if report.number < holder.report.number:
                 return None
             self._remove(holder, "reconnected", crashed=False)
-        roster = Roster(*_shape(report), self._shrink_after)
+        roster = Roster(*shape_of(report), self._shrink_after)
         if group is None:
             epoch = wire.Epoch(router=self._router, number=self._last_forgotten_epoch + 1)
             group = self.groups[report.group] = Group(report.group, roster, epoch, self.model)
-        elif not group.members and (group.roster.tp, group.roster.stages) != _shape(report):
+        elif not group.members and (group.roster.tp, group.roster.stages) != shape_of(report):
             group.roster = roster
         member = Member(connection, group, report.rank, wire.Report())
         self._members[connection] = group.members[report.rank] = member
@@ -249,48 +246,12 @@ class Membership:
         lineup = group.roster.expected(group.members)
         welcome = wire.Welcome(
             rank=rank_among(lineup.index(member.rank), len(lineup), roster.stages),
-            neighbours=self._neighbours(group, report.holdings.machine),
+            neighbours=neighbours(group, report.holdings.machine, self._members.values()),
         )
         welcome.MergeFrom(self._welcome)
         welcome.model.CopyFrom(group.model)
         self._send(member, welcome=welcome)
         return member
-
-    def _neighbours(self, group: Group, machine: str) -> list[wire.Holdings]:
-        """Those of other groups lend only their weights."""
-        found = []
-        for member in sorted(self._members.values(), key=lambda each: each.group is not group):
-            if (held := member.report.holdings).machine == machine:
-                own = {"memory": held.memory, "adapters": held.adapters}
-                more: dict[str, Any] = own if member.group is group else {}
-                found.append(
-                    wire.Holdings(pid=held.pid, weights=held.weights, standby=held.standby, **more)
-                )
-        return found[:_MOST_NEIGHBOURS]
-
-    def _objection(self, report: wire.Report) -> str | None:
-        if report.protocol != PROTOCOL_VERSION:
-            return f"the shard speaks protocol {report.protocol} and the router {PROTOCOL_VERSION}"
-        tp, stages = _shape(report)
-        if not re.fullmatch(r"[\w.-]{1,253}", report.group) or not 0 <= report.rank < tp * stages:
-            return (
-                f"there is no rank {report.rank} of {tp * stages} in a group {report.group!r:.100}"
-            )
-        group = self.groups.get(report.group)
-        models = filter(None, (group.model, group.previous)) if group else [self.model]
-        if all(differences := [other_model(model, report.model) for model in models]):
-            return differences[0]
-        if group is None or not group.members:
-            return None
-        if group.roster.stages != stages:
-            flag = "--pipeline-parallel-size"
-            return f"group {group.name} has {group.roster.stages} stages, not {stages} ({flag})"
-        if group.roster.tp != tp:
-            return f"group {group.name} has {group.size} ranks, not {tp * stages} (--tp)"
-        holder = group.members.get(report.rank)
-        if holder and holder.claimants.get(report.instance, 0) >= _REPORTS_TO_PROVE_LIFE:
-            return f"group {group.name} already has a live {holder}"
-        return None
 
     @staticmethod
     def _all_connected(group: Group) -> bool:
@@ -361,8 +322,3 @@ class Membership:
     def _shut_down(self, connection: bytes, reason: str = "") -> None:
         shutdown = wire.ToShard(shutdown=wire.Shutdown(reason=reason))
         self.decisions.append(Send(connection, shutdown))
-
-
-def _shape(report: wire.Report) -> tuple[int, int]:
-    """The ranks in a stage of its whole group, and the stages."""
-    return report.tp, max(report.stages, 1)

@@ -43,7 +43,7 @@ class Dispatcher:
         self.failures: list[tuple[Sequence, RequestError]] = []  # for the caller to drain
         self.residencies = defaultdict[str, Residency](lambda: Residency(fixed_adapters + 1, slots))
         self.reloading: str | None = None  # the group that is finishing its streams, or loading
-        self._checkpoints: dict[str, str] = {}  # of the groups that are ready
+        self._checkpoints: dict[str, str] = {}  # that each group had when it was last ready
         self._recovery_timeout = recovery_timeout
         self._held: dict[Sequence, float] = {}  # that no group can take, and for how long
         self._missing: dict[str, _Missing] = {}
@@ -131,11 +131,14 @@ class Dispatcher:
 
     def has_drained(self, group: str) -> bool:
         """Whether no sequence is in it, or may yet need it for the weights that it began with."""
-        scheduler, checkpoint = self.schedulers[group], self._checkpoints[group]
-        if scheduler.running or scheduler.waiting or self.residencies[group].parked:
-            return False
+        scheduler, parked = self.schedulers[group], self.residencies[group].parked
+        return not (scheduler.running or scheduler.waiting or parked or self.is_needed(group))
+
+    def is_needed(self, group: str) -> bool:
+        """Whether a sequence that has no group began on the weights that this one last had."""
         stranded = chain(self._held, *(missing.lingering for missing in self._missing.values()))
-        return not any(s.high_water_mark and s.checkpoint == checkpoint for s in stranded)
+        checkpoint = self._checkpoints.get(group)
+        return any(each.high_water_mark and each.checkpoint == checkpoint for each in stranded)
 
     def open(
         self,
@@ -193,6 +196,7 @@ class Dispatcher:
                 del self._missing[group]
                 self._relapses.pop(group, None)
                 self.residencies.pop(group, None)
+                self._checkpoints.pop(group, None)
         if not (self.schedulers or self.reloading):
             self._outage += HEARTBEAT_SECONDS
         # The wait for a reload is planned, and that has its own limits.

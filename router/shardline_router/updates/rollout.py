@@ -19,7 +19,11 @@ _POLL_SECONDS = 0.02
 
 
 class RolloutError(Exception):
-    """The groups have the weights that they had."""
+    """The groups have the weights that they had, unless it is a `StrandedError`."""
+
+
+class StrandedError(RolloutError):
+    """Some groups have the new weights, and could not go back."""
 
 
 class Rollout:
@@ -33,7 +37,7 @@ class Rollout:
         try:
             await self._until(lambda: bool(self._groups), "a group", self._patience)
             await self._fetch()
-            if self._new.files != self._old.files:
+            if any(group.model.files != self._new.files for group in self._groups):
                 await self._move_all()
         finally:
             self._engine.dispatcher.set_reloading(None)
@@ -45,7 +49,9 @@ class Rollout:
 
     @property
     def _groups(self) -> list[Group]:
-        return [group for group in self._membership.groups.values() if group.members]
+        """One that has lost every shard counts for as long as streams are waiting for it."""
+        groups, dispatcher = self._membership.groups.values(), self._engine.dispatcher
+        return [group for group in groups if group.members or dispatcher.is_needed(group.name)]
 
     async def _fetch(self) -> None:
         """A download may take any time. If a shard dies meanwhile, its replacement starts anew."""
@@ -82,7 +88,7 @@ class Rollout:
             try:
                 await self._move_to(self._old)
             except RolloutError as worse:
-                raise RolloutError(f"{failure}; and in going back, {worse}") from None
+                raise StrandedError(f"{failure}; and in going back, {worse}") from None
             raise
         self._membership.model = self._new
 

@@ -14,7 +14,7 @@ from shardline_router.engine import Engine
 from shardline_router.errors import FieldError, RequestError, StartError
 from shardline_router.settings import RouterSettings
 from shardline_router.updates.journal import Journal
-from shardline_router.updates.rollout import Rollout, RolloutError
+from shardline_router.updates.rollout import Rollout, RolloutError, StrandedError
 
 log = logging.getLogger(__name__)
 
@@ -75,6 +75,8 @@ class Updater:
             await Rollout(engine, spec, settings.recovery_timeout).run()
         except (StartError, RolloutError) as error:
             log.error("the reload of %r failed: %r", name, str(error))
+            if isinstance(error, StrandedError):
+                return f"the reload failed, and groups now differ; reload again: {error}"
             return f"the reload failed, and the old weights are still served: {error}"
         finally:
             engine.reloading = False

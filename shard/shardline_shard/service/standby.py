@@ -39,7 +39,7 @@ class Standby:
     def _keep(self, fetch: Fetch) -> None:
         if fetch is self._fetch and not fetch.state.done:
             found, ours = fetch.holdings.weights, self._holdings
-            # A replacement may have started on the new ones. It keeps the old ones that it was lent.
+            # A replacement may have started on the new ones. It then keeps the old, if it has them.
             if [held.file for held in found] != [held.file for held in ours.weights]:
                 ours.hold_standby(duplicates(found))
             fetch.finish()

@@ -1,7 +1,5 @@
 """The compute thread. It does one job at a time, in order: load, form a group, launch a step."""
 
-import gc
-import logging
 import sys
 import threading
 import time
@@ -12,29 +10,23 @@ from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
 
-from shardline_protos import rank_among, steps_in_flight
+from shardline_protos import steps_in_flight
 from shardline_protos import wire_pb2 as wire
 from shardline_shard.collectives.interface import Alone, Collective
 from shardline_shard.collectives.pipeline import Pipelined
-from shardline_shard.collectives.rendezvous.epoch import LOADING_SECONDS, Epoch
-from shardline_shard.collectives.rendezvous.store import exchange
+from shardline_shard.collectives.rendezvous.epoch import Epoch
 from shardline_shard.devices import open_device
 from shardline_shard.devices.interface import Device
-from shardline_shard.errors import StartError
 from shardline_shard.holdings import Holdings
 from shardline_shard.progress import Progress
 from shardline_shard.runner.drafting import Drafted
-from shardline_shard.runner.loading import Loading, weight_bytes
-from shardline_shard.runner.runner import Launched, Runner
+from shardline_shard.runner.runner import Launched
 from shardline_shard.runner.stopwatch import Stopwatch
 from shardline_shard.service.adapter_slots import AdapterSlots
-from shardline_shard.service.kept_cache import KeptCache
+from shardline_shard.service.partition import LoadedPartition
 from shardline_shard.service.standby import Standby
 from shardline_shard.service.step_stats import StepStats
 from shardline_shard.settings import ShardSettings
-from shardline_shard.weights.identity import named
-
-log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 1e-4
 
@@ -45,17 +37,12 @@ class Worker:
     ) -> None:
         self.progress, self.stats = Progress(), StepStats(settings)
         self.device: Device | None = None  # set once opened
-        self.loaded: wire.Report | None = None  # the fields that describe its partition
         self.collective: Collective = Alone()
         self.error: Exception | None = None  # set if the thread has died of it
         self.threads = 1
-        self._settings, self._holdings = settings, holdings
-        self._on_change = on_change
+        self._settings, self._on_change = settings, on_change
         self._device: Device
-        self._model: wire.Model
         self._epoch: Epoch  # of the steps in flight
-        self._runner: Runner
-        self._cache: KeptCache
         self._in_flight: deque[Launched] = deque()
         self._last_step: Stopwatch | None = None
         self._untold: Drafted | None = None  # of the step that is being launched
@@ -66,12 +53,18 @@ class Worker:
         self._slots = AdapterSlots(holdings, self._post_between_steps, on_change)
         dummy = settings.load_format == "dummy"
         self._standby = Standby(holdings, dummy, self._post_between_steps, on_change)
+        self._partition = LoadedPartition(settings, holdings, self.progress, self._slots, on_change)
         self._thread = threading.Thread(target=self._work, name="compute", daemon=True)
         self._thread.start()
         self._post(self._open)  # here, because a driver can hang and this thread is watched
 
+    @property
+    def loaded(self) -> wire.Report | None:
+        """The fields that describe its partition."""
+        return self._partition.report
+
     def load(self, welcome: wire.Welcome) -> None:
-        self._post(partial(self._load_first, welcome))
+        self._post(partial(self._load, welcome))
 
     def form(self, epoch: Epoch, form: wire.Form) -> None:
         self._post(partial(self._within, epoch, partial(self._form, epoch, form)))
@@ -143,110 +136,28 @@ class Worker:
     def _open(self) -> None:
         self.device = self._device = open_device(self._settings)
 
-    def _load_first(self, welcome: wire.Welcome) -> None:
-        self._holdings.borrow(welcome.neighbours)
-        settings, model = self._settings, welcome.model
-        whole = rank_among(settings.rank, settings.ranks, settings.pipeline_parallel_size)
-        if welcome.rank == whole:
-            self._load(self._loading(model, whole))
-        else:  # Its group has shrunk, or wants to. If that cannot be, it may yet be whole again.
-            self._load_or(lambda: self._loading(model, welcome.rank), model, whole)
-
-    def _loading(self, model: wire.Model, rank: wire.Rank, held_bytes: int = 0) -> Loading:
-        self._holdings.prefer(model.files)
-        context = self._settings, self._device, self.progress, self._holdings
-        return Loading(model, rank, *context, held_bytes)
-
-    def _load_or(self, start: Callable[[], Loading], model: wire.Model, rank: wire.Rank) -> str:
-        """Returns why it had to fall back on that model and partition, if it did."""
-        try:
-            self._load(start())
-            return ""
-        except StartError as error:
-            obstacle = str(error)
-        gc.collect()
-        self._load(self._loading(model, rank))
-        return obstacle
-
-    def _load(self, loading: Loading) -> None:
-        self._runner = runner = loading.finish()
-        self._model = wire.Model()  # with the files that it now has, to know them again
-        self._model.CopyFrom(loading.spec)
-        del self._model.files[:]
-        self._model.files.extend(held.file for held in self._holdings.weights)
-        self._cache = KeptCache(runner, self._device, self._holdings, self._settings)
-        self._slots.attach(runner.model)
-        gc.freeze()  # so that no collection walks all of torch in the middle of a step
-        self._describe()
-        self._enter(wire.PHASE_WAITING)
-
-    def _describe(self) -> None:
-        runner = self._runner
-        self.stats.name_stage(runner.model.context.stage)
-        self.loaded = wire.Report(
-            capacity=runner.capacity,
-            weights=runner.weights,
-            padding=runner.padding,
-            partition=runner.partition,
-            model=named(self._model),
-        )
-
-    def _change(self, epoch: Epoch, wanted: wire.Model | None) -> bool:
-        """Loads this epoch's partition and weights, if it holds others and all ranks can."""
-        assert self.loaded
-        held, rank, old = self.loaded.partition, epoch.place, self._model
-        model = wanted if wanted and wanted.files != old.files else old
-        loading, obstacle = None, ""
-        if rank != held or model is not old:
-            try:
-                held_bytes = weight_bytes(self._runner.model, self._runner.drafter)
-                loading = self._loading(model, rank, held_bytes)
-                loading.open_files()
-            except StartError as error:
-                obstacle = str(error)
-        agreed = False
-        try:
-            agreed = self._agree(epoch, "can load", obstacle)
-        finally:
-            if not agreed:
-                self._holdings.prefer(old.files)
-        if agreed and loading:
-            log.info("loading the partition of rank %d of %d", rank.index, rank.size)
-            self._cache.close()
-            self._slots.attach(None)
-            del self._runner, self._cache  # first, so that two partitions are never held
-            gc.unfreeze()
-            gc.collect()
-            obstacle = self._load_or(lambda: loading, old, held)
-        return agreed and self._agree(epoch, "has loaded", obstacle)
-
-    def _agree(self, epoch: Epoch, topic: str, obstacle: str) -> bool:
-        """Whether no rank has an obstacle."""
-        self._enter(wire.PHASE_FORMING)
-        obstacles = exchange(epoch, topic, obstacle.encode(errors="replace"), LOADING_SECONDS)
-        if any(obstacles):
-            epoch.cannot_resize = max(obstacles).decode()
-            self._on_change()
-        return not any(obstacles)
+    def _load(self, welcome: wire.Welcome) -> None:
+        self._partition.load_first(self._device, welcome)
 
     def _form(self, epoch: Epoch, form: wire.Form) -> None:
         def advance(progress: float) -> None:
             epoch.check()  # NCCL's abort waits for the graphs to go, so record no more.
             self.progress.advance(progress)
 
-        if not self._change(epoch, form.model if form.HasField("model") else None):
+        if not self._partition.change(epoch, form.model if form.HasField("model") else None):
             return
-        epoch.kept = self._cache.join(epoch)
-        self._describe()
-        collective, runner = self._device.form(epoch.stage()), self._runner
+        epoch.kept = self._partition.cache.join(epoch)
+        self._partition.describe()
+        collective, runner = self._device.form(epoch.stage()), self._partition.runner
         if epoch.place.stages:
             carried, slots = runner.model.carried, steps_in_flight(runner.capacity)
             collective = Pipelined(
                 collective, epoch, lambda two: self._device.link(two, carried, slots)
             )
         self.collective = collective
-        self._runner.join(self.collective)
-        self._runner.record_ahead(advance)
+        self.stats.name_stage(runner.model.context.stage)
+        runner.join(collective)
+        runner.record_ahead(advance)
         waited = self.collective.read_waited()
         self._wait(epoch, self._device.fence())
         self.stats.start(self.progress, form.traceparent, waited(), epoch.send)
@@ -256,11 +167,13 @@ class Worker:
     def _run(self, epoch: Epoch, step: wire.Step) -> None:
         """Launches a step, then sees steps out for as long as there is no other to launch."""
         if step.number == 1:
-            self._cache.start_writing(epoch)
+            self._partition.cache.start_writing(epoch)
         self._device.use_threads(self.threads)
         self._epoch = epoch
         self._untold, tell = None, partial(self._tell, epoch) if epoch.reports else None
-        self._in_flight.append(self._runner.launch(step, partial(self._await_masks, epoch), tell))
+        self._in_flight.append(
+            self._partition.runner.launch(step, partial(self._await_masks, epoch), tell)
+        )
         self._tell_when_done(epoch)
         self._see_out(epoch, unless=lambda: not self._jobs.empty())
 
@@ -327,12 +240,12 @@ class Worker:
     def _leave(self) -> None:
         self._in_flight.clear()
         self.collective = Alone()
-        self._runner.join(self.collective)
+        self._partition.runner.join(self.collective)
         # With no peer to wait for, a device that does not drain is wedged. The watchdog sees that.
         drained = self._device.fence()
         while not drained():
             time.sleep(_POLL_SECONDS)
-        self._cache.leave()
+        self._partition.cache.leave()
         self._enter(wire.PHASE_WAITING)
 
     def _enter(self, phase: wire.Phase.ValueType) -> None:
