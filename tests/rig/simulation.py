@@ -52,9 +52,9 @@ class Trusted:
 
 def having_measured(scheduler):
     """As if it had timed a step of each size, so that it drafts from the first."""
-    for tokens in 2 * [*range(1, 9)]:
-        scheduler._depths._verifying.add(tokens, TIMING.verifying)
-    scheduler._depths._drafting.bound(1, TIMING.drafting)
+    for sequences in 2 * [*range(1, 9)]:
+        scheduler._depths._costs.add_decodes(sequences, 0, TIMING.verifying)
+    scheduler._depths._costs.add_drafting(1, TIMING.drafting)
     scheduler._depths._pauses.extend([TIMING.idle] * 9)
     return scheduler
 

@@ -16,6 +16,8 @@ def roofline(tokens):
 
 
 class Timed(Bench):
+    slowness = 1
+
     def __init__(self, drafter_cost=0.3, pause=0.5, wrong_every=10**9):
         super().__init__(pages=256, rows=16, step_tokens=128, draws=128)
         self.scheduler, self.clock, run = Scheduler(self.capacity, WEIGHTS), 0, self.group.run
@@ -27,8 +29,9 @@ class Timed(Bench):
                 sum(each > n for each in plan.depths) for n in range(1, max([0, *plan.depths]))
             ]
             timing, passes = result.timing, [sum(plan.counts), *later] if plan.rows else []
-            timing.idle, timing.verifying = pause * (not self._was_sent), roofline(sum(step.counts))
-            timing.drafting = drafter_cost * sum(map(roofline, passes))
+            timing.idle = pause * (not self._was_sent)
+            timing.verifying = self.slowness * roofline(sum(step.counts))
+            timing.drafting = self.slowness * drafter_cost * sum(map(roofline, passes))
             self.clock += timing.idle + timing.drafting + timing.verifying
             self.pauses += not self._was_sent
             self._was_sent = bool(self.sent)
@@ -100,20 +103,37 @@ def test_it_waits_for_a_result_only_where_that_costs_less_than_it_gains():
     assert pauses(0.01) > 4 * pauses(100)
 
 
-def test_costs_survive_one_slow_pass_and_forget_old_ones():
+def costs_after(*steps):
     costs = Costs()
-    costs.bound(100, 400)
-    for seconds in 26, 90, 26:
-        costs.add(1, seconds)
-    costs.add(4, 900)
-    assert [costs(n) for n in (1, 4, 50, 200)] == [26, 26, 200, 400]
+    for step in steps:
+        (costs.add_decodes if len(step) == 3 else costs.add_prompts)(*step)
+    return costs
+
+
+def test_costs_survive_one_slow_pass_and_forget_old_ones():
+    costs = costs_after((101, 426), (1, 0, 26), (1, 0, 90), (1, 0, 26), (1, 3, 900))
+    assert [costs.verifying(1, drafts) for drafts in (0, 3, 50, 200)] == [26, 38, 226, 426]
     for _ in range(1100):
-        costs.add(4, 30)
-    assert (costs.knows(1), costs(5)) == (False, 30)
+        costs.add_decodes(1, 3, 30)
+    assert (costs.knows(1), costs.verifying(1, 3)) == (False, 30)
 
 
 def test_a_machine_that_slows_down_makes_no_size_look_cheap():
-    costs = Costs()
-    for tokens, seconds in [(1, 25), (1, 25), (8, 40), (8, 40), (1, 25), (1, 25), *[(1, 50)] * 9]:
-        costs.add(tokens, seconds)
-    assert (costs(1), costs(8)) == (50, 80)
+    costs = costs_after(*[(1, 0, 25)] * 2, *[(1, 7, 40)] * 2, *[(1, 0, 25)] * 2, *[(1, 0, 50)] * 9)
+    assert (costs.verifying(1, 0), costs.verifying(1, 7)) == (50, 80)
+
+
+def test_one_sequences_cheap_drafts_say_nothing_of_many_sequences():
+    one = [*[(1, 0, 25)] * 2, *[(1, 16, 60)] * 2]
+    costs = costs_after((116, 490), *one, *[(16, 0, 90)] * 2)
+    assert costs.verifying(16, 1) == 94
+
+
+def test_a_slow_spell_does_not_turn_the_drafter_off():
+    bench, method = Timed(wrong_every=5), OnShards(8, True)
+    usual = [bench.serve(method, [[n] * 20]) for n in range(2)][-1]
+    bench.slowness = 4
+    bench.serve(method, [[2] * 20])
+    bench.slowness = 1
+    bench.serve(method, [[3] * 200], max_tokens=8)
+    assert bench.serve(method, [[4] * 20]) < 1.2 * usual

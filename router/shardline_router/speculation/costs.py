@@ -1,63 +1,114 @@
-"""How long a model's pass takes, by its number of tokens, going by the passes that it has run.
+"""How long a group's steps and its drafter's passes take, going by those that it has run.
 
-A machine's speed drifts, and contexts grow. So a size's cost is measured against the passes just
-before it, when the size changes, and the drift is followed apart, as a pace that scales them all.
+A machine's speed drifts, and contexts grow. So what drafts cost is measured only against the steps
+just before, of as many sequences. The drift is followed apart, as a pace that scales every cost.
 """
 
 from bisect import bisect
-from collections import deque
+from collections import defaultdict, deque
+from dataclasses import dataclass
 from statistics import median_low
 
 _SAMPLES, _PACES = 9, 5
-_COMPARABLE = 2  # passes after a change of size
-_LIFETIME = 1024  # passes, after which a size that none of them had is measured anew
+_COMPARABLE = 2  # steps after a change of size
+_LIFETIME = 1024  # steps, after which a size that none of them had is measured anew
+
+
+@dataclass
+class _Cheapest:
+    """The pass over prompts, or a drafter's, that took least for each of its tokens."""
+
+    tokens: int = 0
+    per_token: float = 0
+
+    def add(self, tokens: int, seconds: float) -> None:
+        if seconds and (not self.per_token or seconds / tokens < self.per_token):
+            self.tokens, self.per_token = tokens, seconds / tokens
+
+
+class _Curve:
+    """The seconds that a pass takes at a pace of 1, by its number of tokens."""
+
+    def __init__(self) -> None:
+        self.known: dict[int, float] = {}
+        self._sizes: list[int] = []  # of those, in order
+        self._samples: dict[int, tuple[int, deque[float]]] = {}  # with its last step, oldest first
+
+    def seconds(self, tokens: int, pace: float, cheapest: _Cheapest) -> float:
+        """Between known sizes it is a line. Past them all it is level, so that more get tried."""
+        index = bisect(self._sizes, tokens)
+        around = [(n, self.known[n] * pace) for n in self._sizes[max(index - 1, 0) : index + 1]]
+        below, least = around.pop(0) if index else (0, 0)
+        above, most = (
+            around[0] if around else (cheapest.tokens, cheapest.tokens * cheapest.per_token)
+        )
+        if tokens > above or above == below:
+            return max(least, most)
+        return least + max(most - least, 0) * (tokens - below) / (above - below)
+
+    def add(self, tokens: int, step: int, sample: float | None) -> None:
+        _, samples = self._samples.pop(tokens, (0, deque(maxlen=_SAMPLES)))
+        self._samples[tokens] = step, samples
+        if sample:
+            samples.append(sample)
+        if len(samples) > 1:  # One alone may have been held up, and would never be tried again.
+            self.known[tokens] = median_low(samples)
+            self._sizes = sorted(self.known)
+
+    def forget_before(self, step: int) -> None:
+        while self._samples and self._samples[oldest := next(iter(self._samples))][0] < step:
+            del self._samples[oldest]
+            self.known.pop(oldest, None)
+            self._sizes = sorted(self.known)
 
 
 class Costs:
-    """A size that has not been measured gets the least that it could cost. So any that might pay is
-    tried, and then it is known."""
-
     def __init__(self) -> None:
-        self.per_token = 0.0  # the least seconds that any pass has taken
-        self._cheapest = 0  # that pass's size
-        self._passes = self._changed_at = self._last_size = 0
+        # A draft costs less than another sequence would, so each doubling of those has a curve.
+        self._verifying, self._drafting = defaultdict[int, _Curve](_Curve), _Curve()
+        self._cheapest, self._drafters_cheapest = _Cheapest(), _Cheapest()
         self._pace, self._paces = 1.0, deque[float](maxlen=_PACES)
-        self._samples: dict[int, tuple[int, deque[float]]] = {}  # with its last pass, oldest first
-        self._relative: dict[int, float] = {}  # at a pace of 1
-        self._sizes: list[int] = []  # of those, in order
+        self._steps = self._comparable_until = 0
+        self._last = 0, 0  # the last step's sequences and drafts
 
-    def knows(self, tokens: int) -> bool:
-        return tokens in self._relative
+    @property
+    def catching_up(self) -> float:
+        """Seconds for each token that the drafter has yet to see, or 0 until it has run."""
+        return self._drafters_cheapest.per_token
 
-    def __call__(self, tokens: int) -> float:
-        if relative := self._relative.get(tokens):
-            return relative * self._pace
-        below = bisect(self._sizes, tokens)
-        smaller = self._relative[self._sizes[below - 1]] if below else 0
-        return max(smaller * self._pace, self.per_token * min(tokens, self._cheapest))
+    def knows(self, sequences: int) -> bool:
+        return sequences in self._verifying[sequences.bit_length()].known
 
-    def bound(self, tokens: int, seconds: float) -> None:
-        """A pass of another kind, such as over a prompt, still shows how cheap a token can be."""
-        if seconds and (not self.per_token or seconds / tokens < self.per_token):
-            self.per_token, self._cheapest = seconds / tokens, tokens
+    def verifying(self, sequences: int, drafts: int) -> float:
+        curve = self._verifying[sequences.bit_length()]
+        return curve.seconds(sequences + drafts, self._pace, self._cheapest)
 
-    def add(self, tokens: int, seconds: float) -> None:
+    def drafting(self, tokens: int) -> float:
+        return self._drafting.seconds(tokens, self._pace, self._drafters_cheapest)
+
+    def add_prompts(self, tokens: int, seconds: float) -> None:
+        self._cheapest.add(tokens, seconds)
+        self._last = 0, 0
+
+    def add_decodes(self, sequences: int, drafts: int, seconds: float) -> None:
         if not seconds > 0:
             return
-        self.bound(tokens, seconds)
-        self._passes += 1
-        if tokens != self._last_size:
-            self._changed_at, self._last_size = self._passes, tokens
-        _, samples = self._samples.pop(tokens, (0, deque(maxlen=_SAMPLES)))
-        self._samples[tokens] = self._passes, samples
-        if self._passes - self._changed_at < _COMPARABLE:
-            samples.append(seconds / self._pace)
-        if len(samples) > 1:  # One alone may have been held up, and would never be tried again.
-            self._relative[tokens] = median_low(samples)
-            self._paces.append(seconds / self._relative[tokens])
+        curve, tokens = self._verifying[sequences.bit_length()], sequences + drafts
+        self._steps += 1
+        if sequences != self._last[0]:
+            self._comparable_until = 0
+            self._paces.clear()
+        elif drafts != self._last[1]:
+            self._comparable_until = self._steps + _COMPARABLE
+        self._last = sequences, drafts
+        is_sample = self._steps < self._comparable_until or tokens not in curve.known
+        curve.add(tokens, self._steps, seconds / self._pace if is_sample else None)
+        if usual := curve.known.get(tokens):
+            self._paces.append(seconds / usual)
             self._pace = median_low(self._paces)
-        oldest, (last, _) = next(iter(self._samples.items()))
-        if self._passes - last > _LIFETIME:
-            del self._samples[oldest]
-            self._relative.pop(oldest, None)
-        self._sizes = sorted(self._relative)
+        for each in curve, self._drafting:
+            each.forget_before(self._steps - _LIFETIME)
+
+    def add_drafting(self, tokens: int, seconds: float) -> None:
+        self._drafters_cheapest.add(tokens, seconds)
+        self._drafting.add(tokens, self._steps, seconds / self._pace)

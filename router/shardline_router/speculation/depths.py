@@ -23,6 +23,8 @@ from shardline_router.speculation.interface import Drafter, Proposal
 
 _LEAST_GAIN = 1.02  # Any less is within the error of the costs.
 _LEAST_WORTH = 0.1
+_LEAST_RETURN = 2  # on catching up, which is paid at once for a gain that is only expected
+_TRIAL_TOKENS = 128  # that a drafter takes in before it is known what they cost
 _MOST_SEQUENCES = 128  # Past that a step has little to gain, and the router no time to look for it.
 _SEQUENCES_PER_REST = 3  # The more there are, the longer it waits to look again after a miss.
 
@@ -44,7 +46,7 @@ class Depths:
 
     def __init__(self, step_tokens: int, pipelined: bool) -> None:
         self._step_tokens, self._pipelined = step_tokens, pipelined
-        self._verifying, self._drafting = Costs(), Costs()
+        self._costs = Costs()
         self._pauses = deque([0.0], maxlen=9)  # that waiting for a result has caused
         self._waited_for = -1  # the number of the last step that it did wait for
         self._resting = 0  # steps for which it is not to look for drafts
@@ -75,14 +77,17 @@ class Depths:
             return
         self._resting = max(self._resting - 1, 0)
         timing, only_decodes = result.timing, step.counts == step.draws
-        record = self._verifying.add if only_decodes else self._verifying.bound
-        record(sum(step.counts), timing.verifying)
+        if only_decodes:
+            sequences = len(step.rows)
+            self._costs.add_decodes(sequences, sum(step.counts) - sequences, timing.verifying)
+        else:
+            self._costs.add_prompts(sum(step.counts), timing.verifying)
         if step.number == self._waited_for + 1 and only_decodes:
             self._pauses.append(timing.idle)
         if made := [draft for draft in step.drafts.values() if draft.intake]:
             passes = max(1, *(draft.depth for draft in made))
             tokens = sum(draft.intake + max(draft.depth - 1, 0) for draft in made)
-            self._drafting.add(-(-tokens // passes), timing.drafting / passes)
+            self._costs.add_drafting(-(-tokens // passes), timing.drafting / passes)
         for row, sampled in zip(step.rows, result.counts, strict=True):
             if sampled and row.sequence.drafter and not row.released:
                 draft = step.drafts.get(row)
@@ -92,13 +97,13 @@ class Depths:
     def _may_draft(self, sequences: int, spare: int) -> bool:
         """It first lets a step of this size run without drafts, to have a cost to compare with."""
         has_room = spare > 0 and sequences <= _MOST_SEQUENCES
-        return has_room and not self._resting and self._verifying.knows(sequences)
+        return has_room and not self._resting and self._costs.knows(sequences)
 
     def _affordable(
         self, sequences: int, offers: dict[Row, _Offer], spare: int, pause: float
     ) -> _Choice:
         """Leaves out the sequences that would end before catching up with them had paid."""
-        plain = sequences / self._verifying(sequences)
+        plain = sequences / self._costs.verifying(sequences, 0)
         while True:
             choice = self._best(sequences, offers, spare, pause)
             if choice.rate < plain * _LEAST_GAIN:
@@ -108,7 +113,7 @@ class Depths:
             dear = [
                 row
                 for row in choice.depths
-                if (offers[row].unseen - 1) * self._drafting.per_token
+                if (offers[row].unseen - 1) * self._costs.catching_up * _LEAST_RETURN
                 > offers[row].horizon * saving
             ]
             if not dear:
@@ -119,18 +124,19 @@ class Depths:
         each = [(worth, row) for row, offer in offers.items() for worth in offer.worths]
         each = sorted(each, key=lambda draft: -draft[0])[:spare]
         depths, tokens, passes, drafter_tokens = Counter[Row](), float(sequences), 0, 0
-        best = 0.0, 0
+        best, verifying = (0.0, 0), self._costs.verifying(sequences, 0)
         for count, (worth, row) in enumerate(each, 1):
             depths[row] += 1
             tokens += worth
-            seconds = pause + self._verifying(sequences + count)
+            verifying = max(verifying, self._costs.verifying(sequences, count))  # despite noise
+            seconds = pause + verifying
             if offers[row].token_ids is None:
                 passes = max(passes, depths[row])
                 drafter_tokens += 1 + (depths[row] == 1 and offers[row].horizon > 0)
-            if passes > 1 and not self._drafting.per_token:
+            if passes > 1 and not self._costs.catching_up:
                 break  # Its first trial is a cheap one.
             if passes:
-                seconds += passes * self._drafting(-(-drafter_tokens // passes))
+                seconds += passes * self._costs.drafting(-(-drafter_tokens // passes))
             if tokens / seconds > best[0]:
                 best = tokens / seconds, count
         return _Choice(best[0], Counter(row for _, row in each[: best[1]]))
@@ -138,6 +144,7 @@ class Depths:
     def _drafts(self, choice: _Choice, offers: dict[Row, _Offer]) -> dict[Row, Draft]:
         """A drafter's first pass has a step's budget. Those far behind take several to catch up."""
         drafts, budget = {}, self._step_tokens
+        budget = budget if self._costs.catching_up else min(budget, _TRIAL_TOKENS)
         for row, depth in sorted(choice.depths.items(), key=lambda each: offers[each[0]].unseen):
             _, token_ids, unseen, _ = offers[row]
             if token_ids is not None:

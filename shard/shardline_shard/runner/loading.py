@@ -173,9 +173,8 @@ class Loading:
 
     def _size_cache(self, model: Model, drafter: Model | None) -> Runner:
         def warm_up() -> None:
-            runner = Runner(
-                model, layout, device, capacity, True, drafter
-            )  # with just a spare page
+            # It has just a spare page.
+            runner = Runner(model, layout, device, capacity, True, drafter)
             for step in warm_up_steps(capacity, drafts=bool(drafter)):
                 runner.launch(step)
 
@@ -197,9 +196,9 @@ class Loading:
         resident = Counts(capacity.pages, capacity.states)
         slots = count_slots(layout, settings, device, resident, free, shrunk)
         capacity.slots, capacity.state_slots = slots
-        if not (recordable := model.recordable and (not drafter or drafter.recordable)):
+        if not (model.recordable and (not drafter or drafter.recordable)):
             host.keep_large_frees()
-        eager = settings.enforce_eager or not recordable
+        eager = settings.enforce_eager or not model.recordable
         runner = Runner(model, layout, device, capacity, eager, drafter)
         if self._drafter:
             runner.drafter_fingerprint = self._drafter.fingerprint(self._files.of(DRAFTER))

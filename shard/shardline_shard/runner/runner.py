@@ -74,9 +74,8 @@ class Runner:
         """Digests of what a page depends on besides tokens: the model, then each adapter."""
         checkpoint, adapters, *_ = self.model.context.weights.source
         base = f"{checkpoint.fingerprint} {self._types} {self._rank.place.type}"
-        base += (
-            self.drafter_fingerprint and f" with {self.drafter_fingerprint}"
-        )  # in the same pages
+        if self.drafter_fingerprint:  # Its layers are in the same pages.
+            base += f" with {self.drafter_fingerprint}"
         return [base, *(adapter.checkpoint.fingerprint for adapter in adapters)]
 
     @property
@@ -123,7 +122,7 @@ class Runner:
             self._forward.record_ahead(on_progress)
             if self._stage.is_last:
                 self._sampler.record_ahead(lambda: on_progress(1))
-            if self._drafting:
+            if self._drafting and self.drafter and self.drafter.recordable:
                 self._drafting.record_ahead(lambda: on_progress(1))
             self._recorded = True
 
