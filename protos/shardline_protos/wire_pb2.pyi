@@ -289,7 +289,9 @@ class Report(google.protobuf.message.Message):
     """Its step has stood still for a while, waiting for a peer."""
     @property
     def model(self) -> global___Model:
-        """The model that it holds or is loading, without the config. Unset before any Welcome."""
+        """The model that it holds or is loading, without the config. Unset before any Welcome. Its files
+        are those that it has loaded.
+        """
 
     @property
     def capacity(self) -> global___Capacity:
@@ -432,6 +434,7 @@ class Updates(google.protobuf.message.Message):
     REVISION_FIELD_NUMBER: builtins.int
     ADAPTERS_FIELD_NUMBER: builtins.int
     UNLOADED_FIELD_NUMBER: builtins.int
+    FIXED_FIELD_NUMBER: builtins.int
     model: builtins.str
     """What the model was last reloaded from, as it was named, if it was."""
     revision: builtins.str
@@ -444,6 +447,10 @@ class Updates(google.protobuf.message.Message):
     def unloaded(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Those of --lora that have been unloaded."""
 
+    @property
+    def fixed(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Adapter]:
+        """All of --lora, as they were found. Shards hold their files, which may have gone since."""
+
     def __init__(
         self,
         *,
@@ -451,8 +458,9 @@ class Updates(google.protobuf.message.Message):
         revision: builtins.str = ...,
         adapters: collections.abc.Iterable[global___Model] | None = ...,
         unloaded: collections.abc.Iterable[builtins.str] | None = ...,
+        fixed: collections.abc.Iterable[global___Adapter] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["adapters", b"adapters", "model", b"model", "revision", b"revision", "unloaded", b"unloaded"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapters", b"adapters", "fixed", b"fixed", "model", b"model", "revision", b"revision", "unloaded", b"unloaded"]) -> None: ...
 
 global___Updates = Updates
 

@@ -39,6 +39,8 @@ class Adapters:
             yield each.spec if isinstance(each, LiveAdapter) else self._fixed[each - 1]
 
     def save(self, updates: wire.Updates) -> None:
+        del updates.adapters[:], updates.unloaded[:], updates.fixed[:]
+        updates.fixed.extend(self._fixed)
         kept = self.by_name.values()
         updates.adapters.extend(each.encode() for each in kept if isinstance(each, LiveAdapter))
         updates.unloaded.extend(each.name for n, each in enumerate(self._fixed, 1) if n not in kept)

@@ -1,6 +1,7 @@
 """Resolves MODEL into what the router needs of it: everything but the weights."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from grpc import StatusCode
@@ -61,8 +62,9 @@ class ServedModel:
         return self.adapters.by_name[name]
 
 
-def resolve_model(settings: RouterSettings) -> ServedModel:
-    adapters = [resolve_adapter(name, path) for name, path in settings.lora.items()]
+def resolve_model(settings: RouterSettings, found: Iterable[wire.Adapter] = ()) -> ServedModel:
+    """`found` are the adapters of --lora, if an earlier router has found them."""
+    adapters = [*found] or [resolve_adapter(name, path) for name, path in settings.lora.items()]
     repository = open_model(settings.model, settings.revision)
     vocabulary = find_tokenizer(settings, repository)
 

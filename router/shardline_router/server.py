@@ -42,7 +42,8 @@ async def run_router(settings: RouterSettings, observe: Observer, journal_fd: in
         bound = settings.model_copy(update=ports | {"shard_endpoint": endpoint.address})
         with tracer.start_as_current_span("shardline.router.start", record_exception=False):
             journal = Journal(journal_fd)
-            engine = Engine(resolve_model(journal.resumed(settings)), endpoint, settings)
+            model = resolve_model(journal.resumed(settings), journal.updates.fixed)
+            engine = Engine(model, endpoint, settings)
         updater = Updater(engine, settings, journal)
 
         stopping, impatient = asyncio.Event(), asyncio.Event()

@@ -1,5 +1,6 @@
 """`reload`."""
 
+from contextlib import suppress
 from pathlib import Path
 
 import click
@@ -18,8 +19,9 @@ def reload(target: Target, model: str, revision: str) -> None:
     MODEL is a Hugging Face name, or a path that the router and every shard can read. The server
     needs --allow-runtime-updates. It exits 0 once new requests get the new weights.
     """
-    if (path := Path(model).expanduser()).exists():  # The server may be in another folder.
-        model = str(path.absolute())
+    with suppress(OSError, RuntimeError):  # The server says what is wrong with it.
+        if (path := Path(model).expanduser()).exists():  # The server may be in another folder.
+            model = str(path.absolute())
     with connect(target) as client:
         try:
             weights = client.reload(model, revision=revision)

@@ -1,5 +1,7 @@
 """Adapters that come and go, and reloads, on real servers and across kills."""
 
+import json
+import math
 import os
 import shutil
 import signal
@@ -92,7 +94,9 @@ def test_a_name_that_is_loaded_again_shares_no_cache_with_its_last_adapter(slots
 
 
 def test_a_replacement_gets_an_adapter_whose_folder_has_gone(slots, adapters, tmp_path):
-    slots.client.load_lora_adapter("brief", str(shutil.copytree(adapters["a1"], tmp_path / "a")))
+    shutil.copytree(adapters["a1"], tmp_path / "a")
+    for _ in range(2):  # so that both slots have its file
+        slots.client.load_lora_adapter("brief", str(tmp_path / "a"), replace=True)
     shutil.rmtree(tmp_path / "a")
     fault = slots.arm(45, 0)
     assert answer(slots, model="brief") == answer(slots, model="fixed")
@@ -103,15 +107,19 @@ def test_an_adapter_that_cannot_be_loaded_is_refused_by_name(slots, llama, adapt
     wide = save_adapter(tmp_path / "wide", llama, r=9)
     ends = save_adapter(tmp_path / "ends", llama, target_modules=["lm_head"])
     other = save_adapter(tmp_path / "other", save_llama(tmp_path / "narrow", hidden_size=36))
-    (
-        cut := shutil.copytree(adapters["a0"], tmp_path / "cut") / "adapter_model.safetensors"
-    ).write_bytes(b"1234")
+    cut, odd = (shutil.copytree(adapters["a0"], tmp_path / name) for name in ("cut", "odd"))
+    (cut / "adapter_model.safetensors").write_bytes(b"1234")
+    config = odd / "adapter_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"r": math.nan}))
     before = answer(slots, model="fixed")
     for name, path, fault in [
         ("x", wide, "has rank 9; the limit is 8 (--max-lora-rank)"),
         ("x", ends, "so it can only be loaded with --lora"),
         ("x", other, "the config calls for"),
-        ("x", cut.parent, "truncated or damaged"),
+        ("x", cut, "truncated or damaged"),
+        ("x", odd, "has r nan; it must be a positive number"),
+        ("x", "~no such user/x", "cannot look for"),
+        ("x", "x" * 300, "cannot look for"),
         ("x", llama, "is not a PEFT adapter"),
         ("base", wide, "is the name of the base model"),
         ("fixed", wide, "is already loaded"),
@@ -257,10 +265,37 @@ def test_weights_that_were_replaced_at_the_same_path_are_reloaded(llama, retrain
 
 
 @FULL
-def test_a_restarted_router_keeps_the_updates(llama, retrained, adapters):
-    with Server(llama, ALLOWED, "--lora", f"gone={adapters['a1']}") as server:
+def test_a_reload_keeps_the_adapters_that_were_served(llama, retrained, adapters, tmp_path):
+    folder = shutil.copytree(adapters["a1"], tmp_path / "a")
+    with Server(llama, ALLOWED, "--lora", f"a={folder}") as server:
+        shutil.rmtree(folder)
+        shutil.copytree(adapters["a0"], folder)
+        server.client.reload(str(retrained))
+        wanted = expected(retrained, lora=[f"a={adapters['a1']}"], model="a")
+        assert answer(server, model="a") == wanted
+
+
+@FULL
+def test_a_router_that_dies_while_a_group_loads_leaves_it_serving(llama, retrained):
+    with FaultyServer(llama, ALLOWED) as server, ThreadPoolExecutor(1) as pool:
+        before, slow = answer(server), server.arm("load", 0, "until disarmed")
+        reloading = pool.submit(server.client.reload, str(retrained))
+        server.expect("loading the partition")
+        kill_router(server)
+        wait_for(server.groups, "the shard to find the new router")
+        slow.unlink()
+        failed = reloading.exception()  # The client asks the new router too.
+        server.wait_until_ready()
+        assert answer(server) == (before if failed else expected(retrained))
+
+
+@FULL
+def test_a_restarted_router_keeps_the_updates(llama, retrained, adapters, tmp_path):
+    gone = shutil.copytree(adapters["a1"], tmp_path / "gone")
+    with Server(llama, ALLOWED, "--lora", f"gone={gone}") as server:
         server.client.load_lora_adapter("live", str(adapters["a0"]))
         server.client.unload_lora_adapter("gone")
+        shutil.rmtree(gone)
         server.client.reload(str(retrained))
         before, pid = answer(server, model="live"), server.groups()["g0"].shards[0].pid
         assert before == expected(retrained, lora=[f"live={adapters['a0']}"], model="live")

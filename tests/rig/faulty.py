@@ -31,6 +31,7 @@ ACTIONS = {
     "freeze": lambda: os.kill(os.getpid(), signal.SIGSTOP),
     "wedge": lambda: time.sleep(3600),  # the compute thread alone
     "dawdle": lambda: time.sleep(0.3),
+    "disarmed": lambda: None,  # as in "until disarmed"
     "raise": lambda: 1 / 0,
     "cut": lambda: socket.socketpair()[0].send(b"the other end is closed"),  # a ConnectionError
 }
@@ -40,6 +41,8 @@ def trip(points, rank):
     for path in Path(os.environ["FAULTS"]).glob(f"*.{rank}"):
         if path.stem in points:
             *always, action = path.read_text().split()
+            while action == "disarmed" and path.exists():
+                time.sleep(0.02)
             if not always:
                 path.unlink()
             time.sleep(0.02)  # so that earlier results leave first

@@ -74,6 +74,13 @@ def test_the_slot_that_has_gone_unused_for_longest_is_taken():
     assert [*map(group.residency.holds, (first, second, third))] == [True, False, True]
 
 
+def test_a_new_adapter_gets_a_slot_ahead_of_those_that_sequences_wait_for():
+    group, (wanted, new) = Group(slots=1), adapters(2)
+    group.ask(wanted)
+    group.residency.make_room([new], [])
+    assert group.residency.wanted()[0].model.adapters[0] == new.spec
+
+
 def test_an_adapter_that_can_no_longer_be_loaded_fails_only_its_own_requests():
     group, (good, bad) = Group(slots=2), adapters(2)
     group.broken.add("1")

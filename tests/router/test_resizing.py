@@ -181,12 +181,12 @@ def test_a_silent_rank_whose_steps_return_is_not_dropped_early():
 
 def test_a_replica_with_other_weights_is_refused_even_after_the_first_has_gone():
     def holding(digest):
-        return {"weights": [{"file": {"source": "m", "name": "a.safetensors", "digest": digest}}]}
+        return {"files": [{"source": "m", "name": "a.safetensors", "digest": digest}]}
 
-    world = trio(holdings=holding("old"))
+    world = trio(model=holding("old"))
     world.shards.clear()
     world.heartbeat(300)
-    other, same = (world.start(0, tp=1, group=d, holdings=holding(d)) for d in ("new", "old"))
+    other, same = (world.start(0, tp=1, group=d, model=holding(d)) for d in ("new", "old"))
     world.heartbeat(2)
     assert "'a.safetensors' of 'm' differs" in world.refusals[other]
     assert [file.digest for file in world.welcomes[same].model.files] == ["old"]
@@ -200,7 +200,7 @@ def test_a_new_router_does_not_take_its_weights_from_a_shard_that_has_yet_to_loa
     world = World(SHRINK_AFTER)
     fields = {"tp": 1, "has_served": True, "holdings": holding("acme/earlier"), "capacity": None}
     world.report(heir := world.start(0, **fields))
-    loaded = wire.Report(capacity=capacity(), holdings=holding("acme/model"))
+    loaded = wire.Report(capacity=capacity(), model={"files": [{"source": "acme/model"}]})
     world.shards[heir].ClearField("holdings")
     world.shards[heir].MergeFrom(loaded)
     world.heartbeat(2)

@@ -20,7 +20,7 @@ class Repository:
 
     def __init__(self, name: str, config: str, revision: str | None = None) -> None:
         """Fetching the first file, `config`, settles the commit."""
-        local = Path(name).expanduser()
+        local = as_path(name)
         self.name = name
         self._is_local = local.is_dir()
         self.folder = local.absolute() if self._is_local else download(name, revision, [config])
@@ -48,6 +48,15 @@ class Repository:
             return dict(json.loads(path.read_bytes())) if path.exists() else {}
         except (OSError, TypeError, ValueError) as error:
             raise StartError(f"cannot read {path}: {error}") from None
+
+
+def as_path(name: str) -> Path:
+    """One that can be looked for, though there may be nothing there."""
+    try:
+        (path := Path(name).expanduser()).exists()
+    except (OSError, RuntimeError) as error:
+        raise StartError(f"cannot look for {name!r:.300}: {error!s:.300}") from None
+    return path
 
 
 def download(name: str, revision: str | None, files: list[str]) -> Path:

@@ -7,7 +7,8 @@ from shardline_protos import wire_pb2 as wire
 
 
 def files_of(report: wire.Report) -> list[wire.WeightFile]:
-    return [held.file for held in report.holdings.weights]
+    """Those that it has loaded. It may already hold others, which it is about to load."""
+    return report.model.files[:]
 
 
 def weights_of(model: wire.Model) -> api.Weights:

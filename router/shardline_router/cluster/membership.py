@@ -147,8 +147,7 @@ class Membership:
 
     @staticmethod
     def _pin(group: Group, report: wire.Report) -> None:
-        """Until a shard has loaded, the files that it was lent may be another model's."""
-        if report.HasField("capacity") and not group.model.files:
+        if not group.model.files:
             group.model.files.extend(files_of(report))
 
     def _advance(self, group: Group) -> None:

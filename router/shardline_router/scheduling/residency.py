@@ -88,9 +88,9 @@ class Residency:
         return failed
 
     def make_room(self, trials: Iterable[LiveAdapter], placed: Iterable[Sequence]) -> None:
-        """Finds slots for what is waited for, oldest first."""
+        """Finds slots for what is waited for: new adapters, and then the oldest sequences'."""
         present = {slot.adapter for slot in self._slots}
-        missing = dict.fromkeys(a for a in (*self.parked.values(), *trials) if a not in present)
+        missing = dict.fromkeys(a for a in (*trials, *self.parked.values()) if a not in present)
         in_use = {sequence.request.live_adapter for sequence in placed} if missing else set()
 
         def is_busy(slot: _Slot) -> bool:

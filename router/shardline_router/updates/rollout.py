@@ -56,6 +56,8 @@ class Rollout:
     async def _fetch(self) -> None:
         """A download may take any time. If a shard dies meanwhile, its replacement starts anew."""
         wanted = wire.Wanted(ticket=self._ticket, model=self._new)
+        # Adapters and a drafter keep their files, whatever has become of their names.
+        wanted.model.files.extend(file for file in self._old.files if file.adapter)
 
         def answers() -> list[tuple[str, wire.Fetched]]:
             for group in self._groups:
@@ -93,14 +95,23 @@ class Rollout:
         self._membership.model = self._new
 
     async def _move_to(self, model: wire.Model) -> None:
-        while group := next((g for g in self._groups if g.model is not model), None):
+        while True:
+            await self._until(lambda: bool(self._groups), "a group", self._patience)
+            if not (group := next((g for g in self._groups if g.model is not model), None)):
+                return
             await self._move(group, model)
 
     async def _move(self, group: Group, model: wire.Model) -> None:
         dispatcher, name = self._engine.dispatcher, f"group {group.name}"
+
+        def is_settled() -> bool:
+            return group.ready or group not in self._groups
+
         dispatcher.set_reloading(group.name)
         while True:
-            await self._until(lambda: group.ready, f"{name} to be ready", self._patience)
+            await self._until(is_settled, f"{name} to be ready", self._patience)
+            if not group.ready:
+                return  # It has been scaled away.
             if dispatcher.has_drained(group.name):
                 break
             await asyncio.sleep(_POLL_SECONDS)

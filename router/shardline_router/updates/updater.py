@@ -116,9 +116,7 @@ class Updater:
             raise RequestError(f"{_MOST_ADAPTERS:,} adapters are loaded, which is the limit")
 
     def _save(self) -> None:
-        updates = self._journal.updates
-        del updates.adapters[:], updates.unloaded[:]
-        self._adapters.save(updates)
+        self._adapters.save(self._journal.updates)
         self._journal.write()
 
 

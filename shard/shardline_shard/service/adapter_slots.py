@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from shardline_protos import wire_pb2 as wire
-from shardline_shard.errors import StartError
 from shardline_shard.holdings import Holdings, duplicates
 from shardline_shard.models.interface import Model
 from shardline_shard.service.fetching import Fetch, Post
@@ -24,6 +23,7 @@ class AdapterSlots:
     def __init__(self, holdings: Holdings, post: Post, on_change: Callable[[], None]) -> None:
         self._holdings, self._post, self._on_change = holdings, post, on_change
         self._fetches: list[Fetch | None] = []
+        self._filling: dict[int, Iterator[None]] = {}  # not in the jobs, as they hold the model
         self._model: Model | None = None
 
     @property
@@ -50,6 +50,7 @@ class AdapterSlots:
     def _start(self, index: int, wanted: wire.Wanted) -> None:
         if earlier := self._fetches[index]:
             earlier.close()
+        self._filling.pop(index, None)
         fetch = Fetch(wanted, self._holdings.adapters) if wanted.ticket else None
         self._fetches[index], work = fetch, list[Callable[[], Iterator[None]]]()
         if not (fetch and self._model):
@@ -61,7 +62,9 @@ class AdapterSlots:
             work.append(partial(self._fill, index, adapter, files))
 
         def begin() -> None:
-            self._advance(index, fetch, work.pop()() if work else iter(()))
+            if work and self._fetches[index] is fetch:
+                self._filling[index] = work.pop()()
+            self._advance(index, fetch)
 
         fetch.start(True, examine, then=lambda: self._post(begin))
 
@@ -70,15 +73,15 @@ class AdapterSlots:
         yield from self._model.context.weights.fill_slot(index, adapter, self._model.ignorable)
         files.check()
 
-    def _advance(self, index: int, fetch: Fetch, work: Iterator[None]) -> None:
+    def _advance(self, index: int, fetch: Fetch) -> None:
         if self._fetches[index] is not fetch:
             return None
         until = time.monotonic() + _SECONDS_AT_ONCE
         try:
-            for _ in work:
+            for _ in self._filling.get(index, ()):
                 if time.monotonic() > until:
-                    return self._post(partial(self._advance, index, fetch, work))
-        except StartError as error:
+                    return self._post(partial(self._advance, index, fetch))
+        except Exception as error:  # If it ended the shard, it would end each replacement too.
             fetch.finish(error)
         if not fetch.state.done:
             fetch.finish()

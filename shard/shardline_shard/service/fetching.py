@@ -1,6 +1,6 @@
 """Fetches the weights that the router wants ready, on a thread, while the shard goes on serving."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 
 from shardline_protos import wire_pb2 as wire
@@ -15,11 +15,12 @@ Post = Callable[[Callable[[], None]], None]
 class Fetch:
     """It holds the files open until it is closed."""
 
-    def __init__(self, wanted: wire.Wanted, at_hand: Iterable[wire.OpenFile] = ()) -> None:
+    def __init__(self, wanted: wire.Wanted, at_hand: Sequence[wire.OpenFile] = ()) -> None:
         """It takes those that are `at_hand` in preference to any that now have their names."""
         self.wanted, self.holdings = wanted, Holdings()
         self.state = wire.Fetched(ticket=wanted.ticket)  # replaced whole, for another thread
-        self.holdings.hold_weights(duplicates(f for f in at_hand if f.file in wanted.model.files))
+        found = (next((f for f in at_hand if f.file == file), None) for file in wanted.model.files)
+        self.holdings.hold_weights(duplicates(filter(None, found)))
         self._job: Future[None] = Future()
         self._job.set_result(None)
 

@@ -78,13 +78,14 @@ class LoadedPartition:
         return agreed and self._agree(epoch, "has loaded", obstacle)
 
     def describe(self) -> None:
-        runner = self.runner
+        runner, model = self.runner, named(self._model)
+        model.files.extend(self._model.files)
         self.report = wire.Report(
             capacity=runner.capacity,
             weights=runner.weights,
             padding=runner.padding,
             partition=runner.partition,
-            model=named(self._model),
+            model=model,
         )
 
     def _loading(self, model: wire.Model, rank: wire.Rank, held_bytes: int = 0) -> Loading:

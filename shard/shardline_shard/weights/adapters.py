@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import re
 from dataclasses import replace
 from typing import Any, Literal
@@ -142,7 +143,7 @@ class Adapter:
         except (TypeError, ValueError, re.error) as error:
             raise StartError(f"{self._title} has an invalid {exceptions}: {error}") from None
         value = matches[0] if matches else self._config[key]
-        if not isinstance(value, int | float) or value <= 0:
+        if not isinstance(value, int | float) or not 0 < value < math.inf:
             raise StartError(f"{self._title} has {key} {value!r}; it must be a positive number")
         return value
 

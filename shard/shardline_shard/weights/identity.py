@@ -46,36 +46,41 @@ class WeightFiles:
         held = [held.file for held in holdings.weights]
         ggufs = [file.name for file in held if file.name.lower().endswith(".gguf")]
         theirs = {(file.adapter, file.source, file.revision) for file in held}
-        if theirs != ours or ggufs != (
-            [] if dummy else [*spec.gguf_files, *spec.drafter.model.gguf_files]
-        ):
+        our_ggufs = [] if dummy else [*spec.gguf_files, *spec.drafter.model.gguf_files]
+        if not spec.files and (theirs != ours or ggufs != our_ggufs):
             holdings.hold_weights(held := [])  # They are another model's.
         self._served = [file for file in spec.files or held if file.adapter in self._repositories]
 
     def open(self) -> None:
-        """Goes by their names only if those that are held have changed, or none are."""
-        held = self._holdings.weights
-        if held and [each.file for each in held] == self._served and not self._changed(held):
-            return
+        """Goes by a repository's names only if its held files have changed, or it has none."""
+        files: list[wire.OpenFile] = []
         opened: list[wire.OpenFile] = []
         try:
             for number, repository in self._repositories.items():
-                known = [file.name for file in self._served if file.adapter == number]
-                for name, path in weight_files(repository, self._on_progress, known).items():
+                known = [file for file in self._served if file.adapter == number]
+                held = [each for each in self._holdings.weights if each.file.adapter == number]
+                if held and [each.file for each in held] == known and not self._changed(held):
+                    files += held
+                    continue
+                names = [file.name for file in known]
+                for name, path in weight_files(repository, self._on_progress, names).items():
                     opened.append(file := _open(path))
+                    files.append(file)
                     file.file.adapter, file.file.name = number, name
                     file.file.source, file.file.revision = repository.source, repository.revision
+            pinned = {
+                file.adapter for file in self._served
+            }  # A reload pins all but the base model.
             for each, digest in zip(opened, self._digests(opened), strict=True):
                 each.file.digest = digest
-            for each in opened if self._served else ():
-                if each.file not in self._served:
+                if each.file.adapter in pinned and each.file not in self._served:
                     raise _refusal(each.file)
         except BaseException:
             for each in opened:
                 os.close(each.fd)
             raise
-        self._served = [each.file for each in opened]
-        self._holdings.hold_weights(opened)
+        self._served = [each.file for each in files]
+        self._holdings.hold_weights(files)
 
     def of(self, adapter: int) -> list[WeightFile]:
         return [

@@ -2,10 +2,9 @@
 
 import hashlib
 import re
-from pathlib import Path
 from typing import Any
 
-from shardline_router.checkpoint.repository import Repository, download
+from shardline_router.checkpoint.repository import Repository, as_path, download
 from shardline_router.errors import StartError
 
 _NARROWER_TYPES = re.compile(r"\b(IQ\d|TQ\d|Q[123]_)\w*", re.IGNORECASE)
@@ -13,7 +12,7 @@ _NARROWER_TYPES = re.compile(r"\b(IQ\d|TQ\d|Q[123]_)\w*", re.IGNORECASE)
 
 def open_model(name: str, revision: str | None = None) -> Repository:
     """A GGUF model is a file, or `repository:tag`."""
-    path = Path(name).expanduser()
+    path = as_path(name)
     if path.is_file() and path.suffix in (".safetensors", ".bin", ".json"):
         raise StartError(f"{name} is one file of a model; name its folder")
     is_gguf = (
@@ -32,7 +31,7 @@ class GgufRepository(Repository):
         from shardline_router.checkpoint.gguf.config import config_of, generation_config_of
         from shardline_router.checkpoint.gguf.files import GgufFile, find, parts_of
 
-        self.name, path, hub = name, Path(name).expanduser().absolute(), None
+        self.name, path, hub = name, as_path(name).absolute(), None
         try:
             if path.is_file():
                 self.folder, first = path.parent, path.name
@@ -44,7 +43,7 @@ class GgufRepository(Repository):
                 name, _, tag = name.rpartition(":")
                 if narrow := _NARROWER_TYPES.search(tag):
                     raise unsupported(self.name, narrow[0].upper())
-                self.folder = Path(name).expanduser().absolute()
+                self.folder = as_path(name).absolute()
                 if not self.folder.is_dir():  # Fetching a file that all have settles the commit.
                     self.folder, hub = download(name, revision, [".gitattributes"]), name
                 first = find(self.folder, hub, tag)
