@@ -53,7 +53,7 @@ def is_ready(manifest):
 
 
 class Sandbox:
-    """Only `folder` can be written from inside. `launcher` is a prefix for every command."""
+    """Its root file system is read-only but for `folder`. `launcher` prefixes every command."""
 
     def __init__(self, folder, stack, launcher=()):
         self.folder, self._daemons = folder, []
@@ -73,6 +73,7 @@ class Sandbox:
             mount --bind {folder} {folder}
             mount -o remount,bind,ro /
             mount -t tmpfs tmpfs /run
+            mount --bind {self.write("resolv.conf", "nameserver 127.0.0.1")} /etc/resolv.conf
             ip link set lo up
         """)
 
@@ -123,6 +124,7 @@ class Cluster(Sandbox):
             f"--tls-private-key-file={keys}",
             f"--token-auth-file={self.folder}/tokens.csv",
             "--authorization-mode=RBAC",
+            "--kubelet-preferred-address-types=InternalIP",
             "--service-account-issuer=https://kubernetes.default.svc",
             f"--service-account-key-file={self.folder}/accounts.pem",
             f"--service-account-signing-key-file={self.folder}/accounts.pem",
