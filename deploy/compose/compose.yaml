@@ -1,4 +1,4 @@
-# One router, one group of two CPU ranks, and what watches them. See docs/deploy.md.
+# One router, one group of two CPU ranks, and what watches them. See docs/containers.md.
 name: shardline
 
 x-environment: &environment
@@ -25,26 +25,24 @@ services:
     command:
       - router
       - ${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
-      - --shard-endpoint=tcp://0.0.0.0:5560
+      - --shard-endpoint=tcp://[::]:5560
     environment:
       <<: *environment
       SHARDLINE_API_KEY:
     ports: [127.0.0.1:50051:50051, 127.0.0.1:8000:8000]
     # Compose stops dependants first, so the router drains while its shards and Jaeger still run.
-    depends_on: [shard-0, shard-1]
+    depends_on: [shards]
     healthcheck:
-      test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8000/health')"]
+      # No argument has a space, since podman's Docker API would split it there.
+      test: [CMD, python, -c, "__import__('urllib.request').request.urlopen('http://localhost:8000/health')"]
       interval: 5s
       start_period: 1h  # the shards' download
 
-  shard-0:
+  # One container for both ranks, since they share memory only within a network namespace. Its
+  # supervisor replaces a rank that dies, and holds the KV cache meanwhile.
+  shards:
     <<: *shardline
-    command: [shard, --router=tcp://router:5560, --tp=2, --rank=0]
-    depends_on: [jaeger]
-
-  shard-1:
-    <<: *shardline
-    command: [shard, --router=tcp://router:5560, --tp=2, --rank=1]
+    command: [shard, --router=tcp://router:5560, --local-ranks=2]
     depends_on: [jaeger]
 
   jaeger:

@@ -24,19 +24,18 @@ def services():
     return configure(SHARDLINE_SHARD_SECRET="secret")["services"]
 
 
-def settings_of(service):
+def started_by(service):
     env = {name: value for name, value in service["environment"].items() if value is not None}
-    return parse(service["command"], env)[0]
+    return parse(service["command"], env)
 
 
-def test_the_shards_make_one_group_of_the_routers(services):
-    router = settings_of(services["router"])
-    shards = [settings_of(services[name]) for name in ("shard-0", "shard-1")]
-    assert [(shard.tp, shard.rank) for shard in shards] == [(2, 0), (2, 1)]
-    for shard in shards:
-        assert shard.router == router.shard_endpoint.replace("0.0.0.0", "router")
-        assert shard.shard_secret == router.shard_secret
-    assert router.host == "0.0.0.0"
+def test_one_container_holds_a_whole_group_of_the_routers(services):
+    router, _ = started_by(services["router"])
+    shard, ranks = started_by(services["shards"])
+    assert (shard.tp, ranks) == (2, range(2))
+    assert shard.router == router.shard_endpoint.replace("[::]", "router")
+    assert shard.shard_secret == router.shard_secret
+    assert router.host == "::"
     published = [port["target"] for port in services["router"]["ports"]]
     assert published == [router.port, router.http_port]
     [scraped] = yaml.safe_load((FILE.parent / "prometheus.yaml").read_text())["scrape_configs"]
@@ -45,7 +44,7 @@ def test_the_shards_make_one_group_of_the_routers(services):
 
 def test_the_health_check_passes_on_a_ready_router(services, server):
     _, _, *arguments = services["router"]["healthcheck"]["test"]
-    arguments = [each.replace("127.0.0.1:8000", server.http_address) for each in arguments]
+    arguments = [each.replace("localhost:8000", server.http_address) for each in arguments]
     assert server.http_address in arguments[-1]
     subprocess.run([sys.executable, *arguments], check=True)
 
@@ -74,7 +73,7 @@ def test_both_images_run_shardline_as_the_charts_user(services):
 def test_both_images_install_only_the_versions_that_are_tested():
     text = (DEPLOY / "Dockerfile").read_text()
     installs = re.findall(r"pip install (.*)", text)
-    assert len(installs) == 4  # torch, and then the wheel
+    assert len(installs) == 6  # torch, the other dependencies, and then the wheel
     assert all(each.startswith("--constraint /etc/shardline/constraints.txt") for each in installs)
     assert text.index("COPY constraints.txt /etc/shardline/") < text.index("FROM runtime")
 
