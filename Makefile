@@ -11,7 +11,7 @@ STANDIN := STANDIN_VENV=$(abspath $(VENV)-standin) standin/python
 # The development install leaves Python to compile the few modules that are ever imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test pytest test-full test-gpu-offline test-gpu-standin standin standin-counts gpu-wheels gpu-check chaos mesh-test conformance bench lint format protos check-protos clean
+.PHONY: install demo test pytest test-full test-gpu-offline test-gpu-standin standin standin-counts gpu-wheels gpu-check chaos mesh-test container-test conformance bench lint format protos check-protos clean
 
 install: $(VENV)/installed
 
@@ -53,6 +53,9 @@ chaos: $(VENV)/installed-dev
 
 mesh-test: $(VENV)/installed-dev
 	$(BIN)/pytest tests/mesh -m mesh --capture=no
+
+container-test: $(VENV)/installed-dev
+	$(BIN)/pytest tests/containers -m container -rs
 
 conformance: $(VENV)/installed-dev $(VENV)-conformance/installed $(VENV)-conformance-smg/installed \
 		$(VENV)-conformance-agents/installed
