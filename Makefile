@@ -71,7 +71,8 @@ bench: $(VENV)/installed-dev
 		--llama-cpp $(LLAMA_CPP_PYTHON) $(if $(OPENVINO_PYTHON),--openvino $(OPENVINO_PYTHON)))
 	$(BIN)/python -m benchmarks.features $(BENCH)
 	$(BIN)/python -m benchmarks.speculation $(if $(LLAMA_SERVER),--llama-server $(LLAMA_SERVER))
-	for name in kernels all_reduce experts families router_feed router_scaling recovery memory; do \
+	for name in kernels all_reduce experts families router_feed router_scaling recovery memory \
+		pipeline updates; do \
 		$(BIN)/python -m benchmarks.$$name || exit; done
 
 lint: $(VENV)/installed-dev

@@ -185,7 +185,8 @@ def test_llm_takes_a_pipeline_parallel_size(deep):
     ],
 )
 def test_stages_that_cannot_be_are_refused(llama, flags, fault):
-    with Process("serve", llama, "--port", 0, "--http-port", 0, *flags) as server:
+    ports = "--port", 0, "--http-port", 0
+    with Process("serve", llama, *ports, *flags, cold="transformers" in flags) as server:
         assert server.wait() != 0
     assert f"--pipeline-parallel-size {fault}" in server.output
     assert "Traceback" not in server.output

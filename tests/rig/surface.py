@@ -166,7 +166,7 @@ def _http_facts():
     model = SimpleNamespace(
         name="m", names=["m"], aliases=(), spec=wire_pb2.Model(), tokenizer=None
     )
-    app = create_app(SimpleNamespace(model=model))
+    app = create_app(SimpleNamespace(model=model), updater=None)
     for route in app.routes:
         for method in route.methods:
             yield f"http {method} {route.path}"
