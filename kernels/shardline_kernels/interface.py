@@ -58,7 +58,7 @@ Weight = Matrix | IntegerMatrix
 class Groups:
     """Slots, sorted by the weight that each has chosen: an expert's, or an adapter's."""
 
-    order: Tensor  # int32 [slots]; what lies past the last bound means nothing
+    order: Tensor  # int32 [slots]; what lies outside the bounds means nothing
     bounds: Tensor  # int32 [count + 1]: weight i has the slots order[bounds[i] : bounds[i + 1]]
 
     def of(self, slots: int) -> "Groups":
@@ -165,12 +165,12 @@ class Penalties:
 
 @dataclass(frozen=True)
 class Biases:
-    """An entry for each logit that is biased or banned, and never two. Every tensor is dense."""
+    """An entry for each row of logits that has a bias. Every tensor is dense."""
 
+    table: Tensor  # float32 [slots, 2, vocabulary]: a bias, then the same with -inf for its bans
     draws: Tensor  # int32: the row of logits
-    token_ids: Tensor  # int32
-    values: Tensor  # float32
-    banned_until: Tensor  # int32: at earlier positions the token cannot be drawn
+    slots: Tensor  # int32: its bias
+    banned_until: Tensor  # int32: the bans hold at earlier positions
 
 
 class Kernels(Protocol):

@@ -1,40 +1,48 @@
-"""The ops that adjust and score logits, in torch. They are quick enough to be the CPU's too."""
+"""The ops that adjust and score logits. They are quick enough to be the CPU's too.
+
+Those that adjust work in place, a row at a time, so that no row pays for what another asked for.
+"""
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from shardline_kernels.interface import Biases, Penalties
 
+# For each byte of a mask, the most that each of its eight tokens' logits may be.
+_BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
+_CEILINGS = np.where(_BITS, np.inf, -np.inf).astype(np.float32)
 
+
+@np.errstate(all="ignore")  # An extreme penalty may make a logit infinite.
 def penalize(logits: Tensor, penalties: Penalties, positions: Tensor, tokens: Tensor) -> None:
-    draws = penalties.draws[:, None]
-    ends = positions[draws]
-    longest = int(ends.max())
-    earlier = torch.arange(longest)
-    known = earlier < ends
-    # Past a row's end stands its first token again, which is in the prompt and so changes nothing.
-    history = tokens[:, :longest][penalties.rows]
-    history = torch.where(known, history, history[:, :1]).long()
-    in_output = (known & (earlier >= penalties.prompt_tokens[:, None])).to(logits.dtype)
-    counts = logits.new_zeros(len(draws), logits.shape[1]).scatter_add_(1, history, in_output)
-    counts = counts.gather(1, history)
-
-    values, repetition = logits[draws, history], penalties.repetition[:, None]
-    values = torch.where(values > 0, values / repetition, values * repetition)
-    charge = counts * penalties.frequency[:, None] + (counts > 0) * penalties.presence[:, None]
-    logits[draws, history] = values - charge
+    rows, histories, ends = logits.numpy(), tokens.numpy(), positions.tolist()
+    where = penalties.draws, penalties.rows, penalties.prompt_tokens
+    strengths = penalties.repetition, penalties.presence, penalties.frequency
+    entries = zip(*(column.tolist() for column in (*where, *strengths)), strict=True)
+    for draw, row, prompt_tokens, repetition, presence, frequency in entries:
+        own, history = rows[draw], histories[row, : ends[draw]]
+        if repetition != 1:
+            values = own.take(seen := history.astype(np.intp))
+            own[seen] = np.where(values > 0, values / repetition, values * repetition)
+        if presence or frequency:
+            seen, counts = np.unique(history[prompt_tokens:], return_counts=True)
+            own[seen] -= counts.astype(own.dtype) * frequency + presence
 
 
+@np.errstate(all="ignore")
 def add_biases(logits: Tensor, biases: Biases, positions: Tensor) -> None:
-    banned = positions[biases.draws] < biases.banned_until
-    logits[biases.draws, biases.token_ids] += biases.values.masked_fill(banned, -torch.inf)
+    rows, table, ends = logits.numpy(), biases.table.numpy(), positions.tolist()
+    columns = biases.draws, biases.slots, biases.banned_until
+    for draw, slot, banned_until in zip(*(column.tolist() for column in columns), strict=True):
+        own = rows[draw]
+        own += table[slot, int(ends[draw] < banned_until)]
 
 
 def apply_masks(logits: Tensor, draws: Tensor, masks: Tensor) -> None:
-    for draw, mask in zip(draws.tolist(), masks.numpy(), strict=True):  # in place, a row at a time
-        forbidden = np.unpackbits(~mask, count=logits.shape[1], bitorder="little").view(bool)
-        np.putmask(logits[draw].numpy(), forbidden, -np.inf)
+    rows = logits.numpy()
+    for draw, mask in zip(draws.tolist(), masks.numpy(), strict=True):
+        own = rows[draw]
+        np.minimum(own, _CEILINGS.take(mask, axis=0).ravel()[: len(own)], out=own)
 
 
 def score(logits: Tensor, token_ids: Tensor, logprobs: Tensor, ids: Tensor) -> None:

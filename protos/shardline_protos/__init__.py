@@ -2,7 +2,7 @@
 
 from shardline_protos.wire_pb2 import Capacity, Phase, Rank
 
-PROTOCOL_VERSION = 7
+PROTOCOL_VERSION = 8
 """Raised with any change to wire.proto, or to the constants here, that old shards would misread."""
 
 PAGE_TOKENS = 16

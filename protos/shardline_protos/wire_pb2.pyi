@@ -1041,6 +1041,24 @@ class Step(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class BiasesEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        @property
+        def value(self) -> global___Bias: ...
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: global___Bias | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     NUMBER_FIELD_NUMBER: builtins.int
     TRACEPARENT_FIELD_NUMBER: builtins.int
     ADMISSIONS_FIELD_NUMBER: builtins.int
@@ -1061,6 +1079,7 @@ class Step(google.protobuf.message.Message):
     STATES_IN_FIELD_NUMBER: builtins.int
     SAMPLED_FIELD_NUMBER: builtins.int
     STATE_MOVES_FIELD_NUMBER: builtins.int
+    BIASES_FIELD_NUMBER: builtins.int
     number: builtins.int
     """Counts from 1 in each epoch."""
     traceparent: builtins.str
@@ -1148,6 +1167,10 @@ class Step(google.protobuf.message.Message):
     def state_moves(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Likewise, states to put back before all else, since drafts were rejected. In pairs: from, to."""
 
+    @property
+    def biases(self) -> google.protobuf.internal.containers.MessageMap[builtins.int, global___Bias]:
+        """Those of its admissions that the shards do not hold already, by the slot that each takes over."""
+
     def __init__(
         self,
         *,
@@ -1171,11 +1194,40 @@ class Step(google.protobuf.message.Message):
         states_in: collections.abc.Iterable[builtins.int] | None = ...,
         sampled: collections.abc.Iterable[builtins.int] | None = ...,
         state_moves: collections.abc.Iterable[builtins.int] | None = ...,
+        biases: collections.abc.Mapping[builtins.int, global___Bias] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["drafting", b"drafting"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["admissions", b"admissions", "counts", b"counts", "draft_states", b"draft_states", "draft_token_ids", b"draft_token_ids", "drafting", b"drafting", "draws", b"draws", "masks", b"masks", "masks_follow", b"masks_follow", "new_pages", b"new_pages", "number", b"number", "recorded", b"recorded", "rows", b"rows", "sampled", b"sampled", "state_moves", b"state_moves", "states", b"states", "states_in", b"states_in", "states_out", b"states_out", "swap_in", b"swap_in", "swap_out", b"swap_out", "traceparent", b"traceparent"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["admissions", b"admissions", "biases", b"biases", "counts", b"counts", "draft_states", b"draft_states", "draft_token_ids", b"draft_token_ids", "drafting", b"drafting", "draws", b"draws", "masks", b"masks", "masks_follow", b"masks_follow", "new_pages", b"new_pages", "number", b"number", "recorded", b"recorded", "rows", b"rows", "sampled", b"sampled", "state_moves", b"state_moves", "states", b"states", "states_in", b"states_in", "states_out", b"states_out", "swap_in", b"swap_in", "swap_out", b"swap_out", "traceparent", b"traceparent"]) -> None: ...
 
 global___Step = Step
+
+@typing.final
+class Bias(google.protobuf.message.Message):
+    """What is added to a sequence's logits. It may be as large as the vocabulary, so sequences share it
+    where they can. Each field is an array of little-endian numbers, which is read with no parsing.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TOKEN_IDS_FIELD_NUMBER: builtins.int
+    VALUES_FIELD_NUMBER: builtins.int
+    BANNED_TOKEN_IDS_FIELD_NUMBER: builtins.int
+    token_ids: builtins.bytes
+    """int32, each at most once."""
+    values: builtins.bytes
+    """float32, one for each of those."""
+    banned_token_ids: builtins.bytes
+    """int32: tokens that may not be sampled at positions before an Admission's banned_until."""
+    def __init__(
+        self,
+        *,
+        token_ids: builtins.bytes = ...,
+        values: builtins.bytes = ...,
+        banned_token_ids: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["banned_token_ids", b"banned_token_ids", "token_ids", b"token_ids", "values", b"values"]) -> None: ...
+
+global___Bias = Bias
 
 @typing.final
 class Drafting(google.protobuf.message.Message):
@@ -1293,7 +1345,7 @@ class Admission(google.protobuf.message.Message):
     PAGES_FIELD_NUMBER: builtins.int
     CACHED_TOKENS_FIELD_NUMBER: builtins.int
     SAMPLING_FIELD_NUMBER: builtins.int
-    BANNED_TOKEN_IDS_FIELD_NUMBER: builtins.int
+    BIAS_FIELD_NUMBER: builtins.int
     BANNED_UNTIL_FIELD_NUMBER: builtins.int
     LOGPROBS_FIELD_NUMBER: builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: builtins.int
@@ -1304,8 +1356,10 @@ class Admission(google.protobuf.message.Message):
     """How many of those are the prompt."""
     cached_tokens: builtins.int
     """How many of its tokens those already hold."""
+    bias: builtins.int
+    """The slot of its Bias, if it has one. There are no more slots than rows."""
     banned_until: builtins.int
-    """See banned_token_ids."""
+    """See Bias."""
     logprobs: builtins.int
     """If set, score each sampled token, with this many alternatives."""
     prompt_logprobs: builtins.int
@@ -1322,11 +1376,7 @@ class Admission(google.protobuf.message.Message):
 
     @property
     def sampling(self) -> shardline_protos.inference_pb2.Sampling:
-        """How to draw its tokens, with every field set."""
-
-    @property
-    def banned_token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """Tokens that may not be sampled at positions before banned_until."""
+        """How to draw its tokens, with every field set but logit_bias."""
 
     def __init__(
         self,
@@ -1337,14 +1387,16 @@ class Admission(google.protobuf.message.Message):
         pages: collections.abc.Iterable[global___Pages] | None = ...,
         cached_tokens: builtins.int = ...,
         sampling: shardline_protos.inference_pb2.Sampling | None = ...,
-        banned_token_ids: collections.abc.Iterable[builtins.int] | None = ...,
+        bias: builtins.int | None = ...,
         banned_until: builtins.int = ...,
         logprobs: builtins.int | None = ...,
         prompt_logprobs: builtins.int | None = ...,
         adapter: builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "adapter", b"adapter", "banned_token_ids", b"banned_token_ids", "banned_until", b"banned_until", "cached_tokens", b"cached_tokens", "logprobs", b"logprobs", "pages", b"pages", "prompt_logprobs", b"prompt_logprobs", "prompt_tokens", b"prompt_tokens", "row", b"row", "sampling", b"sampling", "token_ids", b"token_ids"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_bias", b"_bias", "_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "bias", b"bias", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_bias", b"_bias", "_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "adapter", b"adapter", "banned_until", b"banned_until", "bias", b"bias", "cached_tokens", b"cached_tokens", "logprobs", b"logprobs", "pages", b"pages", "prompt_logprobs", b"prompt_logprobs", "prompt_tokens", b"prompt_tokens", "row", b"row", "sampling", b"sampling", "token_ids", b"token_ids"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_bias", b"_bias"]) -> typing.Literal["bias"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_logprobs", b"_logprobs"]) -> typing.Literal["logprobs"] | None: ...
     @typing.overload

@@ -5,6 +5,7 @@ from typing import Protocol
 
 from shardline_protos.inference_pb2 import Sampling
 from shardline_router.adapters import LiveAdapter
+from shardline_router.bias import Bias
 from shardline_router.text.parsing import Parsing
 from shardline_router.text.restriction import Restriction
 
@@ -33,7 +34,8 @@ class Request:
 
     prompt: list[int]
     max_tokens: int
-    sampling: Sampling
+    sampling: Sampling  # but for its logit_bias
+    bias: Bias | None = None  # that, and the tokens that min_tokens holds off
     adapter: int = 0  # its number; 0 is the base model
     live_adapter: LiveAdapter | None = None  # in place of that: each group gives it a number
     cache_salt: str = ""  # Only requests with the same one share cached pages.
@@ -44,6 +46,7 @@ class Request:
     stop_token_ids: frozenset[int] = frozenset()
     include_stop: bool = False
     skip_special_tokens: bool = True
+    strip_spaces: int = 0  # the most to take off its first token, if its output begins a new text
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     grammar: Grammar | None = None

@@ -44,14 +44,16 @@ def test_penalties_charge_each_token_once_by_its_count(width, length, device):
     )
 
 
-def test_a_ban_ends_at_its_position_and_leaves_the_bias(device):
-    places = torch.randperm(3 * 700)[:1100].int()
-    columns = [places // 700, places % 700, torch.randn(1100), torch.randint(9, (1100,)).int()]
+@pytest.mark.parametrize("width", [1100, realistic(128_256)])
+def test_a_ban_ends_at_its_position_and_leaves_the_bias(width, device):
+    table = torch.randn(3, 1, width).repeat(1, 2, 1)
+    table[:, 1, ::7] = -torch.inf
+    columns = [table, int32([0, 2, 3]), int32([2, 2, 0]), int32([3, 8, 0])]
     check(
         "add_biases",
-        torch.randn(3, 700),
+        torch.randn(4, width),
         device,
-        lambda put: (Biases(*map(put, columns)), put(int32([2, 5, 8]))),
+        lambda put: (Biases(*map(put, columns)), put(int32([2, 5, 8, 1]))),
     )
 
 

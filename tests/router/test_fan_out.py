@@ -36,6 +36,13 @@ def test_a_prompt_is_tokenized_once_and_each_choice_takes_the_next_seed(model, m
     assert [request.sampling.seed for request in requests] == [2**64 - 2, 2**64 - 1, 0]
 
 
+def test_choices_share_one_packed_bias_and_hold_no_copy(model):
+    sampling = {"logit_bias": dict.fromkeys(range(300), 1)}
+    first, *others = choices(model, 3, prompt="a", sampling=sampling)
+    assert len(first.bias.packed.token_ids) == 4 * 300
+    assert all(each.bias is first.bias and each.sampling.ByteSize() < 100 for each in others)
+
+
 def test_without_prefix_caching_no_two_choices_have_one_salt(model):
     def salts(model):
         calls = [choices(model, 3, prompt="a", cache_salt="same") for _ in range(2)]

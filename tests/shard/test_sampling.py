@@ -117,6 +117,24 @@ def test_min_tokens_holds_off_stop_tokens_for_exactly_that_long(engine):
     assert whole.finish_reason == api.FINISH_REASON_STOP
 
 
+def test_sequences_that_share_biases_or_take_over_their_slots_each_get_their_own(llama):
+    engine, dice = LocalEngine(llama, max_num_seqs=3, kv_cache_tokens=96), np.random.default_rng(0)
+    biases = [dict(enumerate(dice.uniform(-5, 5, size))) for size in (VOCABULARY, 0, 200, 90, 9)]
+    stops = [*range(0, VOCABULARY, 2)]
+    options = [
+        {"logit_bias": biases[n % 5], "min_tokens": 5 * (n % 3), "stop_token_ids": stops[: n * 20]}
+        for n in (0, 0, 0, *range(1, 12))
+    ]
+    requests = [engine.request(PROMPT, temperature=0, max_tokens=24, **each) for each in options]
+    for each, whole in zip(options, engine.run(requests), strict=True):
+        output = list(whole.token_ids)
+        logits = reference_logits(llama, PROMPT + output[:-1], keep=len(output))
+        logits[:, [*each["logit_bias"]]] += torch.tensor([*each["logit_bias"].values()]).float()
+        logits[: each["min_tokens"], each["stop_token_ids"]] = -torch.inf
+        assert output == logits.argmax(1).tolist()
+    assert engine.scheduler.preemptions
+
+
 def test_a_mask_binds_its_own_sequence_and_no_other(llama, engine):
     class Chain:
         """Allows only tokens that differ from the last in their remainder by 3, by one."""

@@ -79,16 +79,16 @@ def _penalize(
 
 
 def add_biases(logits: Tensor, biases: Biases, positions: Tensor) -> None:
-    count = len(biases.draws)
-    _add_biases[(triton.cdiv(count, _BLOCK),)](
+    width = logits.shape[1]
+    _add_biases[triton.cdiv(width, _BLOCK), len(biases.draws)](
         logits,
         logits.stride(0),
+        width,
+        biases.table,
         biases.draws,
-        biases.token_ids,
-        biases.values,
+        biases.slots,
         biases.banned_until,
         positions,
-        count,
         BLOCK=_BLOCK,
     )
 
@@ -97,21 +97,20 @@ def add_biases(logits: Tensor, biases: Biases, positions: Tensor) -> None:
 def _add_biases(
     logits: tl.tensor,
     stride: tl.tensor,
+    width: tl.tensor,
+    table: tl.tensor,
     draws: tl.tensor,
-    token_ids: tl.tensor,
-    values: tl.tensor,
+    slots: tl.tensor,
     banned_until: tl.tensor,
     positions: tl.tensor,
-    count: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    entries = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    inside = entries < count
-    draw = tl.load(draws + entries, inside, other=0).to(tl.int64)
-    logits += draw * stride + tl.load(token_ids + entries, inside, other=0)
-    banned = tl.load(positions + draw) < tl.load(banned_until + entries, inside, other=0)
-    biased = tl.load(logits, inside) + tl.load(values + entries, inside)
-    tl.store(logits, tl.where(banned, -_INF, biased), inside)
+    entry, ids = tl.program_id(1), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    draw, inside = tl.load(draws + entry).to(tl.int64), ids < width
+    bans_hold = tl.load(positions + draw) < tl.load(banned_until + entry)
+    table += (2 * tl.load(slots + entry).to(tl.int64) + bans_hold.to(tl.int64)) * width
+    logits += draw * stride
+    tl.store(logits + ids, tl.load(logits + ids, inside) + tl.load(table + ids, inside), inside)
 
 
 def apply_masks(logits: Tensor, draws: Tensor, masks: Tensor) -> None:

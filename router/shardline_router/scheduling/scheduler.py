@@ -21,6 +21,7 @@ from dataclasses import dataclass
 from shardline_protos import PAGE_TOKENS, steps_in_flight
 from shardline_protos import wire_pb2 as wire
 from shardline_protos.inference_pb2 import FinishReason, TokenLogprobs
+from shardline_router.scheduling.biases import BiasSlots
 from shardline_router.scheduling.cache import Allocation, KvCache
 from shardline_router.scheduling.queue import WaitingQueue
 from shardline_router.scheduling.sequence import Sequence
@@ -56,6 +57,7 @@ class Scheduler:
         self._state_moves: list[int] = []  # for the next step
         self._short_tokens = capacity.short_tokens or self.limit
         self._free_rows = list(reversed(range(capacity.rows)))
+        self._bias_slots = BiasSlots()
         self._steps = 0
 
     def add(self, sequence: Sequence, ahead: bool = False) -> None:
@@ -105,7 +107,7 @@ class Scheduler:
         drafts = self._depths.choose(decodes, spare, self.in_flight[0] if self.in_flight else None)
         if drafts is None:
             return None
-        step = Step(self._steps + 1, self.budget, pipelined=bool(self._stages))
+        step = Step(self._steps + 1, self.budget, self._bias_slots, pipelined=bool(self._stages))
         self._add_decodes(step, decodes, drafts)
         self._add_prompts(step, [row for row in prompts if not row.released])
         stores, tokens = self.cache.stores, self.budget - step.budget

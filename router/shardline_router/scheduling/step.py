@@ -5,6 +5,7 @@ from itertools import chain, islice
 from typing import NamedTuple
 
 from shardline_protos import wire_pb2 as wire
+from shardline_router.scheduling.biases import BiasSlots
 from shardline_router.scheduling.cache import Allocation
 from shardline_router.scheduling.sequence import Sequence
 from shardline_router.scheduling.tiers import Copies
@@ -72,12 +73,14 @@ class Draft(NamedTuple):
 class Step:
     number: int
     budget: int  # tokens still to spend
+    bias_slots: BiasSlots  # of its group
     pipelined: bool = False
     rows: list[Row] = field(default_factory=list)
     counts: list[int] = field(default_factory=list)
     draws: list[int] = field(default_factory=list)
     drafts: dict[Row, Draft] = field(default_factory=dict)
     admissions: list[wire.Admission] = field(default_factory=list)
+    biases: dict[int, wire.Bias] = field(default_factory=dict)  # by slot
     new_pages: list[int] = field(default_factory=list)
     masks: dict[int, bytes] = field(default_factory=dict)  # by draw
     unmasked: dict[Row, int] = field(default_factory=dict)  # whose masks follow: its first draw
@@ -94,7 +97,8 @@ class Step:
         """Schedules the row's next `count` tokens, or a few less, and then any drafts."""
         if not row.announced:
             row.announced = True
-            self.admissions.append(_admission(row))
+            slot = self.bias_slots.assign(row.index, row.sequence.request.bias, self.biases)
+            self.admissions.append(_admission(row, slot))
         while row.allocation.unsent:
             self.new_pages += (row.index, *row.allocation.unsent.pop())
         if trail := row.allocation.trail:
@@ -145,6 +149,7 @@ class Step:
         return wire.Step(
             number=self.number,
             admissions=self.admissions,
+            biases=self.biases,
             rows=[row.index for row in self.rows],
             counts=self.counts,
             draws=self.draws,
@@ -185,7 +190,7 @@ def _flat(pairs: dict[int, int]) -> list[int] | None:
     return [*chain(*pairs.items())] if pairs else None
 
 
-def _admission(row: Row) -> wire.Admission:
+def _admission(row: Row, bias_slot: int | None) -> wire.Admission:
     sequence, request = row.sequence, row.sequence.request
     return wire.Admission(
         row=row.index,
@@ -195,7 +200,7 @@ def _admission(row: Row) -> wire.Admission:
         cached_tokens=row.computed,
         adapter=sequence.adapter,
         sampling=request.sampling,
-        banned_token_ids=request.stop_token_ids if request.min_tokens else (),
+        bias=bias_slot,
         banned_until=len(request.prompt) + request.min_tokens,
         logprobs=request.logprobs,
         prompt_logprobs=request.prompt_logprobs if sequence.scoring_prompt else None,

@@ -4,6 +4,8 @@ choices share one restriction, and nothing of it needs recovering."""
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
+import numpy as np
+
 
 class DeadEndError(Exception):
     """No token can come next."""
@@ -61,7 +63,6 @@ class Restriction:
         return [self._endings[each] for each in beginnings if each in self._endings]
 
     def _bits(self, token_ids: Iterable[int]) -> int:
-        mask = bytearray(self._size)
-        for token_id in token_ids:
-            mask[token_id >> 3] |= 1 << (token_id & 7)
-        return int.from_bytes(mask, "little")
+        flags = np.zeros(8 * self._size, bool)
+        flags[np.fromiter(token_ids, np.intp)] = True
+        return int.from_bytes(np.packbits(flags, bitorder="little").tobytes(), "little")

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from shardline_kernels import Biases, Penalties
 from shardline_shard.devices.interface import Array, Device
-from shardline_shard.runner.rows import RowTable
+from shardline_shard.runner.rows import NO_BIAS, RowTable
 
 
 class Adjustments:
@@ -43,7 +43,7 @@ class Adjustments:
             names = "prompt_tokens", "repetition", "presence", "frequency"
             columns = (options[name][draws] for name in names)
             self._penalties = Penalties(*upload(draws, rows[draws], *columns))
-        if len(draws := np.flatnonzero(options["biased"]).astype(np.int32)):
-            each = [self._table.biases[row] for row in rows[draws].tolist()]
-            ids, values, bans = ([*column] for column in zip(*each, strict=True))
-            self._biases = Biases(*upload(draws.repeat([*map(len, ids)]), ids, values, bans))
+        draws = np.flatnonzero(options["bias"] != NO_BIAS).astype(np.int32)
+        if len(draws) and (held := self._table.biases):
+            slots, ends = options["bias"][draws], options["banned_until"][draws]
+            self._biases = Biases(held.values, *upload(draws, slots, ends))

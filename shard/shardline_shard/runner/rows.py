@@ -11,8 +11,9 @@ from torch import Tensor
 from shardline_protos import PAGE_TOKENS
 from shardline_protos import wire_pb2 as wire
 from shardline_shard.devices.interface import Array, Device
+from shardline_shard.runner.biases import BiasTable
 
-NO_LOGPROBS = -1
+NO_LOGPROBS = NO_BIAS = -1
 # What an admission says, as a row of an array: a step takes whole columns, with no loop in Python.
 _OPTIONS = np.dtype(
     [
@@ -29,17 +30,12 @@ _OPTIONS = np.dtype(
         ("repetition", np.float32),
         ("presence", np.float32),
         ("frequency", np.float32),
+        ("bias", np.int32),  # its slot
+        ("banned_until", np.int32),
         ("penalized", np.bool_),
-        ("biased", np.bool_),
         ("needs_all_logits", np.bool_),
     ]
 )
-
-
-class Bias(NamedTuple):
-    token_ids: Array
-    values: Array
-    banned_until: Array
 
 
 class HostChunks(NamedTuple):
@@ -57,7 +53,8 @@ class HostChunks(NamedTuple):
 class RowTable:
     """Each row's tokens, length and pages, on the device. A spare row and page are for padding."""
 
-    def __init__(self, capacity: wire.Capacity, device: Device) -> None:
+    def __init__(self, capacity: wire.Capacity, device: Device, vocabulary: int | None) -> None:
+        """A pipeline stage that does not sample has no `vocabulary`."""
         self.spare = capacity.rows
         rows, length, tables = capacity.rows + 1, capacity.sequence_tokens, len(capacity.windows)
         shapes = (rows, length), (rows,), (max(tables, 1), rows, -(-length // PAGE_TOKENS)), (rows,)
@@ -72,7 +69,7 @@ class RowTable:
         self._all[sizes[0] - length :].zero_()
         self.pad_with(capacity.pages)
         self.options = np.zeros(capacity.rows, _OPTIONS)
-        self.biases: dict[int, Bias] = {}  # of the rows that have any
+        self.biases = BiasTable(device, capacity.rows, vocabulary) if vocabulary else None
         self.admissions = 0  # so far
         self._device = device
         self._decodes: tuple[object, HostChunks] | None = None  # the last step, if it only decoded
@@ -89,6 +86,9 @@ class RowTable:
         if step.admissions or step.new_pages or step.sampled:
             places, values = self._device.upload(*self._writes(step))
             self._all.put_(places, values)
+        if step.biases and self.biases:
+            for slot, bias in step.biases.items():
+                self.biases.write(slot, bias)
         shape = step.rows[:], step.counts[:], step.draws[:], step.states[:]
         if self._decodes and self._decodes[0] == shape and not step.admissions:
             return self._decodes[1]
@@ -160,7 +160,6 @@ class RowTable:
         logprobs = admission.logprobs if admission.HasField("logprobs") else NO_LOGPROBS
         truncated = temperature and (top_k or top_p < 1 or min_p)
         penalized = penalties != (1, 0, 0)
-        biased = bool(sampling.logit_bias or admission.banned_token_ids)
         self.options[admission.row] = (
             admission.cached_tokens,
             admission.prompt_tokens,
@@ -173,13 +172,11 @@ class RowTable:
             min_p,
             (sampling.seed + 2**63) % 2**64 - 2**63,  # the same bits, signed
             *penalties,
+            admission.bias if admission.HasField("bias") else NO_BIAS,
+            admission.banned_until,
             penalized,
-            biased,
             bool(truncated or logprobs != NO_LOGPROBS),
         )
-        self.biases.pop(admission.row, None)
-        if biased:
-            self.biases[admission.row] = _bias(admission)
         self.admissions += 1
 
 
@@ -187,14 +184,3 @@ def ends_of(counts: Array) -> tuple[Array, Array]:
     """For the last `counts` tokens of each chunk: their chunk, and how many follow each there."""
     chunk = np.repeat(np.arange(len(counts)), counts)
     return chunk, counts.cumsum()[chunk] - np.arange(1, len(chunk) + 1)
-
-
-def _bias(admission: wire.Admission) -> Bias:
-    values = dict(admission.sampling.logit_bias)
-    bans = dict.fromkeys(admission.banned_token_ids, admission.banned_until)
-    ids = [*(values | bans)]
-    return Bias(
-        np.array(ids, np.int32),
-        np.array([values.get(token_id, 0) for token_id in ids], np.float32),
-        np.array([bans.get(token_id, 0) for token_id in ids], np.int32),
-    )

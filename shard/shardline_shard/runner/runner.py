@@ -60,7 +60,8 @@ class Runner:
         self._eager, self._recorded = eager, False
         self._stage = model.context.stage
         self._carried = model.carried if capacity.stages else None
-        self._rows = RowTable(capacity, device)
+        vocabulary = model.output.partition.total if self._stage.is_last else None
+        self._rows = RowTable(capacity, device, vocabulary)
         self._pages = layout.allocate(Counts(capacity.pages + 1, max(capacity.states, 1)))
         self._bind_pages()
         self._swap: Swap | None = None

@@ -19,7 +19,7 @@ from shardline_shard.devices.interface import Array, Device, Replay
 from shardline_shard.models.interface import Model
 from shardline_shard.runner.adjustments import Adjustments
 from shardline_shard.runner.columns import Columns
-from shardline_shard.runner.rows import NO_LOGPROBS, HostChunks, RowTable, ends_of
+from shardline_shard.runner.rows import NO_BIAS, NO_LOGPROBS, HostChunks, RowTable, ends_of
 from shardline_shard.runner.scoring import Scores
 
 _ROW_OPTIONS = "seed", "adapter", "temperature", "top_k", "top_p", "min_p"
@@ -136,7 +136,7 @@ class Sampler:
             chunks,
             rows,
             hidden=self._hidden[: len(chunks)],
-            adjusted=bool((options["penalized"] | options["biased"]).any()),
+            adjusted=bool((options["penalized"] | (options["bias"] != NO_BIAS)).any()),
             all_logits=not self._output.is_split or bool(options["needs_all_logits"].any()),
             scored=scored,
             alternatives=options["logprobs"][scored],

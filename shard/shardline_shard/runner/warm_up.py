@@ -11,11 +11,13 @@ def warm_up_steps(capacity: wire.Capacity, drafts: bool) -> Iterator[wire.Step]:
     there is a drafter."""
     longest = capacity.sequence_tokens - 1
     rows = min(capacity.rows, capacity.step_tokens)
-    costly = Sampling(temperature=1, top_k=2, top_p=0.5, repetition_penalty=2, logit_bias={0: 1})
+    costly = Sampling(temperature=1, top_k=2, top_p=0.5, repetition_penalty=2)
     plain = Sampling(top_p=1, repetition_penalty=1)
 
     # Every row samples, one from the longest history, and prompts take the rest of the budget.
-    step, spare = wire.Step(), capacity.step_tokens - rows
+    zero = bytes(4)  # as a token id, and as a value
+    step = wire.Step(biases={0: wire.Bias(token_ids=zero, values=zero, banned_token_ids=zero)})
+    spare = capacity.step_tokens - rows
     counts = []
     for _ in range(rows):
         counts.append(min(1 + spare, longest))
@@ -24,6 +26,7 @@ def warm_up_steps(capacity: wire.Capacity, drafts: bool) -> Iterator[wire.Step]:
         start = longest - count if row == 0 else 0
         admission = _add(step, row, start, count, costly)
         admission.logprobs = admission.prompt_logprobs = 1
+        admission.bias = 0
         step.masks[row] = b"\xff"
     if drafts:  # It catches up on as much as it can at once.
         most = min(longest, capacity.step_tokens)
