@@ -88,6 +88,18 @@ def test_adapters_leave_alone_the_slots_of_no_group(outputs, inputs, out_dtype, 
     check_grouped(x, 1, *weights, 0, fenced(out, device), accumulate, lowest_choice=-1)
 
 
+@pytest.mark.full
+def test_one_group_of_several_leaves_the_others_alone_where_the_inputs_are_split(device):
+    x, out = random(5, 1100, dtype=torch.bfloat16), random(5, 4, dtype=torch.float32)
+    weights, _ = weights_of(1, 4, 1100, torch.bfloat16)
+    expected, out = exact(out), fenced(out, device)
+    expected[1::2] = exact(x)[1::2] @ exact(weights)[0].T
+    groups = grouped(gpu, torch.tensor([0, 1, 2, 1, 0], dtype=torch.int32, device=device), 3)
+    matrix = pack(gpu, weights.to(device), None, 0)
+    gpu.grouped_linear(fenced(x, device), matrix, Groups(groups.order, groups.bounds[1:3]), out)
+    assert_matches(out, expected)
+
+
 @pytest.mark.parametrize(
     ("inputs", "block"),
     [

@@ -104,6 +104,8 @@ def save_adapter(folder, base, seed=0, **options):
     for name, parameter in model.named_parameters():
         if "lora_" in name:
             parameter.data.normal_(std=0.15)
+        elif parameter.requires_grad:
+            parameter.data += torch.randn_like(parameter) / 5
     model.save_pretrained(folder)
     return folder
 

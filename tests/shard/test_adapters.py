@@ -133,15 +133,6 @@ def test_an_adapter_of_a_model_that_was_given_a_pad_token_is_served(llama, tmp_p
     oracle.assert_agrees(tmp_path / "plain", prompt, engine.generate(prompt, model="a", **SCORED))
 
 
-def test_an_adapter_that_retrained_a_tied_head_is_refused(tmp_path):
-    base = FAMILIES["qwen3"](tmp_path / "base")
-    adapter = save_adapter(tmp_path / "adapter", base, target_modules=["lm_head"])
-    head = "base_model.model.lm_head.base_layer.weight"
-    edit_weights(adapter, lambda tensors: tensors[head].mul_(2), WEIGHTS)
-    with pytest.raises(StartError, match="'a' replaces lm_head"):
-        LocalEngine(base, lora=[f"a={adapter}"])
-
-
 def test_an_adapter_of_internlm2s_wqkv_agrees_with_its_merged_weights(tmp_path):
     base, prompt = FAMILIES["internlm2"](tmp_path / "base"), oracle.random_prompt(9)
     merged, name = shutil.copytree(base, tmp_path / "merged"), "model.layers.1.attention.wqkv"
@@ -180,7 +171,7 @@ K_DOWN = K_UP.replace("_B", "_A")
         (change_config(modules_to_save=["norm"]), "modules_to_save"),
         (change_config(init_lora_weights="pissa"), "init_lora_weights 'pissa'"),
         (change_config(use_next_idea=True), "use_next_idea"),
-        (change_config(lora_alpha="8"), "lora_alpha '8'"),
+        (change_config(lora_alpha="2r"), "lora_alpha '2r'"),
         (change_config(rank_pattern={"(": 3}), "invalid rank_pattern"),
         (change_config(alpha_pattern=[1]), "invalid alpha_pattern"),
         (change_config(r=5.0), r"lora_embedding_A .* has shape \[4, 331\]"),
@@ -189,10 +180,6 @@ K_DOWN = K_UP.replace("_B", "_A")
         (change_weights(lambda t: [t.pop(K_UP), t.pop(K_DOWN)]), "but target_modules has it"),
         (change_weights(lambda t: t.update(extra=t[K_UP].clone())), "no use for, such as extra"),
         (change_weights(lambda t: t.clear()), "'a' has no tensors"),
-        (
-            change_weights(lambda t: t["base_model.model.lm_head.base_layer.weight"].mul_(2)),
-            "'a' replaces lm_head",
-        ),
         (lambda folder: (folder / WEIGHTS).unlink(), "has no weights"),
     ],
 )

@@ -257,7 +257,7 @@ def _sum_splits(
 ) -> None:
     place, slot = tl.program_id(0), tl.program_id(0)
     if order is not None:
-        if place >= tl.load(bounds + GROUPS):
+        if (place < tl.load(bounds)) | (place >= tl.load(bounds + GROUPS)):
             return
         slot = tl.load(order + place)
     outputs = tl.program_id(1) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)

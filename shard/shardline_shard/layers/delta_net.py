@@ -66,7 +66,7 @@ class GatedDeltaNet:
             lambda c: c.read(f"{name}.A_log", values).float().exp(), len(values)
         )
         self._bias = weights.tensor(lambda c: c.read(f"{name}.dt_bias", values), len(values))
-        self._norm = HeadNorm(context, f"{name}.norm", heads.value_size, eps)
+        self._norm = HeadNorm(context, f"{name}.norm", heads.value_size, eps, heads=len(values))
         self._out = RowLinear(context, f"{name}.out_proj", values * heads.value_size, hidden, False)
 
         self._sizes = heads.sharing * heads.key_size * heads.value_size, (taps - 1) * channels

@@ -4,11 +4,13 @@ from copy import copy
 
 from torch import Tensor
 
-from shardline_kernels import IntegerFormat, Weight
+from shardline_kernels import IntegerFormat
 from shardline_shard.errors import StartError
 from shardline_shard.layers.context import Context
 from shardline_shard.layers.lora import EmbeddingLora, Lora
+from shardline_shard.layers.retrained import RetrainedEmbedding, RetrainedLinear
 from shardline_shard.weights.partitions import MatrixRole, Slice, split_padded, whole
+from shardline_shard.weights.retrained import Tie
 
 
 class Embedding:
@@ -21,18 +23,21 @@ class Embedding:
         scale: float = 1,
         offset: int = 0,
         role: MatrixRole = "delicate",
+        tie: Tie | None = None,
     ) -> None:
         """Id 0 stands at entry `offset`."""
         rank = self._rank = context.rank
         self._scale = scale
         self.partition = split_padded(entries, rank.index, rank.size)
-        self.table = context.weights.matrix(Slice(name, self.partition, whole(width), role=role))
+        piece = Slice(name, self.partition, whole(width), role=role)
+        self.table, self.tie = context.weights.matrix(piece), tie
         format = self.table.format
         if format.gathered if isinstance(format, IntegerFormat) else format.block:
             raise StartError(
                 f"{name}.weight is FP8 or in act-order, which is not supported for an embedding"
             )
         self._first_id = self.partition.start - offset
+        self._retrained = RetrainedEmbedding(context, piece, tie)
         self._lora = EmbeddingLora(context, Slice(name, whole(width), self.partition, role=role))
         self._out = context.workspace.private(width)
 
@@ -50,6 +55,7 @@ class Embedding:
         """This rank's term of the sum: zero for the ids that it does not hold."""
         out = self._out[: len(ids)]
         self._rank.kernels.embed(ids, self.table, self._first_id, out, self._scale)
+        self._retrained(ids, self._first_id, self._scale, out)
         self._lora(ids, self._first_id, self._scale, out)
         return out
 
@@ -63,7 +69,7 @@ class Output:
         name: str,
         entries: int,
         width: int,
-        tied: Weight | None = None,
+        tied: Embedding | None = None,
         softcap: float | None = None,
         bias: Tensor | None = None,
     ) -> None:
@@ -72,8 +78,11 @@ class Output:
         self.is_split = rank.size > 1  # whether a rank's own logits are only some of them
         self.partition = split_padded(entries, rank.index, rank.size)
         piece = Slice(name, self.partition, whole(width), role="vocabulary")
-        self._table = tied or context.weights.matrix(piece)
+        self._table = tied.table if tied else context.weights.matrix(piece)
         self.bytes = len(self.partition) * self._table.format.row_bytes(width)
+        self._retrained = RetrainedLinear(context, piece, tie=tied.tie if tied else None)
+        if self._retrained.weights and bias is not None:
+            raise StartError(f"an adapter replaces {name}, which is not supported if it has a bias")
         self._lora = Lora(context, [piece], "output")
         padded = len(split_padded(self.partition.total, 0, rank.size))
         self._own = context.workspace.logits(padded)
@@ -82,6 +91,7 @@ class Output:
     def own_logits(self, hidden: Tensor) -> Tensor:
         out = self.last_logits(len(hidden), of_all_ranks=False)
         self._rank.kernels.linear(hidden, self._table, self._bias, out)
+        self._retrained(hidden, out)
         self._lora(hidden, out)
         if self._softcap:
             self._rank.kernels.soft_cap(out, self._softcap)
@@ -115,6 +125,7 @@ def ends(
     tied = tied and context.weights.tie(*(Slice(name, partition, whole(width)) for name in names))
     stage = context.stage
     first = context.only_if(stage.embeds or (tied and stage.is_last), names[0])
-    tokens = Embedding(first, names[0], entries, width, scale, role="vocabulary")
+    tie = Tie(*names) if tied else None
+    tokens = Embedding(first, names[0], entries, width, scale, role="vocabulary", tie=tie)
     last = context.only_if(stage.is_last, names[1])
-    return tokens, Output(last, names[1], entries, width, tokens.table if tied else None, softcap)
+    return tokens, Output(last, names[1], entries, width, tokens if tied else None, softcap)

@@ -102,7 +102,7 @@ class Expansion:
         downs = torch.zeros(source.slots, self._rank, self._heads.latent)
         ups, first = torch.zeros(len(self._piece.outputs), self._rank), 0
         for down, adapter in zip(downs, source.adapters, strict=False):
-            if factors := adapter.factors(self._piece, source.checkpoint, "projection"):
+            if factors := adapter.factors(self._piece, "projection"):
                 own = slice(first, first := first + len(factors[0]))
                 down[own], ups[:, own] = factors
         return downs, ups

@@ -4,12 +4,14 @@ The sum over ranks is left to the norm that follows, which a GPU fuses with it.
 """
 
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 
 from torch import Tensor
 
 from shardline_shard.layers.context import Context
 from shardline_shard.layers.fused import Fused
 from shardline_shard.layers.lora import Lora
+from shardline_shard.layers.retrained import RetrainedLinear
 from shardline_shard.weights.partitions import MatrixRole, Partition, Slice, whole
 
 Part = tuple[str, *tuple[Partition, ...]]
@@ -21,10 +23,18 @@ class _Linear:
         self._weight, self._lora, self._out = Fused(context, pieces), Lora(context, pieces), out
         biases = [(f"{piece.name}.bias", piece.outputs) for piece in pieces]
         self._bias = context.weights.vector(*biases) if bias else None
+        spans = pairwise(accumulate((len(piece.outputs) for piece in pieces), initial=0))
+        self._retrained = [
+            (slice(*span), retrained)
+            for piece, span in zip(pieces, spans, strict=True)
+            if (retrained := RetrainedLinear(context, piece, bias)).weights
+        ]
 
     def _project(self, x: Tensor) -> Tensor:
         out = self._out[: len(x)]
         self._weight.linear(x, self._bias, out)
+        for columns, retrained in self._retrained:
+            retrained(x, out[:, columns], bias=self._bias is not None)
         self._lora(x, out)
         return out
 

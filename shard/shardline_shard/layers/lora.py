@@ -80,7 +80,7 @@ class Lora(_Factors):
     def _read_one(self, source: Source, index: int, adapter: Adapter) -> None:
         downs, ups, columns, width = [], [], dict[str, int](), 0
         for piece, first in zip(self._pieces, self._outputs, strict=False):
-            if factors := adapter.factors(piece, source.checkpoint, self._role):
+            if factors := adapter.factors(piece, self._role):
                 if piece.name not in columns:  # Slices of one tensor share its first factor.
                     downs.append((width, 0, factors[0]))
                     columns[piece.name], width = width, width + len(factors[0])
@@ -111,7 +111,7 @@ class EmbeddingLora(_Factors):
     def _read(self, source: Source) -> None:
         downs, ups, width = [], [], 0
         for adapter in source.adapters:
-            factors = adapter.factors(self._pieces[0], source.checkpoint, "embedding")
+            factors = adapter.factors(self._pieces[0], "embedding")
             ups.append([(0, width, factors[1])] if factors else [])
             if factors:
                 downs.append((0, width, factors[0].T))

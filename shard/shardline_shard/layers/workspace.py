@@ -112,6 +112,11 @@ class Workspace:
         return self.private(width)
 
     @_shared
+    def by_adapter(self, width: int, dtype: torch.dtype) -> Tensor:
+        """Lasts until the next `TokenVectors`."""
+        return self._empty(self._tokens, width, dtype=dtype)
+
+    @_shared
     def adapter_groups(self, adapters: int) -> Groups:
         """Lasts until adapters are next chosen."""
         return self._groups(self._tokens, adapters)

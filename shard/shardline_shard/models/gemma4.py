@@ -112,9 +112,12 @@ class Gemma4(Gemma3):
         return [q] if index >= self._first_sharing else [q, k, k if keys_are_values else v]
 
     def head_norms(self, name: str, index: int) -> tuple[HeadNorm, ...]:
-        names = [f"{name}.q_norm", f"{name}.k_norm", None][: len(self.projections(name, index))]
+        names = f"{name}.q_norm", f"{name}.k_norm", None
         size, eps = self.heads(index).size, self.config.rms_norm_eps
-        return tuple(HeadNorm(self.context, each, size, eps) for each in names)
+        return tuple(
+            HeadNorm(self.context, each, size, eps, heads=len(part[1] // size))
+            for each, part in zip(names, self.projections(name, index), strict=False)
+        )
 
     def mlp(self, layer: str, index: int) -> Feed:
         is_wide = self.config.use_double_wide_mlp and index >= self._first_sharing

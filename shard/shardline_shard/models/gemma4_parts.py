@@ -28,9 +28,8 @@ class PerLayerInputs:
         )
         parts = [("per_layer_model_projection", whole(width))]
         self._projection = ColumnLinear(context, parts, hidden, bias=False)
-        self._norm = HeadNorm(
-            context, "per_layer_projection_norm", size, config.rms_norm_eps * hidden
-        )
+        eps, layers = config.rms_norm_eps * hidden, config.num_hidden_layers
+        self._norm = HeadNorm(context, "per_layer_projection_norm", size, eps, heads=layers)
 
     def compute(self, ids: Tensor, embedded: Tensor) -> None:
         self.vectors, [projected] = self._table(ids), self._projection(embedded)

@@ -110,8 +110,12 @@ class Llama(Model):
         return RMSNorm(self.context, name, self.width, self.config.rms_norm_eps, self.norm_offset)
 
     def query_and_key_norms(self, name: str, index: int) -> tuple[HeadNorm, ...]:
-        form = self.heads(index).size, self.config.rms_norm_eps, self.norm_offset
-        return tuple(HeadNorm(self.context, f"{name}.{x}_norm", *form) for x in "qk")
+        heads = self.heads(index)
+        form = heads.size, self.config.rms_norm_eps, self.norm_offset
+        return tuple(
+            HeadNorm(self.context, f"{name}.{x}_norm", *form, len(own // heads.size))
+            for x, own in (("q", heads.queries), ("k", heads.kv))
+        )
 
 
 def window_by_layer_type(config: Config, index: int) -> int | None:

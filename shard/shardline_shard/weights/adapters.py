@@ -10,13 +10,12 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from shardline_kernels import IntegerFormat, IntegerRows
-from shardline_kernels.integers import dequantize
 from shardline_protos import wire_pb2 as wire
 from shardline_shard.errors import StartError
-from shardline_shard.weights.checkpoint import Checkpoint, Stored
+from shardline_shard.weights.checkpoint import Stored
 from shardline_shard.weights.identity import WeightFile
 from shardline_shard.weights.partitions import Partition, Slice, whole
+from shardline_shard.weights.retrained import Retrained
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +27,7 @@ _FREE = re.compile(
     r"r|rank_pattern|lora_alpha|alpha_pattern|use_rslora|lora_dropout|fan_in_fan_out|merge_weights"
     r"|(target|exclude)_modules|layers_(to_transform|pattern)|eva_config|ensure_weight_tying"
     r"|megatron_core|qalora_group_size|runtime_config|inference_mode|task_type|peft_version"
-    r"|auto_mapping|base_model_name_or_path|revision"
+    r"|auto_mapping|base_model_name_or_path|revision|modules_to_(save|tie)|trainable_token_indices"
 )
 # The other initialisations change the base model's weights as well.
 _ALLOWED: dict[str, list[object]] = {
@@ -36,7 +35,11 @@ _ALLOWED: dict[str, list[object]] = {
     "bias": ["none"],
     "init_lora_weights": [True, "gaussian", "eva", "orthogonal"],
 }
-_NOT_IN_SLOTS = re.compile(r"\.lora_embedding_|^(lm_head|output)\.|\.kv_b_proj\.")
+_NOT_IN_SLOTS = re.compile(
+    r"\.lora_embedding_|^(lm_head|output)\.|\.(kv_b_proj|token_adapter)\.|(?<!lora_[AB])\.weight$"
+)
+# With a resized table, PEFT saves all that its wrapper holds, and reads none of this back.
+_DUPLICATES = r".*\.(original_module|modules_to_save|trainable_tokens_original)(\..*)?"
 
 
 def adapter_config(spec: wire.Adapter) -> dict[str, Any]:
@@ -57,6 +60,19 @@ class Adapter:
         self.checkpoint = Stored(files, prefix, title=self._title)
         if not self.checkpoint.names:
             raise StartError(f"{self._title} has no tensors")
+        self.retrained = Retrained(self.checkpoint, self._config, self._title)
+
+    def check_all_read(self, skipped: list[str], ignorable: str) -> None:
+        self.checkpoint.skip(skipped)
+        try:
+            self.checkpoint.check_all_read(f"{ignorable}|{_DUPLICATES}")
+        except StartError as error:
+            if not self._config.get("modules_to_save"):
+                raise
+            raise StartError(
+                f"{error}; modules_to_save may have only the embedding, the head, and a native "
+                "family's norms and projections"
+            ) from None
 
     def check_fits_a_slot(self, most: int) -> None:
         """A spare slot has room only in those projections that keep each adapter apart."""
@@ -73,7 +89,7 @@ class Adapter:
         down, _ = _factor_names(name, role)
         return sum(self.checkpoint.shape(down)[:1]) if down in self.checkpoint.names else 0
 
-    def factors(self, piece: Slice, base: Checkpoint, role: Role) -> tuple[Tensor, Tensor] | None:
+    def factors(self, piece: Slice, role: Role) -> tuple[Tensor, Tensor] | None:
         """It adds `up @ down` to the slice. Returns (down, up), or None if it adds nothing.
 
         An embedding's inputs are its entries.
@@ -82,9 +98,9 @@ class Adapter:
         inputs, outputs = piece.inputs, piece.outputs
         if role == "embedding":
             table = replace(piece, outputs=inputs, inputs=outputs)
-            inputs = self._vocabulary(table, base, down, dimension=-1)
+            inputs = self._vocabulary(table, down, dimension=-1)
         elif role == "output":
-            outputs = self._vocabulary(piece, base, up, dimension=0)
+            outputs = self._vocabulary(piece, up, dimension=0)
         if down not in self.checkpoint.names:
             if role == "projection" and self._must_adapt(piece.name):
                 raise StartError(f"{self._title} has no tensor {down}, but target_modules has it")
@@ -103,14 +119,15 @@ class Adapter:
         targets = self._config.get("target_modules")
         exceptions = map(self._config.get, ["exclude_modules", "layers_to_transform"])
         is_plain = isinstance(targets, list) and all(each in (None, []) for each in exceptions)
-        return is_plain and f".{module}".endswith(tuple(f".{target}" for target in targets or []))
+        if not is_plain or self.retrained.copy_of(module):
+            return False
+        return f".{module}".endswith(tuple(f".{target}" for target in targets or []))
 
-    def _vocabulary(self, table: Slice, base: Checkpoint, factor: str, dimension: int) -> Partition:
+    def _vocabulary(self, table: Slice, factor: str, dimension: int) -> Partition:
         """The rank's entries of a table. Appended ones have no place in the served tokenizer."""
         names, entries = self.checkpoint.names, table.outputs
-        # PEFT saves a copy of a table that was adapted or resized, in case training changed it.
-        copies = {f"{table.name}.base_layer.weight", f"{table.name}.weight"} & names.keys()
-        sizes = [self.checkpoint.shape(copy)[0] for copy in copies]
+        copy = self.retrained.copy_of(table.name)
+        sizes = self.checkpoint.shape(copy)[:1] if copy else []
         sizes += [self.checkpoint.shape(factor)[dimension]] if factor in names else []
         entries = replace(entries, total=max([entries.total, *sizes]))
         if (added := entries.total - table.outputs.total) and entries.start == 0:
@@ -120,21 +137,7 @@ class Adapter:
                 added,
                 table.name,
             )
-        for copy in copies:
-            self._check_unchanged(table, base, self.checkpoint.read(copy, entries, table.inputs))
         return entries
-
-    def _check_unchanged(self, table: Slice, base: Checkpoint, copy: Tensor) -> None:
-        for part in [] if base.made_up else table.in_parts():
-            format, rows = base.format(part), base.rows(part)
-            theirs = copy[part.outputs.start - table.outputs.start :][: len(part.outputs)].float()
-            if isinstance(format, IntegerFormat) and isinstance(rows, IntegerRows):
-                error = (dequantize(format, rows, theirs.shape[1]).cpu() - theirs).norm(dim=1)
-                same = bool((error <= theirs.norm(dim=1) * 2 / format.zero + 1e-5).all())
-            else:  # It may have been trained in another 16-bit type.
-                same = torch.allclose(rows[0].float(), theirs, rtol=2**-7, atol=1e-7)
-            if not same:
-                raise StartError(f"{self._title} replaces {table.name}, which is not supported")
 
     def _setting(self, key: str, exceptions: str, module: str) -> float:
         try:

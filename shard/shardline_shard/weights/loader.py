@@ -48,9 +48,10 @@ class WeightLoader:
         for done, filler in enumerate(self._fillers, 1):
             filler(source)
             on_progress(done / len(self._fillers))
-        for checkpoint in source.checkpoint, *(each.checkpoint for each in source.adapters):
-            checkpoint.skip(self._skipped)
-            checkpoint.check_all_read(ignorable)
+        source.checkpoint.skip(self._skipped)
+        source.checkpoint.check_all_read(ignorable)
+        for adapter in source.adapters:
+            adapter.check_all_read(self._skipped, ignorable)
         self.source = source
 
     def fill_slot(self, index: int, adapter: Adapter, ignorable: str) -> Iterator[None]:
@@ -59,8 +60,7 @@ class WeightLoader:
         for filler in self._slot_fillers:
             filler(self.source, len(self.source.adapters) + index, adapter)
             yield
-        adapter.checkpoint.skip(self._skipped)
-        adapter.checkpoint.check_all_read(ignorable)
+        adapter.check_all_read(self._skipped, ignorable)
 
     def on_fill_slot(self, filler: Callable[[Source, int, Adapter], None]) -> None:
         self._slot_fillers.append(filler)

@@ -23,6 +23,7 @@ from shardline_shard.models.wrapped.skeleton import PREFIX, Skeleton, shortened
 from shardline_shard.models.wrapped.survey import Survey, survey
 from shardline_shard.weights.checkpoint import Stored
 from shardline_shard.weights.partitions import Slice, split_padded, whole
+from shardline_shard.weights.retrained import Tie
 
 _CPU, _META = torch.device("cpu"), torch.device("meta")
 _STALE = r"inv_freq", r"position_ids", r"(attn|attention)\.(masked_)?bias"  # once saved as buffers
@@ -102,8 +103,8 @@ class TransformersModel(Model):
         tied = skeleton.tied and context.weights.tie(
             *(Slice(n, own, whole(self.width)) for n in names)
         )
-        entries = skeleton.tokens.num_embeddings
-        self._tokens = Embedding(context, names[0], entries, self.width, role="vocabulary")
+        entries, tie = skeleton.tokens.num_embeddings, Tie(*names) if tied else None
+        self._tokens = Embedding(context, names[0], entries, self.width, role="vocabulary", tie=tie)
         skeleton.replace(skeleton.tokens, lambda ids: self.embed(ids, ids)[0])
 
         bias = None
@@ -112,7 +113,7 @@ class TransformersModel(Model):
             bias = context.weights.tensor(
                 lambda stored: stored.read(name, own).float() * scale, len(own)
             )
-        table, cap = self._tokens.table if tied else None, self.found.logit_cap
+        table, cap = self._tokens if tied else None, self.found.logit_cap
         self.output = Output(context, names[1], head.outputs, head.inputs, table, cap, bias)
 
     def _copied(self, name: str, like: Tensor) -> Tensor:
