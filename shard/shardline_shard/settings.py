@@ -57,8 +57,9 @@ class ComputeSettings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=Fals
         None,
         ge=16,
         description="The size of a group's KV cache. Default on a GPU: all that fits. On CPU: "
-        "65,536 or one whole context, whichever is more, within half of the free memory. With a "
-        "sliding window, a sequence can be longer than this.",
+        "65,536 or one whole context, whichever is more, within half of the free memory. A size "
+        "that does not fit is refused at start. With a sliding window, a sequence can be longer "
+        "than this.",
     )
     swap_space: float | None = Field(
         None,
@@ -133,8 +134,8 @@ class ShardSettings(ComputeSettings, frozen=True, hide_input_in_errors=True):
     local_shards: int = Field(
         1,
         ge=1,
-        description="How many shards this host runs. Where they outnumber its GPUs, those on one "
-        "GPU divide its --gpu-memory-utilization.",
+        description="How many shards this host runs. They divide its memory, and where they "
+        "outnumber its GPUs, those on one GPU divide its --gpu-memory-utilization.",
     )
     advertise_host: str | None = Field(
         None, description="Where peers reach this shard. Default: its address towards the router."

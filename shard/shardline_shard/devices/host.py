@@ -27,7 +27,8 @@ class HostDevice(Device):
 
     def cache_room(self, warm_up: Callable[[], None]) -> int:
         # Pages are committed only when first written, so free memory does not show other claims.
-        sharers = 1 if self._settings.kv_cache_tokens else 2 * self._settings.ranks
+        settings = self._settings
+        sharers = 1 if settings.kv_cache_tokens else 2 * max(settings.ranks, settings.local_shards)
         return host.free_memory() // sharers
 
     def link(self, pair: Epoch, carried: Tensor, in_flight: int) -> Link:

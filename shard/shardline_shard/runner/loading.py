@@ -22,7 +22,7 @@ from shardline_shard.models.interface import Config, Model, Origin
 from shardline_shard.progress import Progress
 from shardline_shard.runner.caches import CacheLayout, Counts
 from shardline_shard.runner.runner import Runner
-from shardline_shard.runner.sizing import count_pages, count_slots, count_states
+from shardline_shard.runner.sizing import count_pages, count_slots, count_states, fit_on_host
 from shardline_shard.runner.warm_up import warm_up_steps
 from shardline_shard.settings import ShardSettings
 from shardline_shard.weights.adapters import Adapter, adapter_config
@@ -81,12 +81,20 @@ class Loading:
         # Built first with no memory, to refuse a model that cannot work before its download.
         progress.enter(wire.PHASE_PROBING)
         number, self._tensor_rank = stage_of(rank)
-        self._stage = self._choose_stage(number) if rank.stages else Stage()
+        stages = self._choose_stages() if rank.stages else [Stage()]
+        self._stage = stages[number]
         sketch, drafter = self._sketch(self._tensor_rank, self._stage)
         needed = weight_bytes(sketch, drafter)
         room = device.weight_room(self._tensor_rank.size, held_bytes)
         if needed > room:
             raise device.lacks_room("the weights", needed, room)
+        # Once a cache exists, free memory no longer shows how much of it this host's caches have.
+        is_first = not holdings.memory_bytes and rank.size == settings.ranks
+        if (tokens := settings.kv_cache_tokens) and is_first and not device.volatile:
+            layouts = self._layouts(sketch, drafter, stages)
+            self._capacity.states = fit_on_host(
+                layouts[number], layouts, settings, self._capacity, tokens, needed
+            )
         self._width, self._dummy = sketch.width, settings.load_format == "dummy"
         self._files = WeightFiles(spec, holdings, self._dummy, progress.advance)
 
@@ -109,7 +117,7 @@ class Loading:
         log.info("loaded on %s, with room for %d tokens", self._device.place, room)
         return runner
 
-    def _choose_stage(self, number: int) -> Stage:
+    def _choose_stages(self) -> list[Stage]:
         """By the undivided model, so that all ranks agree. A layer costs what its weights do."""
         if not self._architecture.recordable:
             raise StartError(
@@ -121,9 +129,18 @@ class Loading:
         output_cost = output * count / max(model.context.weights.bytes - ends, 1)
         # Layers that read another's cache stay in one stage with it.
         sources = [spec.layer for spec in model.cache_specs if isinstance(spec, SharedCache)]
-        layers = divide(count, stages, output_cost, min(sources, default=count - 1))[number]
-        has_head = number == stages - 1 and bool(self._drafter and self._drafter.is_head)
-        return Stage(number, stages, layers, embeds=number == 0 or has_head)
+        division = divide(count, stages, output_cost, min(sources, default=count - 1))
+        embedding = {0, stages - 1} if self._drafter and self._drafter.is_head else {0}
+        return [Stage(n, stages, layers, n in embedding) for n, layers in enumerate(division)]
+
+    def _layouts(
+        self, model: Model, drafter: Model | None, stages: list[Stage]
+    ) -> list[CacheLayout]:
+        """Of the cache in each of those stages. The models are this rank's own."""
+        whole = self._sketch(self._tensor_rank, Stage()) if self.rank.stages else (model, drafter)
+        form = self._capacity.sequence_tokens, model.rank, self._precision.cache
+        own = [slice(each.layers.start, None) if each.is_last else each.layers for each in stages]
+        return [CacheLayout(_cache_specs(*whole), *form, layers) for layers in own]
 
     def _sketch(self, rank: wire.Rank, stage: Stage) -> tuple[Model, Model | None]:
         model = self._build(
@@ -180,14 +197,11 @@ class Loading:
 
         self._progress.enter(wire.PHASE_WARMING_UP)
         settings, device, capacity = self._settings, self._device, self._capacity
-        stage, dtype = self._stage, self._precision.cache
-        whole = self._sketch(self._tensor_rank, Stage()) if capacity.stages else (model, drafter)
-        own = slice(stage.layers.start, None) if stage.is_last else stage.layers
-        layout = CacheLayout(_cache_specs(*whole), capacity.sequence_tokens, model.rank, dtype, own)
+        [layout] = self._layouts(model, drafter, [self._stage])
         capacity.windows[:], capacity.short_tokens = layout.windows, model.short_tokens
         kept, shrunk = self._holdings.memory_bytes, self.rank.size < settings.ranks
         room = max(0, device.cache_room(warm_up)) + (0 if device.volatile else kept)
-        capacity.states = count_states(layout, device, capacity, room)
+        capacity.states = capacity.states or count_states(layout, device, capacity, room)
         room -= layout.bytes(Counts(0, capacity.states))
         capacity.pages = count_pages(layout, settings, device, capacity, room, shrunk)
         # A container's free memory does not show what its other shards hold, or are yet to load.
