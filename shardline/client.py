@@ -12,6 +12,7 @@ import grpc
 from pydantic import ValidationError
 
 from shardline.errors import RequestError
+from shardline.proxies import is_local
 from shardline.resuming import Attempts, Patience, Resumption
 from shardline.sampling_params import Conversation, Prompt, SamplingParams
 from shardline.settings import ClientSettings, describe
@@ -46,7 +47,8 @@ class Client:
     """Thread-safe. Closing a stream's generator, or dropping it, cancels its request.
 
     A call waits `connect_timeout` seconds for a router that has never answered this client, and
-    `reconnect_timeout` for one that has. `access` is `api_key` and the TLS options, the fields of
+    `reconnect_timeout` for one that has. A proxy in the environment is used unless the address is
+    local or `use_proxy` is false. `access` is `api_key` and the TLS options, the fields of
     ClientSettings. The methods' keyword options are fields of SamplingParams.
     """
 
@@ -56,10 +58,11 @@ class Client:
         *,
         connect_timeout: float = 5,
         reconnect_timeout: float = 60,
+        use_proxy: bool = True,
         **access: Any,
     ) -> None:
         self._patience = Patience(address, connect_timeout, reconnect_timeout)
-        self._channel, self._metadata = _dial(grpc, address, access)
+        self._channel, self._metadata = _dial(grpc, address, use_proxy, access)
         self._stub = InferenceServiceStub(self._channel)
 
     def generate(
@@ -170,10 +173,11 @@ class AsyncClient:
         *,
         connect_timeout: float = 5,
         reconnect_timeout: float = 60,
+        use_proxy: bool = True,
         **access: Any,
     ) -> None:
         self._patience = Patience(address, connect_timeout, reconnect_timeout)
-        self._channel, self._metadata = _dial(grpc.aio, address, access)
+        self._channel, self._metadata = _dial(grpc.aio, address, use_proxy, access)
         self._stub = cast("InferenceServiceAsyncStub", InferenceServiceStub(self._channel))
 
     def generate(
@@ -272,7 +276,7 @@ class AsyncClient:
 
 
 def _dial(
-    flavour: ModuleType, address: str, access: dict[str, Any]
+    flavour: ModuleType, address: str, use_proxy: bool, access: dict[str, Any]
 ) -> tuple[Any, tuple[tuple[str, str], ...]]:
     """A channel of `grpc` or `grpc.aio`, and the metadata that its calls must carry."""
     try:
@@ -289,10 +293,11 @@ def _dial(
     # Not call credentials, which gRPC sends only over its own TLS, and so not through a mesh.
     key, name = settings.api_key, settings.tls_server_name
     metadata = (("authorization", f"Bearer {key.get_secret_value()}"),) if key else ()
+    options = [*_OPTIONS, ("grpc.enable_http_proxy", int(use_proxy and not is_local(address)))]
     if credentials is None:
-        return flavour.insecure_channel(address, _OPTIONS), metadata
+        return flavour.insecure_channel(address, options), metadata
     naming = [("grpc.ssl_target_name_override", name)] if name else []
-    return flavour.secure_channel(address, credentials, [*_OPTIONS, *naming]), metadata
+    return flavour.secure_channel(address, credentials, [*options, *naming]), metadata
 
 
 def _credentials(settings: ClientSettings) -> grpc.ChannelCredentials:

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from shardline.proxies import exemptions
+
 _lending = threading.Lock()
 
 
@@ -18,10 +20,13 @@ def hub_access(variables: Mapping[str, str]) -> Iterator[None]:
         if folder := variables.get("HF_HUB_CACHE"):
             undo.callback(setattr, constants, "HF_HUB_CACHE", constants.HF_HUB_CACHE)
             constants.HF_HUB_CACHE = str(Path(folder).expanduser())
+        lent = exemptions([constants.ENDPOINT])
         if token := variables.get("HF_TOKEN"):
-            if "HF_TOKEN" in os.environ:
-                undo.callback(os.environ.update, HF_TOKEN=os.environ["HF_TOKEN"])
+            lent["HF_TOKEN"] = token
+        for name, value in lent.items():
+            if name in os.environ:
+                undo.callback(os.environ.update, {name: os.environ[name]})
             else:
-                undo.callback(os.environ.pop, "HF_TOKEN")
-            os.environ["HF_TOKEN"] = token
+                undo.callback(os.environ.pop, name)
+            os.environ[name] = value
         yield

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn
 
+from shardline.proxies import exemptions
 from shardline.settings import TelemetrySettings
 from shardline.telemetry import start_logging, start_tracing
 from shardline_router import errors as router_errors
@@ -38,6 +39,7 @@ _ENVIRONMENT = {
 def prepare_environment() -> None:
     for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
+    os.environ.update(exemptions([os.environ.get("HF_ENDPOINT", "")]))  # a mirror of the hub
 
 
 def become_router(

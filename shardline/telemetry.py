@@ -11,6 +11,7 @@ from datetime import UTC, datetime
 from importlib.metadata import entry_points
 from urllib.parse import urlsplit
 
+from shardline.proxies import exemptions
 from shardline.settings import TelemetrySettings
 
 log = logging.getLogger(__name__)
@@ -99,6 +100,7 @@ def _export_spans(endpoint: str | None, role: str) -> Callable[[float], None]:
     is_grpc = protocol == "grpc"
     if endpoint and not is_grpc and not urlsplit(endpoint).path.strip("/"):
         endpoint = f"{endpoint.rstrip('/')}/v1/traces"
+    os.environ.update(exemptions([endpoint or _otlp_variable("ENDPOINT")]))
     exporter = (over_grpc if is_grpc else over_http).OTLPSpanExporter(endpoint)
     ours = {"service.name": f"shardline-{role}", "host.name": socket.gethostname()}
     resource = Resource.create({**ours, "process.pid": os.getpid()})

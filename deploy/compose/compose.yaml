@@ -33,8 +33,9 @@ services:
     # Compose stops dependants first, so the router drains while its shards and Jaeger still run.
     depends_on: [shards]
     healthcheck:
-      # No argument has a space, since podman's Docker API would split it there.
-      test: [CMD, python, -c, "__import__('urllib.request').request.urlopen('http://localhost:8000/health')"]
+      # No argument has a space, since podman's Docker API would split it there. Docker may
+      # give every container a proxy, which this must not use.
+      test: [CMD, python, -c, "r=__import__('urllib.request').request;r.build_opener(r.ProxyHandler({})).open('http://localhost:8000/health')"]
       interval: 5s
       start_period: 1h  # the shards' download
 

@@ -136,7 +136,7 @@ def latency(batch_size: list[int], iterations: int, **values: Any) -> None:
         raise click.ClickException(str(error)) from None
     try:
         levels = [{"concurrency": size, "requests": size} for size in batch_size]
-        _run(over_grpc(server.address), levels, iterations, **options)
+        _run(over_grpc(server.address, use_proxy=False), levels, iterations, **options)
     finally:
         server.stop()
 

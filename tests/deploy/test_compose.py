@@ -10,6 +10,7 @@ import pytest
 import yaml
 
 from tests.deploy.rig import DEPLOY, ROOT, RefusedError, parse, run
+from tests.rig.proxy import Proxy
 
 FILE = DEPLOY / "compose/compose.yaml"
 
@@ -46,7 +47,8 @@ def test_the_health_check_passes_on_a_ready_router(services, server):
     _, _, *arguments = services["router"]["healthcheck"]["test"]
     arguments = [each.replace("localhost:8000", server.http_address) for each in arguments]
     assert server.http_address in arguments[-1]
-    subprocess.run([sys.executable, *arguments], check=True)
+    with Proxy() as proxy:
+        subprocess.run([sys.executable, *arguments], check=True, env=os.environ | proxy.env)
 
 
 def test_mounted_files_exist_and_ports_stay_on_loopback(services):

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +12,8 @@ from huggingface_hub import errors as hub_errors
 from huggingface_hub import is_offline_mode, snapshot_download
 
 from shardline_router.errors import StartError, first_line
+
+_PROXIES = "http_proxy", "https_proxy", "all_proxy"
 
 
 class Repository:
@@ -45,9 +48,12 @@ class Repository:
         """Empty if there is no such file."""
         path = self.folder / file
         try:
-            return dict(json.loads(path.read_bytes())) if path.exists() else {}
-        except (OSError, TypeError, ValueError) as error:
+            fields = json.loads(path.read_bytes()) if path.exists() else {}
+        except (OSError, ValueError, RecursionError) as error:
             raise StartError(f"cannot read {path}: {error}") from None
+        if not isinstance(fields, dict):
+            raise StartError(f"cannot read {path}: it holds {fields!r:.80}, not a JSON object")
+        return fields
 
 
 def as_path(name: str) -> Path:
@@ -61,7 +67,12 @@ def as_path(name: str) -> Path:
 
 def download(name: str, revision: str | None, files: list[str]) -> Path:
     with explaining_the_hub(name, revision):
-        return Path(snapshot_download(name, revision=revision, allow_patterns=files))
+        # Left to find that it is offline, the library first builds a client, which a proxy in the
+        # environment can make it fail to do.
+        folder = snapshot_download(
+            name, revision=revision, allow_patterns=files, local_files_only=is_offline_mode()
+        )
+        return Path(folder)
 
 
 @contextmanager
@@ -81,7 +92,18 @@ def explaining_the_hub(name: str, revision: str | None) -> Iterator[None]:
             "set HF_TOKEN"
         ) from None
     except Exception as error:
-        cause = f"downloading it failed: {first_line(error)}"
-        if is_offline_mode():
-            cause = "the cache lacks files that it needs (HF_HUB_OFFLINE is set)"
-        raise StartError(f"{name!r} is not a folder, and {cause}") from None
+        raise StartError(f"{name!r} is not a folder, and {_why_not_downloaded(error)}") from None
+
+
+def _why_not_downloaded(error: Exception) -> str:
+    if is_offline_mode():
+        return "the cache lacks files that it needs (HF_HUB_OFFLINE is set)"
+    cause = f"downloading it failed: {first_line(error).rstrip('.')}"
+    # Only their names, since a proxy's address may hold a password.
+    proxies = [name for name, value in os.environ.items() if value and name.lower() in _PROXIES]
+    if proxies and not isinstance(error, hub_errors.HfHubHTTPError):
+        cause += (
+            f". Check the proxy in {' and '.join(sorted(proxies))}, "
+            "or set HF_HUB_OFFLINE=1 if the model is in the cache"
+        )
+    return cause
