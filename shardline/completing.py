@@ -1,12 +1,13 @@
 """One prompt of an `LLM`'s batch, from its call to its result."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from shardline.client import Client
 from shardline.errors import RequestError
-from shardline.outputs import RequestOutput, by_token, completion_output, join
+from shardline.outputs import CompletionOutput, RequestOutput, by_token, completion_output, join
 from shardline.sampling_params import Conversation, SamplingParams, token_ids
 from shardline_protos import inference_pb2 as api
 
@@ -27,6 +28,24 @@ def complete_chat(
     return _result(client.detokenize(tokens), tokens, wholes, params)
 
 
+def as_answer(result: RequestOutput, tokenizer: Any, params: SamplingParams) -> RequestOutput:
+    """For a chat that was sent as a prompt, so that the server kept its output's first space."""
+    given = params.request()
+    if given.regex or given.choice or given.grammar:  # which its text must match as it is
+        return result
+
+    def stripped(output: CompletionOutput) -> CompletionOutput:
+        alone = tokenizer.decode(output.token_ids, skip_special_tokens=params.skip_special_tokens)
+        stray = max(0, _leading_spaces(output.text) - _leading_spaces(alone))
+        return replace(output, text=output.text[stray:])
+
+    return replace(result, outputs=[*map(stripped, result.outputs)])
+
+
+def _leading_spaces(text: str) -> int:
+    return len(text) - len(text.lstrip(" "))
+
+
 def _answer_with_calls_in_text(
     client: Client, messages: Conversation, params: SamplingParams
 ) -> list[api.GenerateResponse]:
@@ -43,10 +62,23 @@ def _answer_with_calls_in_text(
         written = whole.token_ids[whole.usage.reasoning_tokens : end]
         whole.text = client.detokenize(written, params.skip_special_tokens)
         if stop := whole.matched_stop:
-            before, found, _ = whole.text.rpartition(stop)
-            kept = found if params.include_stop_str_in_output else ""
-            whole.text = before + kept if found else whole.text
+            kept = stop if params.include_stop_str_in_output else ""
+            whole.text = _cut_at(stop, kept, whole.text, written, client)
     return [whole]
+
+
+def _cut_at(stop: str, kept: str, text: str, tokens: Sequence[int], client: Client) -> str:
+    """`text` is that of the tokens. It may lack special ones that the stop string has."""
+    if stop in text:
+        return text.rpartition(stop)[0] + kept
+    before, found, _ = client.detokenize(tokens).rpartition(stop)
+    if not found:  # It began in the thought.
+        return text
+    while not before.startswith(spelled := client.detokenize(tokens)):
+        tokens = tokens[:-1]
+    # What is left over is the start of one token, which counts unless that token is hidden.
+    shown, left_over = client.detokenize(tokens, True), before[len(spelled) :]
+    return shown + (left_over if text.startswith(shown + left_over) else "") + kept
 
 
 def _choices(params: SamplingParams) -> list[SamplingParams]:

@@ -16,7 +16,7 @@ from rich.progress import track
 
 from shardline.adapters import Choices, LoRARequest, one_for_each, with_requested
 from shardline.client import Client
-from shardline.completing import complete_chat, complete_prompt
+from shardline.completing import as_answer, complete_chat, complete_prompt
 from shardline.errors import LaunchError, RequestError
 from shardline.hub_access import hub_access
 from shardline.inputs import as_batch, unwrap
@@ -70,7 +70,7 @@ class LLM:
         self._seeds = random.Random(seed)
         # Unless told of an authority, it trusts its server's own certificate: a self-signed one.
         implied = {"api_key": checked.api_key, "tls_ca": checked.tls_cert}
-        self._access: dict[str, Any] = implied | access
+        self._access: dict[str, Any] = implied | access | {"use_proxy": False}
         self._server = PrivateServer(checked, self._variables)
         self._restarting = threading.Lock()
         self._stop = weakref.finalize(self, self._server.stop)  # also runs at exit
@@ -189,7 +189,7 @@ class LLM:
         show_progress: bool,
     ) -> list[RequestOutput]:
         """A server runs no template that a request brings, so this process does."""
-        tokenizer, texts = self.get_tokenizer(), []
+        tokenizer, texts, continues = self.get_tokenizer(), [], []
         for conversation, params in zip(batch, each, strict=True):
             if params.tool_choice not in (None, "", "auto", "none"):
                 raise ValueError("to require a call, give chat_template to LLM(), not to chat()")
@@ -202,6 +202,7 @@ class LLM:
                 ),
                 **given,
             }
+            continues.append(variables.get("continue_final_message"))
             options = {"tools": list(params.tools or ()) or None, "chat_template": template}
             texts.append(
                 tokenizer.apply_chat_template(conversation, tokenize=False, **options | variables)
@@ -213,7 +214,10 @@ class LLM:
         prompts = [tokenizer.encode(text, add_special_tokens=False) for text in texts]
         jobs = [partial(complete_prompt, prompt=prompt) for prompt in prompts]
         results = self._run(jobs, raw, lora, show_progress)
-        return [replace(result, prompt=text) for result, text in zip(results, texts, strict=True)]
+        return [
+            replace(result if keeps else as_answer(result, tokenizer, params), prompt=text)
+            for result, text, params, keeps in zip(results, texts, raw, continues, strict=True)
+        ]
 
     def _load(self, adapters: list[LoRARequest | None]) -> None:
         """Shards take their adapters as they start. Calls on other threads resume afterwards."""

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 from grpc import StatusCode
@@ -12,7 +12,7 @@ from shardline_router.errors import RequestError
 from shardline_router.request import Request
 from shardline_router.scheduling.scheduler import NO_TOKEN, Output
 from shardline_router.scheduling.sequence import Sequence
-from shardline_router.text.detokenizer import Detokenizer
+from shardline_router.text.detokenizer import Detokenizer, Spelling
 from shardline_router.text.parsing import Parser, Parts
 from shardline_router.text.tokenizer import Tokenizer
 
@@ -55,7 +55,12 @@ class Stream:
         self._parser = Parser(request.parsing, salt) if request.parsing else None
         self._parts = self._parser.parts if self._parser else Parts()
         self._detokenizer = Detokenizer(
-            _spelling(request, tokenizer), request.stop, request.min_tokens, request.include_stop
+            _spelling(request, tokenizer),
+            request.stop,
+            request.min_tokens,
+            request.include_stop,
+            hidden_bytes=_hidden_spelling(request, tokenizer),
+            strip_spaces=request.strip_spaces,
         )
         self._unsent = api.GenerateResponse(seed=request.sampling.seed)
         self._unsent_bytes = 0
@@ -64,6 +69,10 @@ class Stream:
         self._readable = asyncio.Event()
         self.wake = self._readable.set  # lets its reader have what has been pushed
         self._skip_resumed()
+
+    @property
+    def unread_bytes(self) -> int:
+        return self._unsent_bytes
 
     def push(self, output: Output) -> None:
         reason = output.finish_reason
@@ -155,10 +164,16 @@ class Stream:
                 self._unsent.usage.reasoning_tokens = self._parser.reasoning_tokens
 
 
-def _spelling(request: Request, tokenizer: Tokenizer) -> Callable[[int], bytes]:
+def _spelling(request: Request, tokenizer: Tokenizer) -> Spelling:
     if request.skip_special_tokens:
         markers = request.parsing.format.markers if request.parsing else ()
         return tokenizer.token_bytes_showing(markers)
     hidden = frozenset() if request.include_stop else request.stop_token_ids
     plain, verbatim = tokenizer.token_bytes, tokenizer.token_bytes_verbatim
     return lambda token_id: (plain if token_id in hidden else verbatim)(token_id)
+
+
+def _hidden_spelling(request: Request, tokenizer: Tokenizer) -> Spelling:
+    """A token that ends the stream matches no stop string, so that the turn ends as it would."""
+    ends, verbatim = request.stop_token_ids, tokenizer.token_bytes_verbatim
+    return lambda token_id: b"" if token_id in ends else verbatim(token_id)

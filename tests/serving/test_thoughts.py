@@ -99,6 +99,15 @@ def test_calls_can_stay_in_the_text_as_in_vllm(thinker, strict):
     assert (output.text.strip(), calls_of(output)) == (QWEN.call(*CALL), [CALL])
 
 
+@pytest.mark.parametrize("shown", ["", "call>"])
+def test_calls_in_the_text_end_before_a_stop_string_with_a_special_token(thinker, shown):
+    params = SamplingParams(
+        max_tokens=200, tools=[TOOL], stop=f"{shown}<|im_end|>", ignore_eos=True
+    )
+    (output,) = complete_chat(thinker.client, QUESTION, params, calls_in_text=True).outputs
+    assert output.text.strip() == QWEN.call(*CALL).removesuffix(shown)
+
+
 @pytest.mark.full
 @pytest.mark.parametrize(("template", "calls"), [(None, [CALL]), (UNKNOWN_FORMAT, [])])
 def test_llm_chat_takes_tools_whether_or_not_their_calls_can_be_parsed(folder, template, calls):
