@@ -7,11 +7,16 @@ from dataclasses import dataclass
 from grpc import StatusCode
 
 from shardline_protos import wire_pb2 as wire
-from shardline_protos.inference_pb2 import Sampling
+from shardline_protos.inference_pb2 import GenerateRequest, Sampling
 from shardline_router.adapters import Adapters, LiveAdapter
 from shardline_router.checkpoint.adapters import resolve_adapter
 from shardline_router.checkpoint.config import context_length, load_config, to_json
 from shardline_router.checkpoint.drafter import resolve_drafter
+from shardline_router.checkpoint.end_tokens import (
+    end_token_ids,
+    named_by_tokenizer,
+    warn_of_plain_text,
+)
 from shardline_router.checkpoint.generation import GenerationConfig
 from shardline_router.checkpoint.gguf.repository import open_model
 from shardline_router.checkpoint.tokenizer import find_tokenizer, load_tokenizer
@@ -19,7 +24,8 @@ from shardline_router.errors import FieldError, StartError
 from shardline_router.request import Request
 from shardline_router.settings import RouterSettings
 from shardline_router.speculation.config import SpeculativeConfig
-from shardline_router.text.chat import Json
+from shardline_router.text.chat import Chat, Json
+from shardline_router.text.detokenizer import spaces_stripped
 from shardline_router.text.grammars import Grammars
 from shardline_router.text.parsing import OutputFormat, output_format
 from shardline_router.text.tokenizer import Tokenizer
@@ -42,6 +48,15 @@ class ServedModel:
     aliases: tuple[str, ...] = ()  # the base model's other names
     max_new_tokens: int | None = None  # the most that any request may generate
     speculation: SpeculativeConfig | None = None
+    spaces_stripped: int = 0  # the most that its tokenizer takes off the start of a text
+
+    def strip_spaces(self, given: GenerateRequest, chat: Chat) -> int:
+        """An answer is a new text. Output that continues one keeps its first space.
+
+        So does output whose every character the client has laid down, or it would not match.
+        """
+        is_exact = given.regex or given.choice or given.grammar
+        return self.spaces_stripped if chat.messages and not (chat.prefill or is_exact) else 0
 
     def name_of(self, request: Request) -> str:
         """The base model's first name, or its adapter's."""
@@ -75,7 +90,9 @@ def resolve_model(settings: RouterSettings, found: Iterable[wire.Adapter] = ()) 
             f"--tokenizer has {pretrained.vocab_size:,} tokens; the model has {config.vocab_size:,}"
         )
     generation = GenerationConfig(repository, settings)
-    tokenizer, ends = Tokenizer(pretrained), generation.end_token_ids(config, pretrained)
+    tokenizer, named = Tokenizer(pretrained), named_by_tokenizer(vocabulary, pretrained)
+    ends = end_token_ids(repository, settings, config, generation, named)
+    warn_of_plain_text(ends, pretrained)
     parsers = settings.tool_call_parser, settings.reasoning_parser
     written = output_format(*parsers, tokenizer.template.source)
     ends |= tokenizer.added_token_ids(written.end_tokens)
@@ -108,4 +125,5 @@ def resolve_model(settings: RouterSettings, found: Iterable[wire.Adapter] = ()) 
         aliases=tuple(aliases),
         max_new_tokens=generation.max_new_tokens(),
         speculation=speculation,
+        spaces_stripped=spaces_stripped(pretrained),
     )

@@ -52,7 +52,7 @@ def test_shards_are_told_each_adapter_in_order_and_a_changed_one_has_a_new_revis
     first, second = model.spec.adapters
     assert (first.name, first.source, first.config_json) == ("z", str(paths["z"]), '{"r": 0}')
     assert first.revision != second.revision
-    assert [*map(model.adapter_number, ["", str(llama), "z", "a"])] == [0, 0, 1, 2]
+    assert [*map(model.adapter, ["", str(llama), "z", "a"])] == [0, 0, 1, 2]
 
 
 def test_a_path_that_holds_no_adapter_is_refused(llama, tmp_path):

@@ -12,7 +12,7 @@ from tests.router.folders import edit, resolve, write
 def test_generation_config_gives_the_end_tokens_and_sampling_defaults(folder):
     edit(folder / "generation_config.json", eos_token_id=[5, 7], temperature=0.6, top_k=None)
     model = resolve(folder)
-    assert model.end_token_ids == {5, 7}
+    assert model.end_token_ids == {END, 5, 7}
     assert (model.default_sampling.temperature, model.default_sampling.top_k) == (0.6, 0)
 
 
@@ -21,7 +21,7 @@ def test_null_and_loosely_typed_generation_settings_mean_what_they_say(folder):
     for top_k, meant in ((50.0, 50), (-1, 0)):
         edit(folder / "generation_config.json", eos_token_id=None, top_k=top_k)
         assert (resolve(folder).end_token_ids, resolve(folder).default_sampling.top_k) == (
-            {9},
+            {END, 9},
             meant,
         )
 
@@ -29,7 +29,7 @@ def test_null_and_loosely_typed_generation_settings_mean_what_they_say(folder):
 def test_without_a_generation_config_the_config_gives_the_end_token(folder):
     (folder / "generation_config.json").unlink()
     edit(folder / "config.json", eos_token_id=9)
-    assert resolve(folder).end_token_ids == {9}
+    assert resolve(folder).end_token_ids == {END, 9}
 
 
 def test_a_multimodal_model_ends_with_its_tokenizers_turn_and_finds_text_among_parts(folder):

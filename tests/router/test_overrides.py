@@ -6,6 +6,7 @@ import pytest
 import transformers
 
 from shardline_router.errors import RequestError, StartError
+from tests.rig.checkpoints import END
 from tests.router.folders import edit, resolve, with_own_code, write
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 2048}
@@ -113,7 +114,7 @@ def test_sampling_defaults_come_from_where_they_are_told_to(
     model = resolve(folder, **settings)
     got = model.default_sampling
     assert (got.temperature, got.top_k, got.presence_penalty, model.max_new_tokens) == expected
-    assert model.end_token_ids == {5, 7}
+    assert model.end_token_ids == {END, 5, 7}
 
 
 def test_an_override_that_nothing_reads_is_named(llama, caplog):
@@ -140,8 +141,8 @@ def test_a_bad_override_is_refused_by_name(llama, settings, message):
 
 def test_every_served_name_is_the_base_model(llama):
     model = resolve(llama, served_model_name=["a", "b"])
-    assert (model.name, model.adapter_number("a"), model.adapter_number("b")) == ("a", 0, 0)
+    assert (model.name, model.adapter("a"), model.adapter("b")) == ("a", 0, 0)
     with pytest.raises(RequestError, match="'c' is not served here; 'a', 'b' are"):
-        model.adapter_number("c")
+        model.adapter("c")
     with pytest.raises(ValueError, match="'b' is the name of the base model"):
         resolve(llama, served_model_name=["a", "b"], lora={"b": "x"})

@@ -46,7 +46,7 @@ def only_sentencepiece(folder, **options):
     )
     (folder / "tokenizer.json").unlink()
     (folder / "tokenizer.model").write_bytes(written.getvalue())
-    edit(folder / "config.json", vocab_size=PIECES)
+    edit(folder / "config.json", vocab_size=PIECES, eos_token_id=2)
     edit(folder / "generation_config.json", eos_token_id=2)
     return sentencepiece.SentencePieceProcessor(model_proto=written.getvalue())
 
@@ -109,6 +109,8 @@ def test_a_sentencepiece_file_encodes_and_streams_as_sentencepiece_does(converte
         prompt, output = pieces.encode("a"), pieces.encode(text)
         detokenizer = Detokenizer(model.tokenizer.token_bytes, (), 0)
         assert "a" + "".join(map(detokenizer.feed, output)) == pieces.decode(prompt + output)
+        answer = Detokenizer(model.tokenizer.token_bytes, (), 0, strip_spaces=model.spaces_stripped)
+        assert "".join(map(answer.feed, output)) == pieces.decode(output)
 
 
 @pytest.mark.parametrize(

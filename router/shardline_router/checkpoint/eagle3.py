@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from shardline_router.checkpoint.config import known_config, to_json
+from shardline_router.checkpoint.config import known_config, read_config, to_json
 from shardline_router.checkpoint.repository import Repository
 from shardline_router.errors import StartError
 
@@ -17,7 +17,7 @@ def is_head(raw: dict[str, Any]) -> bool:
 
 
 def head_config(repository: Repository, target: Any) -> dict[str, Any]:
-    raw = repository.read_json("config.json")
+    raw = read_config(repository)
     if not raw:
         raise StartError(f"{repository.name} has no config.json, so it is not an EAGLE-3 head")
     try:

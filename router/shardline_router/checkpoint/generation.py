@@ -7,6 +7,7 @@ from google.protobuf.json_format import ParseDict, ParseError
 
 from shardline_protos.inference_pb2 import Sampling
 from shardline_router.checkpoint.repository import Repository
+from shardline_router.checkpoint.values import retyped
 from shardline_router.errors import RequestError, StartError
 from shardline_router.limits import check_sampling
 from shardline_router.settings import RouterSettings
@@ -22,58 +23,44 @@ _READ = *_NEUTRAL, *_PENALTIES, "max_new_tokens", "eos_token_id"
 class GenerationConfig:
     def __init__(self, repository: Repository, settings: RouterSettings) -> None:
         own, source = _read(repository), settings.generation_config
-        # Every model needs its end tokens. A limit or a penalty counts only if it was asked for.
-        kept = ["eos_token_id", *(_NEUTRAL if source == "auto" else ())]
-        self._given = {name: own[name] for name in kept if name in own}
+        # A limit or a penalty counts only if it was asked for.
+        self._given = {name: own[name] for name in _NEUTRAL if name in own and source == "auto"}
+        # As each file has them, by where they stand. A model needs its own whatever the source.
+        self.end_tokens = {f"{repository.where(_FILE)}: eos_token_id": own.get("eos_token_id")}
         sources = [repository.where(_FILE)] if source == "auto" else []
-        self._ends_from = ""  # the flag that names the end tokens, if one does
         if source not in ("auto", "vllm"):
             self._given |= (chosen := _read(other := _open(source)))
             sources.append(other.where(_FILE))
-            if "eos_token_id" in chosen:
-                self._ends_from = f"--generation-config {source}"
+            self.end_tokens[f"{other.where(_FILE)}: eos_token_id"] = chosen.get("eos_token_id")
         if overrides := settings.override_generation_config:
             self._given |= overrides
             sources.append("--override-generation-config")
-            if "eos_token_id" in overrides:
-                self._ends_from = "--override-generation-config"
         if unread := [name for name in overrides if name not in _READ]:
             log.warning("--override-generation-config: %s has no effect", ", ".join(unread))
         self._given = _without_nulls(self._given)
         self._where = " with ".join(sources)
 
-    def end_token_ids(self, config: Any, tokenizer: Any) -> frozenset[int]:
-        end = self._given.get("eos_token_id", getattr(config, "eos_token_id", None))
-        ends: list[Any] = [*end] if isinstance(end, list) else [end]
-        # A checkpoint's own stray ids are passed over, since its user cannot mend them.
-        are_ids = ends and all(type(i) is int and 0 <= i < config.vocab_size for i in ends)
-        if self._ends_from and "eos_token_id" in self._given and not are_ids:
-            raise StartError(
-                f"{self._ends_from}: eos_token_id is {end!r:.80}; it must be a token id from 0 to "
-                f"{config.vocab_size - 1:,}, or a list of one or more"
-            )
-        # These name the end of a document, and only their tokenizer names the end of a turn.
-        if hasattr(config, "wrapper_type") or config.model_type.startswith("qwen3_5"):
-            ends.append(tokenizer.eos_token_id)
-        return frozenset(i for i in ends if i in range(config.vocab_size))
-
     def default_sampling(self) -> Sampling:
         given = {name: self._given[name] for name in (*_NEUTRAL, *_PENALTIES) & self._given.keys()}
+        for name, value in given.items():
+            if isinstance(value, bool | list | dict):  # Protobuf would take true for 1.
+                raise self._invalid(f"{name} is {value!r:.80}; it must be a number")
         try:
             sampling = ParseDict(_NEUTRAL | given, Sampling())
             sampling.top_k = max(0, sampling.top_k)  # Some models write -1 for "all".
             check_sampling(sampling)
         except (ParseError, RequestError) as error:
-            raise StartError(f"{self._where} is not valid: {error}") from None
+            raise self._invalid(str(error)) from None
         return sampling
 
     def max_new_tokens(self) -> int | None:
         limit = self._given.get("max_new_tokens")
         if limit is None or (type(limit) is int and limit > 0):
             return limit
-        raise StartError(
-            f"{self._where} is not valid: max_new_tokens is {limit!r:.80}; it must be at least 1"
-        )
+        raise self._invalid(f"max_new_tokens is {limit!r:.80}; it must be a whole number above 0")
+
+    def _invalid(self, fault: str) -> StartError:
+        return StartError(f"{self._where} is not valid: {fault}")
 
 
 def _open(source: str) -> Repository:
@@ -88,7 +75,7 @@ def _open(source: str) -> Repository:
 
 def _read(repository: Repository) -> dict[str, Any]:
     repository.fetch(_FILE)
-    return _without_nulls(repository.read_json(_FILE))
+    return _without_nulls(retyped(repository.read_json(_FILE)))
 
 
 def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from typing import Any
 from shardline_protos import wire_pb2 as wire
 from shardline_protos.inference_pb2 import Sampling
 from shardline_router.checkpoint.config import load_config, to_json
+from shardline_router.checkpoint.end_tokens import end_token_ids, named_by_tokenizer
 from shardline_router.checkpoint.generation import GenerationConfig
 from shardline_router.checkpoint.gguf.repository import open_model
 from shardline_router.checkpoint.tokenizer import load_tokenizer
@@ -27,12 +28,14 @@ def resolve_successor(
     config_json, spec = to_json(config), wire.Model()
     _check_shape(name, json.loads(served.spec.config_json), json.loads(config_json))
     generation = GenerationConfig(repository, settings)
+    named: set[int] = set(served.end_token_ids)  # With --tokenizer, the checkpoint's is unused.
     if not settings.tokenizer:
         pretrained = load_tokenizer(repository, settings)
         if difference := served.tokenizer.difference(Tokenizer(pretrained)):
             raise StartError(f"{name} has another {difference} than the model that is served")
-        if not generation.end_token_ids(config, pretrained) <= served.end_token_ids:
-            raise StartError(f"{name} has other end tokens than the model that is served")
+        named = named_by_tokenizer(repository, pretrained)
+    if not end_token_ids(repository, settings, config, generation, named) <= served.end_token_ids:
+        raise StartError(f"{name} has other end tokens than the model that is served")
     spec.CopyFrom(served.spec)
     spec.source, spec.revision = repository.source, repository.revision(config_json)
     spec.config_json, spec.gguf_files[:] = config_json, repository.gguf_files

@@ -11,11 +11,12 @@ from typing import Any
 import jinja2
 import jinja2.ext
 
-from shardline_router.checkpoint.config import known_config
+from shardline_router.checkpoint.config import known_config, read_config
 from shardline_router.checkpoint.gguf.repository import GgufRepository, open_model
 from shardline_router.checkpoint.gguf.tokenizer import tokenizer_of
 from shardline_router.checkpoint.remote_code import fetch_code
 from shardline_router.checkpoint.repository import Repository
+from shardline_router.checkpoint.values import retyped
 from shardline_router.errors import StartError, first_line
 from shardline_router.settings import RouterSettings
 
@@ -29,6 +30,8 @@ _FILES = [
     "additional_chat_templates/*.jinja",
 ]
 _OLDER_VOCABULARIES = ["tokenizer.model", "spiece.model", "vocab.json", "merges.txt", "vocab.txt"]
+_TEXTS = [*_FILES, "vocab.json", "merges.txt", "vocab.txt"]
+_OPTIONS = {"add_bos_token", "add_eos_token", "add_prefix_space", "legacy", "model_max_length"}
 
 
 def find_tokenizer(settings: RouterSettings, model: Repository) -> Repository:
@@ -73,14 +76,34 @@ def load_tokenizer(repository: Repository, settings: RouterSettings) -> Any:
 def _without_byte_order_marks(repository: Repository) -> Iterator[Path]:
     """A likeness of the folder. Transformers refuses an editor's mark, or puts it in prompts."""
     with tempfile.TemporaryDirectory(prefix="shardline") as likeness:
+        texts = [path for pattern in _TEXTS for path in repository.folder.glob(pattern)]
+        for path in texts:
+            copy = Path(likeness, path.relative_to(repository.folder))
+            copy.parent.mkdir(exist_ok=True)
+            copy.write_text(_read_text(path), "utf-8")
+        for name, read in ("config.json", read_config), ("tokenizer_config.json", _read_options):
+            if repository.has(name):
+                Path(likeness, name).write_text(json.dumps(read(repository)))
         for path in repository.folder.iterdir():
-            if path.name == "config.json":
-                Path(likeness, path.name).write_text(json.dumps(repository.read_json(path.name)))
-            elif path.name in _FILES:
-                Path(likeness, path.name).write_text(path.read_text("utf-8-sig"), "utf-8")
-            else:
-                Path(likeness, path.name).symlink_to(path)
+            if not (link := Path(likeness, path.name)).exists():
+                link.symlink_to(path)
         yield Path(likeness)
+
+
+def _read_options(repository: Repository) -> dict[str, Any]:
+    """Its other fields hold tokens, which may well read "0" or "true"."""
+    given = repository.read_json("tokenizer_config.json")
+    return given | retyped({name: given[name] for name in given.keys() & _OPTIONS})
+
+
+def _read_text(path: Path) -> str:
+    """In UTF-8, or in the UTF-16 that PowerShell writes."""
+    with path.open("rb") as file:
+        encoding = json.detect_encoding(file.read(4))
+    try:
+        return path.read_text(encoding)
+    except UnicodeError as error:
+        raise UnicodeError(f"{path.name} is not Unicode text: {error}") from None
 
 
 def _build(repository: Repository, trust_remote_code: bool) -> Any:
@@ -88,9 +111,9 @@ def _build(repository: Repository, trust_remote_code: bool) -> Any:
 
     if isinstance(repository, GgufRepository):
         return tokenizer_of(repository.metadata)
-    given = repository.read_json("tokenizer_config.json")
+    given = _read_options(repository)
     kind = given.get("tokenizer_class") or ""
-    reference = _own_class(given.get("auto_map", {}))
+    reference = _own_class(given.get("auto_map"))
     # InternLM2's own code is for transformers 4, and only wraps its SentencePiece model.
     if kind.startswith("InternLM2") or (not reference and _is_sentencepiece(repository, given)):
         # This class ranks merges by score, as SentencePiece does. Llama's ranks them by id, and
@@ -102,7 +125,7 @@ def _build(repository: Repository, trust_remote_code: bool) -> Any:
     if reference and (trust_remote_code or not hasattr(transformers, kind)):
         fetch_code(repository, reference, trust_remote_code)
     # The model's type picks the class where none is named, and that takes no code to read.
-    raw, config = repository.read_json("config.json"), transformers.PreTrainedConfig()
+    raw, config = read_config(repository), transformers.PreTrainedConfig()
     if raw.get("model_type") in transformers.CONFIG_MAPPING:
         config = known_config(raw)
     with _without_byte_order_marks(repository) as folder:
@@ -130,7 +153,7 @@ def _own_class(auto_map: Any) -> str | None:
 
 def _read_template(given: str) -> str:
     try:
-        template = given if "{{" in given else Path(given).expanduser().read_text("utf-8-sig")
+        template = given if "{{" in given else _read_text(Path(given).expanduser())
         jinja2.Environment(extensions=[jinja2.ext.loopcontrols]).parse(
             re.sub(r"\{%-?\s*(end)?generation\s*-?%\}", "", template)  # transformers' own tag
         )

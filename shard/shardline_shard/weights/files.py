@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import errors as hub_errors
-from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from huggingface_hub import hf_hub_download, is_offline_mode, try_to_load_from_cache
 from tqdm import tqdm
 
 from shardline_protos import wire_pb2 as wire
@@ -15,6 +15,7 @@ from shardline_shard.errors import StartError
 # In order of preference. Each is one file, or several that `{name}.index.json` lists.
 _MODEL_FILES = "model.safetensors", "pytorch_model.bin"
 _ADAPTER_FILES = "adapter_model.safetensors", "adapter_model.bin"
+_NAME_BYTES = 255
 
 Repository = wire.Model | wire.Adapter
 
@@ -62,8 +63,11 @@ def _only_cached(model: Repository, name: str, other: str) -> bool:
 def _listed_in(index: Path) -> list[str]:
     try:
         names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise StartError(f"{index} is not a valid index of weight files: {error!r}") from None
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise StartError(f"{index} is not a valid index of weight files: {error!r:.200}") from None
+    for name in names:
+        if not (isinstance(name, str) and name.isprintable() and len(name.encode()) <= _NAME_BYTES):
+            raise StartError(f"{index} lists {name!r:.80}, which is not the name of a file")
     if not names:
         raise StartError(f"{index} lists no weight files")
     return names
@@ -107,9 +111,14 @@ def _fetch(model: Repository, name: str, on_progress: Callable[[float], None]) -
 
     # The hub's cache locks each file, so the ranks of a host download it once between them.
     try:
-        return Path(
-            hf_hub_download(model.source, name, revision=model.revision, tqdm_class=Progress)
+        path = hf_hub_download(
+            model.source,
+            name,
+            revision=model.revision,
+            tqdm_class=Progress,
+            local_files_only=is_offline_mode(),  # or it builds a client, and may fail at a proxy
         )
+        return Path(path)
     except hub_errors.GatedRepoError:
         raise StartError(
             f"{model.source} is a gated model: set HF_TOKEN, where this shard runs, to a token "
