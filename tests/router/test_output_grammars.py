@@ -11,6 +11,7 @@ from llguidance import LLMatcher, LLTokenizer
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from shardline.outputs import join
+from shardline_router.text.constraints import Unenforceable
 from shardline_router.text.parsing import Thought, lark
 from tests.rig.templates import FAMILIES, published
 from tests.router.outputs import CALLS, SCHEMAS, calls_of, parsing, pieces
@@ -146,5 +147,5 @@ def test_llama_may_spell_a_strict_call_in_its_other_ways(text):
 
 def test_a_schema_that_tags_cannot_follow_is_refused_by_its_tool():
     schemas = {"odd": {"type": "object", "properties": {"a": {}}, "minProperties": 1}}
-    with pytest.raises(lark.Unenforceable, match="odd"):
+    with pytest.raises(Unenforceable, match="odd"):
         parsing("qwen3_coder", strict=schemas, schemas=schemas).grammar(lambda _: None)

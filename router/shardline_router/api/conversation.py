@@ -10,6 +10,7 @@ from shardline_router.errors import FieldError
 from shardline_router.limits import check_size
 from shardline_router.model import ServedModel
 from shardline_router.text.chat import EFFORTS, Chat, Json
+from shardline_router.text.constraints.counts import check_counts
 
 _NO_ARGUMENTS = '{"type": "object", "properties": {}, "additionalProperties": false}'
 
@@ -24,7 +25,11 @@ def read_chat(given: api.GenerateRequest | api.TokenizeRequest, model: ServedMod
     variables = json_object("chat_template_kwargs", given.chat_template_kwargs or "{}")
     tools = _tools(given)
     variables = model.template_variables | _effort(given.reasoning_effort, model) | variables
-    return Chat(given.messages, tools, _tool_choice(given, tools), variables)
+    choice, total = _tool_choice(given, tools), 0
+    for index, tool in enumerate(given.tools if choice != "none" else ()):
+        if (tool.strict or choice == "required") and given.tool_name in ("", tool.name):
+            total = check_counts(f"tools[{index}].parameters", tools[index]["parameters"], total)
+    return Chat(given.messages, tools, choice, variables)
 
 
 def _effort(effort: str, model: ServedModel) -> Json:

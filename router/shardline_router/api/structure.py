@@ -12,6 +12,9 @@ from shardline_router.limits import check_size
 from shardline_router.model import ServedModel
 from shardline_router.request import Grammar
 from shardline_router.text.chat import Chat
+from shardline_router.text.constraints import Unenforceable
+from shardline_router.text.constraints.counts import MAX_CHOICE_TEXTS, check_counts
+from shardline_router.text.grammars import TooCostlyError
 from shardline_router.text.parsing import Expected, Parsing, Tool, lark
 from shardline_router.text.parsing.schemas import Schema
 
@@ -32,12 +35,12 @@ async def shape_output(
             raise FieldError(name, f"cannot be used with {field}, which decides the end")
     try:
         parsing, grammar = await asyncio.to_thread(_with_grammar, given, field, parsing, model)
-    except lark.Unenforceable as error:
+    except Unenforceable as error:
         raise FieldError(field, f"cannot be enforced: {error}") from None
     try:
         return parsing, await model.grammars.compile(field, grammar, given.resume_token_ids)
     except FieldError as error:
-        if parsing and error.field == field:
+        if parsing and error.field == field and not isinstance(error, TooCostlyError):
             await _blame_a_tool(chat, parsing.expected, model)
         raise
 
@@ -93,15 +96,20 @@ def _with_grammar(
     parsing = replace(parsing, expected=replace(parsing.expected, answer=answer))
     try:
         return parsing, parsing.grammar(special_token)
-    except lark.Unenforceable:
+    except Unenforceable:
         if not parsing.expected.required:
             raise
     parsing = replace(parsing, format=parsing.format.with_listed_calls())
     return parsing, parsing.grammar(special_token)
 
 
+def _schema_grammar(given: api.GenerateRequest) -> str:
+    check_counts("json_schema", schema := json_object("json_schema", given.json_schema))
+    return lark.json_grammar(schema)
+
+
 _ANSWERS: dict[str, Callable[[api.GenerateRequest], str]] = {
-    "json_schema": lambda given: lark.json_grammar(json_object("json_schema", given.json_schema)),
+    "json_schema": _schema_grammar,
     "json_object": lambda _: lark.json_grammar({"type": "object"}),
     "regex": lambda given: lark.regex_grammar(given.regex),
     "choice": lambda given: lark.choice_grammar(given.choice),
@@ -114,6 +122,7 @@ def _answer_field(given: api.GenerateRequest) -> str:
     fields = [field.name for field, _ in given.ListFields() if field.name in _ANSWERS]
     if len(fields) > 1:
         raise FieldError(fields[0], f"and {' and '.join(fields[1:])} cannot be used together")
+    check_size("the number of texts in choice", len(given.choice), 0, MAX_CHOICE_TEXTS)
     choices = len(given.choice) + sum(map(len, given.choice))
     sizes = {"regex": len(given.regex), "grammar": len(given.grammar), "choice": choices}
     for field, size in sizes.items():

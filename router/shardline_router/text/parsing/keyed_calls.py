@@ -6,9 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from shardline_router.text.constraints import Unenforceable
 from shardline_router.text.parsing.expected import Expected, Tool
 from shardline_router.text.parsing.json_calls import add_call, loads
-from shardline_router.text.parsing.lark import GAP, Lark, Unenforceable, either, quoted
+from shardline_router.text.parsing.lark import GAP, Lark, either, quoted
 from shardline_router.text.parsing.parts import Parts
 from shardline_router.text.parsing.reader import NAME, Reader, Reading
 from shardline_router.text.parsing.schemas import Schema, literal

@@ -7,7 +7,8 @@ from itertools import count
 from typing import Any
 
 from llguidance import LLMatcher
-from llguidance.gbnf_to_lark import any_to_lark
+
+from shardline_router.text.constraints import Unenforceable
 
 Word = str | re.Pattern[str]
 
@@ -20,16 +21,11 @@ _LONGEST = 4 << 20
 GAP = r"/[ \n]{0,2}/"
 
 
-class Unenforceable(ValueError):
-    """No grammar can be written for this."""
-
-
 def json_grammar(schema: dict[str, Any]) -> str:
     return f"start: {_json(schema, _SPACED)}"
 
 
 def regex_grammar(regex: str) -> str:
-
     (grammar,) = json.loads(LLMatcher.grammar_from_regex(regex))["grammars"]
     return str(grammar["lark_grammar"])
 
@@ -39,11 +35,10 @@ def choice_grammar(choices: Iterable[str]) -> str:
 
 
 def given_grammar(text: str) -> str:
-    """From GBNF or Lark."""
-    try:
-        return any_to_lark(text)
-    except Exception as error:  # The converter has no exception of its own.
-        raise Unenforceable(f"it is neither GBNF nor Lark: {error!s:.200}") from None
+    """GBNF or Lark."""
+    if text.startswith("{"):  # llguidance would take it for its own list of grammars.
+        raise Unenforceable("it is neither GBNF nor Lark")
+    return text
 
 
 def quoted(text: str) -> str:
