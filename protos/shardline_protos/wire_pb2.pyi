@@ -1212,20 +1212,24 @@ class Bias(google.protobuf.message.Message):
     TOKEN_IDS_FIELD_NUMBER: builtins.int
     VALUES_FIELD_NUMBER: builtins.int
     BANNED_TOKEN_IDS_FIELD_NUMBER: builtins.int
+    MASK_FIELD_NUMBER: builtins.int
     token_ids: builtins.bytes
     """int32, each at most once."""
     values: builtins.bytes
     """float32, one for each of those."""
     banned_token_ids: builtins.bytes
     """int32: tokens that may not be sampled at positions before an Admission's banned_until."""
+    mask: builtins.bytes
+    """If set, the only tokens that may ever be sampled: bit i % 8 of byte i / 8 allows token i."""
     def __init__(
         self,
         *,
         token_ids: builtins.bytes = ...,
         values: builtins.bytes = ...,
         banned_token_ids: builtins.bytes = ...,
+        mask: builtins.bytes = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["banned_token_ids", b"banned_token_ids", "token_ids", b"token_ids", "values", b"values"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["banned_token_ids", b"banned_token_ids", "mask", b"mask", "token_ids", b"token_ids", "values", b"values"]) -> None: ...
 
 global___Bias = Bias
 

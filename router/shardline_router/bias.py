@@ -33,4 +33,15 @@ def pack_bias(logit_bias: Mapping[int, float], banned: Collection[int]) -> Bias 
         values=values.astype("<f4").tobytes(),
         banned_token_ids=np.sort(np.fromiter(banned, "<i4")).tobytes(),
     )
-    return Bias(blake2b(packed.SerializeToString(), digest_size=16).digest(), packed)
+    return Bias(_digest(packed.SerializeToString()), packed)
+
+
+def with_mask(bias: Bias | None, mask: bytes) -> Bias:
+    """A mask that never changes costs less as a bias, for which no step has to wait."""
+    bias, packed = bias or Bias(b"", wire.Bias()), wire.Bias(mask=mask)
+    packed.MergeFrom(bias.packed)
+    return Bias(_digest(bias.digest + mask, b"masked"), packed)
+
+
+def _digest(data: bytes, kind: bytes = b"") -> bytes:
+    return blake2b(data, digest_size=16, person=kind).digest()

@@ -87,6 +87,7 @@ def test_each_kind_of_fault_is_survived_and_reported_once(faulty, action, cause)
         {"temperature": 0.7, "top_k": 20, "top_p": 0.9, "min_p": 0.01},
         {"repetition_penalty": 1.5, "presence_penalty": 1.0, "frequency_penalty": 1.0},
         {"logit_bias": {7: 100}, "stop_token_ids": [7], "min_tokens": 30},
+        pytest.param({"allowed_token_ids": [*range(60, 99)]}, marks=pytest.mark.full),
         {"prompt_logprobs": 2},
         {"regex": "([a-f]{3}[0-9]){9}", "ignore_eos": False},
     ],

@@ -53,7 +53,8 @@ def test_without_prefix_caching_no_two_choices_have_one_salt(model):
 
 
 def test_every_choice_keeps_the_priority_and_the_restriction(model):
-    for request in choices(model, 3, prompt="a", priority=-3, allowed_token_ids=[9]):
+    restricted = {"allowed_token_ids": [9], "bad_words": ["two tokens"]}
+    for request in choices(model, 3, prompt="a", priority=-3, **restricted):
         mask = int.from_bytes(request.restriction.mask([], 0, None), "little")
         assert (request.priority, mask) == (-3, 1 << 9)
 

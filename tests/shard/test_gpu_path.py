@@ -91,6 +91,7 @@ def test_padded_draws_take_every_option_as_the_cpu_does(llama, ranks):
         {"repetition_penalty": 1.5, "frequency_penalty": 0.5, "logprobs": 1},
         {"logit_bias": {7: 100}, "stop_token_ids": [7], "min_tokens": 5},
         {"max_tokens": 30},
+        {"allowed_token_ids": [*range(60, 99)]},
     ]
     outputs = []
     for device in (CpuDevice, PaddedDraws):
@@ -127,6 +128,19 @@ def test_the_triton_kernels_run_a_model_in_16_bits(tmp_path, dtype, tolerance):
         output = list(whole.token_ids)
         expected = oracle.reference_logits(folder, prompt + output[:-1], keep=3).log_softmax(-1)
         oracle.assert_scores_match(whole.logprobs, output, expected, tolerance)
+
+
+@pytest.mark.full
+@pytest.mark.triton
+def test_the_triton_kernels_run_a_retrained_adapter_in_16_bits(tmp_path):
+    base, prompt = FAMILIES["gemma3"](tmp_path / "base", spread=0.1), oracle.random_prompt(4)
+    saved = ["embed_tokens", "lm_head", "k_norm", "input_layernorm", "norm"]
+    adapter = save_adapter(tmp_path / "a", base, target_modules=["q_proj"], modules_to_save=saved)
+    sizes = {"max_num_seqs": 1, "max_num_batched_tokens": 4}
+    engine = LocalEngine(base, Interpreted, lora=[f"a={adapter}"], dtype="float16", **sizes)
+    scores = engine.generate(prompt, model="a", max_tokens=1, prompt_logprobs=2).prompt_logprobs
+    expected = oracle.reference_logits(adapter, prompt)[:-1].log_softmax(-1)
+    oracle.assert_scores_match(scores, prompt[1:], expected, 0.03)
 
 
 @pytest.mark.triton
@@ -177,6 +191,10 @@ def test_no_step_waits_for_the_device_or_mixes_it_up_with_the_host(tmp_path, fam
     if family == "llama":
         targets = ["q_proj", "down_proj", "embed_tokens", "lm_head"]
         lora.append(f"a={save_adapter(tmp_path / 'a', folder, target_modules=targets)}")
+    elif family == "gpt2":
+        saved = {"target_modules": ["c_fc"], "modules_to_save": ["wte", "ln_1", "c_attn"]}
+        saved["fan_in_fan_out"] = True
+        lora.append(f"a={save_adapter(tmp_path / 'a', folder, **saved)}")
     with captured_launches() as launches:
         engine = LocalEngine(folder, Meta, lora=lora, tp=ranks, max_num_seqs=8)
         mixed, _, decode, _ = warm_up_steps(engine.runner.capacity, drafts=False)
@@ -186,6 +204,7 @@ def test_no_step_waits_for_the_device_or_mixes_it_up_with_the_host(tmp_path, fam
             draws=[1, 1, 2],
             draft_token_ids=[5],
             new_pages=[0, 0, 1, 7],
+            biases={1: wire.Bias(mask=bytes(42))},
         )
         for step in (mixed, decode, later):
             launches.clear()

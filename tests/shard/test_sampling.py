@@ -135,6 +135,21 @@ def test_sequences_that_share_biases_or_take_over_their_slots_each_get_their_own
     assert engine.scheduler.preemptions
 
 
+def test_allowed_tokens_need_no_masks_and_combine_with_a_bias_and_min_tokens(llama, engine):
+    allowed, options = (
+        [330, *range(7, 300, 5)],
+        {"temperature": 0, "max_tokens": 9, "min_tokens": 6},
+    )
+    options |= {"logit_bias": {6: 100, 7: 50}, "stop_token_ids": [7]}
+    request = engine.request(PROMPT, allowed_token_ids=allowed, **options)
+    assert not request.restriction
+    whole, free = engine.run([request, engine.request(PROMPT, **options)])
+    logits = reference_logits(llama, PROMPT + whole.token_ids[:5], keep=6)[:, allowed]
+    logits[:, 1] = -torch.inf
+    assert whole.token_ids == [*(allowed[n] for n in logits.argmax(1)), 7]
+    assert free.token_ids == [6] * 9
+
+
 def test_a_mask_binds_its_own_sequence_and_no_other(llama, engine):
     class Chain:
         """Allows only tokens that differ from the last in their remainder by 3, by one."""

@@ -34,6 +34,11 @@ class Restriction:
         self._always = self._bits(allowed) if allowed else (1 << vocab_size) - 1
         self._always &= ~self._bits(self._endings.pop((), ()))
 
+    @property
+    def constant_mask(self) -> bytes | None:
+        """But for `min_tokens`. It has none if it depends on the output."""
+        return None if self._endings else self._always.to_bytes(self._size, "little")
+
     def allows(self, tokens: Sequence[int], start: int, end: int) -> bool:
         """Whether the token at `end` may follow the output that begins at `start`."""
         token_id = tokens[end]

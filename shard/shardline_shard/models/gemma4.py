@@ -115,8 +115,8 @@ class Gemma4(Gemma3):
         names = f"{name}.q_norm", f"{name}.k_norm", None
         size, eps = self.heads(index).size, self.config.rms_norm_eps
         return tuple(
-            HeadNorm(self.context, each, size, eps, heads=len(part[1] // size))
-            for each, part in zip(names, self.projections(name, index), strict=False)
+            HeadNorm(self.context, each, size, eps, heads=sum(map(len, own)) // size)
+            for each, (_, *own) in zip(names, self.projections(name, index), strict=False)
         )
 
     def mlp(self, layer: str, index: int) -> Feed:

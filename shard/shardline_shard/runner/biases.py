@@ -25,6 +25,10 @@ class BiasTable:
         )
         both = self.values[slot].zero_().index_copy_(1, token_ids, values.expand(2, -1))
         both[1].index_fill_(0, banned, -torch.inf)
+        if bias.mask:
+            mask = np.frombuffer(bias.mask, np.uint8)
+            rows, masks = self._device.upload(np.arange(2, dtype=np.int32), [mask, mask])
+            self._device.kernels.apply_masks(both, rows, masks.view(2, -1))
 
 
 def _indices(token_ids: bytes) -> Array:
