@@ -45,22 +45,20 @@ class Harmony:
                 name = recipient[1].removeprefix("functions.")
                 if not (yield from read_arguments(name, reader, parts, expected)):
                     emit(reader.release())
-            elif not header:
-                emit(reader.release())
-            elif self.thinks and f"{_CHANNEL}analysis" in header:
-                emit, parts.thinking = parts.add_reasoning, True
-            reader.release()
-            if not recipient:
+            else:
+                if self.thinks and f"{_CHANNEL}analysis" in header:
+                    emit, parts.thinking = parts.add_reasoning, True
                 emit("\n" if emit in spoken else "")
                 spoken.add(emit)
+                emit("" if header else _unless_unfinished(reader.release()))
+            reader.release()
             yield from reader.relay([_END, _START], emit)
             yield from reader.accept(_END)
             parts.thinking = False
             reader.release()
             header = (yield from _header(reader)) if (yield from reader.peek()) else None
-        text = reader.release()
-        if not (expected.required or _UNFINISHED_HEADER.fullmatch(text)):
-            parts.text.append(text)
+        if not expected.required:
+            parts.text.append(_unless_unfinished(reader.release()))
 
     def rule(self, lark: Lark, expected: Expected) -> str:
         text = lark.text(_MARKERS)
@@ -86,9 +84,14 @@ class Harmony:
 
 
 def _header(reader: Reader) -> Reading[str | None]:
-    """Empty if the message has none, and None if the text ends in it."""
+    """Empty if the message has none or ends in it, and None if the text ends in it."""
     yield from reader.span(SPACE)
-    if begun := (yield from reader.accept(_START, _CHANNEL, "to=")):
-        rest = yield from reader.through(_MESSAGE)
-        return None if rest is None else begun + rest
-    return ""
+    if not (yield from reader.accept(_START, _CHANNEL, "to=")):
+        return ""
+    if not (yield from reader.relay([_MESSAGE, _END, _START], reader.taken.append)):
+        return None
+    return "".join(reader.taken) if (yield from reader.accept(_MESSAGE)) else ""
+
+
+def _unless_unfinished(text: str) -> str:
+    return "" if _UNFINISHED_HEADER.fullmatch(text) else text

@@ -69,14 +69,14 @@ class Reader:
 
     def relay(self, ends: Collection[str], emit: Emit) -> Reading[str]:
         """Passes text on as it comes, up to one of `ends`. Returns which, and leaves it unread."""
+        firsts = re.compile("|".join(re.escape(end[0]) for end in ends) or "(?!)")
         while char := (yield from self.peek()):
             for end in ends:
                 if end[0] == char and (yield from self.sees(end)):
                     return end
-            rest = self._text[self._at :]
-            run = min((at for end in ends if (at := rest.find(end[0], 1)) > 0), default=len(rest))
-            self._at += run
-            emit(rest[:run])
+            start, found = self._at, firsts.search(self._text, self._at + 1)
+            self._at = found.start() if found else len(self._text)
+            emit(self._text[start : self._at])
         return ""
 
     def through(self, end: str, or_before: Collection[str] = ()) -> Reading[str | None]:

@@ -23,6 +23,12 @@ _TYPES = {
 _ANNOTATION = re.compile(
     r"title|description|default|examples|deprecated|definitions|\$(comment|schema|id|defs)|x-.*"
 )
+# What a literal is made of. Python's parser takes more than linear time over some other code.
+_LITERAL = re.compile(
+    r"""(?:[\s\[\]{}(),:.+-]|\d[\w.]*|True|False|None|\\\n|\#[^\n]*"""
+    r"""|[rRuU]?('''|\"\"\"|'|")(?:\\.|(?!\1)[^\\])*+\1)*+""",
+    re.DOTALL,
+)
 _COMBINERS = "anyOf", "oneOf", "allOf"
 _MOST_PROPERTIES = 64  # A rule of llguidance's has that many bits to note which it has had.
 _MOST_STEPS = 64  # through references and unions, which may go round in circles
@@ -140,6 +146,8 @@ def literal(text: str) -> Any:
     """JSON, or Python's spelling of it, which templates fall into."""
     with suppress(ValueError, RecursionError):
         return json.loads(text, strict=False)
+    if not _LITERAL.fullmatch(text):
+        raise ValueError("not a literal")
     try:
         with warnings.catch_warnings(action="ignore"):
             return ast.literal_eval(text.strip())
