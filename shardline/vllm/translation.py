@@ -1,6 +1,7 @@
 """Turns vLLM's flags into the settings of `serve`, and notes on those that are not needed."""
 
 import json
+import os
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,7 +12,7 @@ from pydantic import ValidationError
 from shardline.settings import ServeSettings, describe
 from shardline.vllm.errors import FlagError, UnsupportedError
 from shardline.vllm.flags import FLAGS, GUARDS, OBJECTS, Given
-from shardline.vllm.values import json_object, size
+from shardline.vllm.values import check_unicode, json_object, size
 from shardline_protos import PAGE_TOKENS
 from shardline_router.speculation.config import METHODS
 
@@ -92,7 +93,7 @@ class Translation:
             self._values["http_port"] = 0
         self.settings = self._place_ranks(self._validated())
         if folder := self.variables.get("HF_HUB_CACHE"):
-            _make_folder(Path(folder).expanduser())
+            _make_folder(folder)
 
     def _sort_out(self) -> None:
         """Refuses every flag at once, so that nobody has to find them one by one."""
@@ -125,7 +126,7 @@ class Translation:
             value = json_object(f"--{name}", value)
         if name in _VARIABLES:
             if str(value).lower() not in ("true", "false"):  # Both leave this machine's own.
-                self.variables[_VARIABLES[name]] = str(value)
+                self.variables[_VARIABLES[name]] = _for_the_environment(name, str(value))
         elif name in _OPPOSITES:
             self._set(_OPPOSITES[name], not value, name)
         elif name == "api-key":
@@ -191,11 +192,11 @@ class Translation:
             overrides = json_object("--hf-overrides", self._values.get("hf_overrides", {}))
             try:
                 value = json.loads(value) if isinstance(value, str) else value
-            except ValueError:
+            except (ValueError, RecursionError):
                 raise FlagError(f"--{name} is {value!r:.80}; it must be a number") from None
             if overrides.get(field := name.replace("-", "_"), value) != value:
                 self._overridden(f"hf-overrides.{field}", name)
-            self._values["hf_overrides"] = overrides | {field: value}
+            self._values["hf_overrides"] = json_object(f"--{name}", overrides | {field: value})
 
     def _speculate(self) -> None:
         config = json_object("--speculative-config", self._values.get("speculative_config", {}))
@@ -231,11 +232,16 @@ class Translation:
 
     def _validated(self) -> ServeSettings:
         try:
-            return ServeSettings.model_validate(self._values)
+            settings = ServeSettings.model_validate(self._values)
         except ValidationError as error:
             setting, fault = describe(error)
-            flag = self._sources.get(setting, setting.replace("_", "-"))
-            raise FlagError(f"--{flag} {fault}") from None
+            raise FlagError(f"{self._flag_for(setting)} {fault}") from None
+        for setting, value in self._values.items():
+            check_unicode(self._flag_for(setting), value)
+        return settings
+
+    def _flag_for(self, setting: str) -> str:
+        return f"--{self._sources.get(setting, setting.replace('_', '-'))}"
 
     def _place_ranks(self, settings: ServeSettings) -> ServeSettings:
         local = "data-parallel-size-local"
@@ -257,11 +263,19 @@ def _as_written(name: str, value: Any) -> str:
     return f"--no-{name}" if value is False else f"--{name}"
 
 
-def _make_folder(folder: Path) -> None:
+def _for_the_environment(name: str, value: str) -> str:
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise FlagError(f"cannot use {folder} (--download-dir): {error.strerror}") from None
+        return os.fsdecode(os.fsencode(value))
+    except UnicodeError:
+        raise FlagError(f"--{name} is not valid UTF-8") from None
+
+
+def _make_folder(folder: str) -> None:
+    try:
+        Path(folder).expanduser().mkdir(parents=True, exist_ok=True)
+    except (OSError, RuntimeError) as error:  # The second is for an unknown ~user.
+        reason = getattr(error, "strerror", error)
+        raise FlagError(f"cannot use {folder} (--download-dir): {reason}") from None
 
 
 def _adapter(module: object) -> str:

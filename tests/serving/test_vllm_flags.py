@@ -233,6 +233,12 @@ def test_no_flag_is_passed_over_in_silence(fate):
             "whitespace is not supported",
         ),
         ("m --download-dir /dev/null/x", "cannot use /dev/null/x (--download-dir)"),
+        ("m --download-dir ~nobody-at-all", "cannot use ~nobody-at-all (--download-dir)"),
+        ("m --config ~nobody-at-all", "cannot read ~nobody-at-all (--config)"),
+        pytest.param(f"m --hf-overrides{'.a' * 2000} 1", "nested more than 32", id="dots"),
+        pytest.param(f"m --hf-overrides.a {'[' * 300}{']' * 300}", "nested more", id="lists"),
+        pytest.param(f"m --rope-theta {'[' * 2000}", "it must be a number", id="brackets"),
+        pytest.param("m --hf-overrides.a \udcff", "--hf-overrides is not valid UTF-8", id="bytes"),
         ("m --config none.yaml", "cannot read none.yaml (--config)"),
     ],
 )
@@ -280,6 +286,15 @@ def test_flags_win_over_a_config_file_however_it_was_saved(encoding):
         ("shard-secret:", "--shard-secret needs a value"),
         ("zebra: 1", "--config c.yaml: --zebra is not a flag"),
         ("port: [1, 2]", "--port takes one value"),
+        ("port: !!bool 9", "is not valid YAML"),
+        ('hf-token: "a\\0"', "--hf-token has a null character"),
+        ('hf-token: "\\ud800"', "--hf-token is not valid UTF-8"),
+        ("lora: &a [*a]", "is nested more than 32 deep"),
+        pytest.param(
+            "0: &0 a\n" + "".join(f"{n + 1}: &{n + 1} [*{n}, *{n}]\n" for n in range(30)),
+            "has aliases that make it over 100 times as long",
+            id="aliases",
+        ),
         ("config: c.yaml", "names another --config"),
     ],
 )

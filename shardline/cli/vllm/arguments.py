@@ -6,11 +6,12 @@ import re
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
 from click import UsageError
 
 from shardline.vllm.flags import FLAGS, OBJECTS, SECRETS, SHORT, Flag, Given
-from shardline.vllm.values import json_object, size
+from shardline.vllm.values import DEEPEST, json_object, size
 
 _TRUTHS = {"true": True, "1": True, "false": False, "0": False}
 
@@ -65,6 +66,8 @@ def find(spelling: str) -> tuple[Flag, bool]:
 def assign(given: Given, spelling: str, values: list[str]) -> None:
     flag, positive = find(spelling)
     before, keys = given.pop(flag.name, None), spelling.split(".")[1:]
+    if any("\0" in value for value in values):  # No path or variable can hold one.
+        raise UsageError(f"{flag} has a null character in its value")
     if flag.takes == "nothing":
         if (truth := _TRUTHS.get(" ".join(values).lower() or "true")) is None or keys:
             raise UsageError(f"{flag} is a switch: give it alone, or as --no-{flag.name}")
@@ -95,11 +98,15 @@ def _is_flag(word: str) -> bool:
     return re.match(r"--|-[A-Za-z]", word) is not None
 
 
-def _with_field(flag: Flag, before: str | None, keys: list[str], text: str) -> str:
+def _with_field(flag: Flag, before: Any, keys: list[str], text: str) -> dict[str, Any]:
     """`--flag.a.b 1` is `--flag '{"a": {"b": 1}}'`, and `--flag.a+ x,y` adds to a list."""
     if flag.takes != "one" or (flag.fate == "honoured" and flag.name not in OBJECTS):
         raise UsageError(f"{flag} has no fields, so it cannot be written with a dot")
-    inner = whole = json_object(flag, before) if before and before.lstrip()[:1] == "{" else {}
+    if isinstance(before, str):
+        before = json_object(flag, before) if before.lstrip().startswith("{") else None
+    inner = whole = before or {}
+    if len(keys) > DEEPEST:
+        raise UsageError(f"{flag} is nested more than {DEEPEST} deep")
     *parents, key = keys
     for parent in parents:
         if not isinstance(inner.get(parent), dict):
@@ -110,6 +117,6 @@ def _with_field(flag: Flag, before: str | None, keys: list[str], text: str) -> s
         inner[key[:-1]] = [*(listed if isinstance(listed, list) else []), *text.split(",")]
     else:
         inner[key] = size(text)
-        with suppress(ValueError):
+        with suppress(ValueError, RecursionError):
             inner[key] = json.loads(text)
-    return json.dumps(whole)
+    return whole
