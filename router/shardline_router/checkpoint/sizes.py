@@ -5,12 +5,12 @@ from typing import Any
 
 MOST_POSITIONS = 1 << 24  # unless --max-model-len asks for more
 
-# By the names of fields. Each is many times what the largest models have.
+# By the names of fields. Each is several times what the largest models have.
 _LIMITS = {
     re.compile(r"^(n|num|mtp)_(\w+_)?layers?$"): 1 << 10,
     re.compile(r"^(n|num)_(\w+_)?(heads?|experts)$|head_dim$"): 1 << 13,
     re.compile(r"^(num_labels|hidden_size|n_embd)$"): 1 << 18,
-    re.compile(r"(vocab|intermediate)_size$"): 1 << 24,
+    re.compile(r"(vocab|intermediate)_size$"): 1 << 21,
 }
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shardline_protos.inference_pb2 import ChatMessage
-from shardline_router.errors import FieldError, RequestError
+from shardline_router.errors import FieldError, RequestError, StartError
 from shardline_router.text.history import History
 
 Json = dict[str, Any]
@@ -35,7 +35,13 @@ class ChatTemplate:
     def __init__(self, pretrained: Any) -> None:
         self._pretrained = pretrained
         templates = pretrained.chat_template or ""
-        self.source: str = templates if isinstance(templates, str) else "".join(templates.values())
+        texts = [*templates.values()] if isinstance(templates, dict) else [templates]
+        if not all(isinstance(text, str) for text in texts):
+            raise StartError(
+                f"the model's chat_template is {templates!r:.80}; it must be text "
+                "(--chat-template names another)"
+            )
+        self.source = "".join(texts)
         # As variables these would reach transformers instead, and one of them is a template.
         arguments = {
             *inspect.signature(pretrained.apply_chat_template).parameters,

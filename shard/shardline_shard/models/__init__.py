@@ -1,6 +1,11 @@
 """The supported architectures."""
 
 import logging
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
 
 from shardline_shard.errors import StartError
 from shardline_shard.models.deepseek_v3 import DeepSeekV3
@@ -74,6 +79,8 @@ _POSITIVE = (
     "linear_conv_kernel_dim",
     "floor_scale",
 )
+_SIZE = re.compile(r"^(n|num)_|_(size|dim|rank)$")
+_BAD_VALUE = ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError
 
 
 def architecture_of(config: Config, implementation: str, origin: Origin) -> type[Model]:
@@ -103,9 +110,28 @@ def architecture_of(config: Config, implementation: str, origin: Origin) -> type
     return family
 
 
+@contextmanager
+def blaming(config: Config) -> Iterator[None]:
+    """For building a model with no memory and no files, where only its config can be at fault."""
+    try:
+        yield
+    except _BAD_VALUE as error:
+        log.debug("cannot build the model", exc_info=True)
+        sizes = {name: value for name, value in vars(config).items() if _SIZE.search(name)}
+        odd = [f"{n} is {v!r:.40}" for n, v in sizes.items() if not (type(v) is int and v > 0)]
+        raise StartError(
+            f"no {config.model_type} model can be built from this config ({error!r:.200})"
+            + (f", in which {', '.join(odd):.400}" if odd else "")
+        ) from None
+
+
 def _check_common_fields(config: Config) -> None:
     if not getattr(config, "is_causal", True):
         raise StartError("is_causal is false, and only causal attention is supported")
     for field in _POSITIVE:
-        if (value := getattr(config, field, None)) is not None and value <= 0:
-            raise StartError(f"the config's {field} is {value}; it must be positive")
+        value = getattr(config, field, None)
+        if not (value is None or (isinstance(value, int | float) and value > 0)):
+            raise StartError(f"the config's {field} is {value!r:.80}; it must be positive")
+    dtype = getattr(torch, str(config.dtype or "float32"), None)
+    if not isinstance(dtype, torch.dtype):
+        raise StartError(f"the config's dtype is {config.dtype!r:.80}, which torch does not have")

@@ -17,7 +17,7 @@ from shardline_shard.layers.caches import CacheSpec, SharedCache
 from shardline_shard.layers.context import Context, Rank
 from shardline_shard.layers.stage import Stage, divide
 from shardline_shard.layers.workspace import Workspace
-from shardline_shard.models import TOWERS, architecture_of
+from shardline_shard.models import TOWERS, architecture_of, blaming
 from shardline_shard.models.interface import Config, Model, Origin
 from shardline_shard.progress import Progress
 from shardline_shard.runner.caches import CacheLayout, Counts
@@ -143,9 +143,9 @@ class Loading:
         return [CacheLayout(_cache_specs(*whole), *form, layers) for layers in own]
 
     def _sketch(self, rank: wire.Rank, stage: Stage) -> tuple[Model, Model | None]:
-        model = self._build(
-            self._source(self._random, []), rank, stage, reference, torch.device("meta")
-        )
+        with blaming(self._config):
+            source = self._source(self._random, [])
+            model = self._build(source, rank, stage, reference, torch.device("meta"))
         return model, self._drafter.build(model, []) if self._drafter else None
 
     def _source(self, checkpoint: Checkpoint, adapters: list[Adapter]) -> Source:

@@ -7,7 +7,7 @@ from functools import partial
 from pickle import UnpicklingError
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from torch import Tensor
 
 from shardline_shard.errors import StartError
@@ -74,12 +74,14 @@ class _File:
                 f"the weight file {path} is damaged, or holds more than tensors; loading anything "
                 "else could run its code"
             ) from None
-        except (SafetensorError, RuntimeError, EOFError, ValueError) as error:
+        except OSError as error:
+            raise StartError(f"the weight file {path} is unreadable or damaged: {error}") from None
+        except (StartError, MemoryError):
+            raise
+        except Exception as error:  # A damaged pickle can raise anything.
             raise StartError(
                 f"the weight file {path} is truncated or damaged ({error!s:.200}); fetch it again"
             ) from None
-        except OSError as error:
-            raise StartError(f"the weight file {path} is unreadable or damaged: {error}") from None
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         return ((name, self.tensor(name)) for name in self.names())
