@@ -19,6 +19,7 @@ class World:
     def start(self, rank, **fields):
         self.connections += 1
         given = {"protocol": PROTOCOL_VERSION, "group": "g", "tp": 2, "capacity": capacity()}
+        given["weights"] = ["w"]
         connection = b"%d" % self.connections
         self.shards[connection] = wire.Report(
             instance=self.connections, rank=rank, **given | fields

@@ -15,7 +15,7 @@ def world():
     world.start(0, capacity=capacity(pages=9))
     world.start(1, capacity=capacity(rows=3))
     world.heartbeat(2)
-    assert world.events == [Opened("g", capacity(pages=9, rows=3), ())]
+    assert world.events == [Opened("g", capacity(pages=9, rows=3), ("w",))]
     return world
 
 
@@ -57,6 +57,13 @@ def test_a_shard_that_goes_is_a_warning_only_once_its_group_has_served(world, ca
         ),
         ({"protocol": 99}, "speaks protocol 99"),
         ({"tp": 3}, "has 2 ranks, not 3"),
+        ({"group": "new", "tp": 2**31 - 1}, "at most 4,096 ranks"),
+        ({"group": "new", "capacity": capacity(rows=2**31 - 1)}, "has 2,147,483,647 rows"),
+        ({"group": "new", "capacity": capacity(pages=0)}, "has 0 pages"),
+        ({"group": "new", "capacity": capacity(states=1)}, "a sequence needs 3"),
+        ({"group": "new", "capacity": capacity(windows=[-1])}, "the windows [-1]"),
+        ({"group": "new", "capacity": capacity(windows=[0] * 257)}, "which no model has"),
+        ({"group": "new", "weights": []}, "0 digests of its weights, not 1"),
         ({"group": "a\nb"}, r"'a\nb'"),
         ({}, "already has a live rank 1"),
     ],
@@ -85,12 +92,17 @@ def test_a_rank_that_would_pad_its_steps_otherwise_is_refused():
 
 
 def test_a_rank_that_has_loaded_other_weights_is_refused(world):
-    world.shards[b"1"].weights.append("old")
     del world.shards[b"2"]
     world.heartbeat()
     newcomer = world.start(1, weights=["new"])
     world.heartbeat()
     assert "its weight files, or its --dtype" in world.refusals[newcomer]
+
+
+def test_a_rank_that_takes_back_its_capacity_is_refused(world):
+    world.shards[b"1"].ClearField("capacity")
+    world.heartbeat()
+    assert "now reports no capacity" in world.refusals[b"1"]
 
 
 def test_messages_of_an_old_epoch_have_no_sender(world):

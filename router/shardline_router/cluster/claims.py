@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from shardline_protos import PROTOCOL_VERSION
 from shardline_protos import wire_pb2 as wire
+from shardline_router.cluster.checks import MOST_RANKS
 from shardline_router.cluster.group import Group, Member
 from shardline_router.cluster.identity import other_model
 
@@ -24,6 +25,8 @@ def objection(report: wire.Report, group: Group | None, model: wire.Model) -> st
     tp, stages = shape_of(report)
     if not re.fullmatch(r"[\w.-]{1,253}", report.group) or not 0 <= report.rank < tp * stages:
         return f"there is no rank {report.rank} of {tp * stages} in a group {report.group!r:.100}"
+    if tp * stages > MOST_RANKS:
+        return f"a group has at most {MOST_RANKS:,} ranks, not {tp * stages:,} (--tp)"
     models = filter(None, (group.model, group.previous)) if group else [model]
     if all(differences := [other_model(each, report.model) for each in models]):
         return differences[0]

@@ -15,6 +15,7 @@ from shardline_protos import (
 )
 from shardline_protos import inference_pb2 as api
 from shardline_protos import wire_pb2 as wire
+from shardline_router.cluster.checks import impossible_report
 from shardline_router.cluster.claims import REPORTS_TO_PROVE_LIFE, neighbours, objection, shape_of
 from shardline_router.cluster.group import Group, Member
 from shardline_router.cluster.identity import files_of, other_weights, weights_of
@@ -76,13 +77,7 @@ class Membership:
         member = self._members.get(connection) or self._claim(connection, report)
         if member is None:
             return
-        newly_loaded = report.weights != member.report.weights
-        if previous := member.group.previous:  # Its ranks change weights in their own time.
-            reason = other_weights(previous, report) and other_weights(member.group.model, report)
-        else:
-            reason = other_weights(member.group.model, report)
-            reason = reason or (member.mismatch(report) if newly_loaded else "")
-        if reason:
+        if reason := self._refusal(member, report):
             self._remove(member, f"is refused: {reason}")
             self._shut_down(connection, reason)
             return
@@ -138,6 +133,16 @@ class Membership:
         self._end_epoch(group.active[0], "is to load other weights", crashed=False)
         group.model, group.previous, group.reload_error = model, group.model, ""
         self._advance(group)
+
+    @staticmethod
+    def _refusal(member: Member, report: wire.Report) -> str:
+        group, newly_loaded = member.group, report.weights != member.report.weights
+        if reason := impossible_report(report, member.report, group.model):
+            return reason
+        reason = other_weights(group.model, report)
+        if group.previous:  # Its ranks change weights in their own time.
+            return other_weights(group.previous, report) and reason
+        return reason or (member.mismatch(report) if newly_loaded else "")
 
     def _resume(self, group: Group, report: wire.Report) -> None:
         """Takes over from the router that this shard served under."""
