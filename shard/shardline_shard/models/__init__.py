@@ -69,6 +69,7 @@ TOWERS = r"(vision|visual|audio|multi_modal|embed_vision|embed_audio).*"
 _POSITIVE = (
     "hidden_size",
     "num_attention_heads",
+    "n_head",
     "num_key_value_heads",
     "decoder_sparse_step",
     "query_pre_attn_scalar",

@@ -52,6 +52,15 @@ _ENDS = {
     "<end_of_turn>",
 }
 _GEMMA2_27B_LAYERS = 46
+_MOST_FACTOR_BYTES = 1 << 14  # RoPE has a factor for each pair in a head.
+# Those that are used here. Transformers checks the others, which only pass through.
+_TYPES = {"split.count": int, "tokenizer.ggml.tokens": list, "tokenizer.ggml.token_type": list}
+
+
+def check_types(metadata: Json, title: str) -> None:
+    for key, kind in _TYPES.items():
+        if key in metadata and not isinstance(metadata[key], kind):
+            raise StartError(f"{title} is damaged: {key} is {metadata[key]!r:.80}")
 
 
 def config_of(header: Header, holders: dict[str, GgufFile], title: str) -> Json:
@@ -151,5 +160,10 @@ def _rope(own: Json, header: Header, holders: dict[str, GgufFile]) -> Json:
             }
     if not (factors := header.tensors.get("rope_freqs.weight")):
         return {"rope_parameters": rope}
+    if factors.type != "F32" or factors.bytes > _MOST_FACTOR_BYTES:
+        raise StartError(
+            f"{holders[factors.name].path} is damaged: {factors.name} is {factors.type} of shape "
+            f"{list(factors.shape)}"
+        )
     values = np.frombuffer(holders[factors.name].read(factors.offset, factors.bytes), "<f4")
     return {"rope_parameters": rope, "rope_frequency_factors": values.tolist()}

@@ -28,7 +28,11 @@ class GgufRepository(Repository):
 
     def __init__(self, name: str, revision: str | None) -> None:
         from shardline_protos.gguf_header import GgufError, unsupported
-        from shardline_router.checkpoint.gguf.config import config_of, generation_config_of
+        from shardline_router.checkpoint.gguf.config import (
+            check_types,
+            config_of,
+            generation_config_of,
+        )
         from shardline_router.checkpoint.gguf.files import GgufFile, find, parts_of
 
         self.name, path, hub = name, as_path(name).absolute(), None
@@ -55,6 +59,7 @@ class GgufRepository(Repository):
             raise StartError(str(error)) from None
 
         self.metadata = headers[0].metadata
+        check_types(self.metadata, self.name)
         if (parts := self.metadata.get("split.count") or 1) != len(files):
             raise StartError(
                 f"{files[0].path} is one of {parts} parts, so their names must end as in "
