@@ -2,19 +2,22 @@
 
 import asyncio
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from grpc import StatusCode
 
 from shardline_protos import HEARTBEAT_SECONDS
 from shardline_protos import wire_pb2 as wire
 from shardline_router.adapters import LiveAdapter
+from shardline_router.cluster.checks import drafts_fit, is_measured, result_fits
 from shardline_router.cluster.endpoint import ShardEndpoint
 from shardline_router.cluster.group import Group, Member
 from shardline_router.cluster.membership import Closed, Membership, Opened, Send
 from shardline_router.cluster.relay import Relay
 from shardline_router.errors import RequestError
+from shardline_router.footprint import Footprints
 from shardline_router.masker import Masker
+from shardline_router.memory import MemoryBudget, current_claim
 from shardline_router.model import ServedModel
 from shardline_router.monitoring.calls import Call
 from shardline_router.monitoring.metrics import Metrics
@@ -44,6 +47,7 @@ class Engine:
         self.dispatcher = Dispatcher(settings.recovery_timeout, *adapters)
         metrics = Metrics(model, self.membership, self.dispatcher)
         self.monitor = Monitor(model, metrics, settings)
+        self.memory = MemoryBudget(settings.request_memory_bytes)
         self.draining = self.reloading = False
         self.trials: list[LiveAdapter] = []  # that some group must load before they get a name
         self.open_streams = 0  # from their arrival until their clients have read the end
@@ -55,6 +59,7 @@ class Engine:
         self._max_unread_bytes = settings.max_unread_bytes
         self._streams: dict[Sequence, Stream] = {}
         self._calls: dict[Sequence, Call] = {}
+        self._footprints = Footprints(self.memory)
 
     @property
     def serving(self) -> bool:
@@ -74,22 +79,37 @@ class Engine:
             yield
         finally:
             self.open_streams -= 1
+            current_claim().until_queued.close()
 
-    def _check_room(self) -> None:
+    def _check_room(self, choices: int = 1) -> None:
+        """A call with more choices than may wait is let in when nothing else is waiting."""
         if self.draining:
             raise RequestError("the router is draining", StatusCode.UNAVAILABLE)
         # A stream that has ended but is unread counts too: it still holds its output.
-        if (waiting := self.open_streams - self.dispatcher.running) >= self._max_waiting:
+        waiting = self.open_streams - self.dispatcher.running
+        if waiting > 0 and waiting + choices > self._max_waiting:
+            more = f", and this one has {choices:,} choices" if choices > 1 else ""
             raise RequestError(
-                f"{waiting:,} requests are waiting; the limit is {self._max_waiting:,} "
+                f"{waiting:,} requests are waiting{more}; the limit is {self._max_waiting:,} "
                 "(--max-waiting)",
                 StatusCode.RESOURCE_EXHAUSTED,
             )
 
     @contextmanager
     def generate(self, request: Request, call: Call) -> Iterator[Stream]:
-        """Runs a request. Leaving the block, for whatever reason, frees all that it holds."""
-        self._check_room()
+        with self.generate_all([request], call) as (stream,):
+            yield stream
+
+    @contextmanager
+    def generate_all(self, requests: list[Request], call: Call) -> Iterator[list[Stream]]:
+        """Runs a call's choices. Leaving the block, for whatever reason, frees all they hold."""
+        self._check_room(len(requests))
+        self._footprints.admit(requests)
+        with ExitStack() as running:
+            yield [running.enter_context(self._run(request, call)) for request in requests]
+
+    @contextmanager
+    def _run(self, request: Request, call: Call) -> Iterator[Stream]:
         stream = Stream(request, self.model.tokenizer, self._max_unread_bytes)
         self.open_streams += 1
         self._streams[stream.sequence], self._calls[stream.sequence] = stream, call
@@ -100,7 +120,8 @@ class Engine:
                 self._masker.add(stream.sequence)
                 self.dispatcher.add(stream.sequence)
                 self.act()
-            yield stream
+            with self._footprints.following(stream):
+                yield stream
         finally:
             self.open_streams -= 1
             self._drop(stream.sequence)
@@ -129,7 +150,7 @@ class Engine:
                 if message.HasField("result"):
                     outputs = self._apply(member, message.result)
                 elif message.HasField("drafts"):
-                    self._take_drafts(member.group, message.drafts)
+                    self._take_drafts(member, message.drafts)
                 elif message.HasField("entry"):
                     entry = wire.ToShard(entry=message.entry)
                     self._tell(member.group, member.group.connections, entry)
@@ -143,6 +164,8 @@ class Engine:
             schedulers = self.dispatcher.schedulers
             self.membership.heartbeat(busy=[name for name, s in schedulers.items() if s.in_flight])
             self.dispatcher.heartbeat()
+            for failure in self._footprints.measure():
+                self._drop(*failure)
             self.monitor.recoveries.give_up(but=self.membership.groups)
             self.act()
             self.changed.set()
@@ -150,9 +173,11 @@ class Engine:
 
     def _apply(self, member: Member, result: wire.StepResult) -> list[Output]:
         scheduler = self.dispatcher.schedulers.get(member.group.name)
-        if not (scheduler and scheduler.expects(result)):
+        if not (scheduler and result_fits(result, scheduler, self.model.vocab_size)):
             self.membership.lose(member.connection, "sent a result that fits no step")
             return []
+        if not is_measured(result.timing):  # A bad clock is no reason to lose good tokens.
+            result.ClearField("timing")
         member.group.step_returned()
         self.monitor.steps.returned(member.group.name, scheduler.in_flight[0], result)
         outputs = self.dispatcher.apply(member.group.name, result)
@@ -163,11 +188,14 @@ class Engine:
         )
         return outputs
 
-    def _take_drafts(self, group: Group, drafts: wire.Drafts) -> None:
-        if scheduler := self.dispatcher.schedulers.get(group.name):
-            scheduler.take_drafts(drafts)
-            if delivery := self._relay.rest(group):
-                self._tell(group, *delivery)
+    def _take_drafts(self, member: Member, drafts: wire.Drafts) -> None:
+        scheduler = self.dispatcher.schedulers.get(member.group.name)
+        if not (scheduler and drafts_fit(drafts, scheduler, self.model.vocab_size)):
+            self.membership.lose(member.connection, "sent drafts that fit no step")
+            return
+        scheduler.take_drafts(drafts)
+        if delivery := self._relay.rest(member.group):
+            self._tell(member.group, *delivery)
 
     def act(self) -> None:
         """Carries out decisions and plans steps, until neither leads to more."""

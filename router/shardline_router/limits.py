@@ -14,14 +14,16 @@ MAX_TOOLS = 128
 MAX_SCHEMA_LENGTH = 256 << 10
 MAX_SCHEMA_DEPTH = 64
 MAX_MESSAGE_BYTES = 16 << 20
+MAX_SECONDS_STALLED = 60  # for which a request may stop arriving
+MAX_TOOL_CALLS = 50_000  # in a conversation
+MAX_DETOKENIZED = 1 << 20  # tokens, unless the context is longer
 MAX_TRACE_SECONDS = 600
 UNBOUNDED = 2**31 - 1
 
-_ABOVE_ZERO = 1e-30  # still so in float32
 _SAMPLING_RANGES = {
     "temperature": (0, 100),
     "top_k": (0, UNBOUNDED),
-    "top_p": (_ABOVE_ZERO, 1),
+    "top_p": (0, 1),
     "min_p": (0, 1),
     "repetition_penalty": (0.01, 100),
     "presence_penalty": (-2, 2),
@@ -52,6 +54,5 @@ def overlong(field: str, complaint: str, limit: int) -> FieldError:
 
 
 def _out_of_range(value: float, low: float, high: float) -> str:
-    start = "just above 0" if low == _ABOVE_ZERO else low
-    bounds = f"at least {start}" if high == UNBOUNDED else f"from {start} to {high}"
+    bounds = f"at least {low}" if high == UNBOUNDED else f"from {low} to {high}"
     return f"is {value}; it must be {bounds}"

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import logging
 import signal
+import sys
 from collections.abc import Callable
 from contextlib import closing, suppress
 
@@ -13,11 +14,13 @@ from shardline_protos.inference_pb2 import GetStatusResponse
 from shardline_router.api.api_key import ApiKey
 from shardline_router.api.grpc_server import GrpcServer
 from shardline_router.api.http.server import HttpServer
+from shardline_router.api.open_files import connection_limits
 from shardline_router.api.sockets import join_address
 from shardline_router.api.tls import load_server_tls
 from shardline_router.cluster.endpoint import ShardEndpoint
 from shardline_router.engine import Engine
 from shardline_router.errors import RequestError
+from shardline_router.heap import Heap
 from shardline_router.model import resolve_model
 from shardline_router.monitoring.spans import tracer
 from shardline_router.settings import RouterSettings
@@ -27,6 +30,9 @@ from shardline_router.updates.updater import Updater
 
 log = logging.getLogger(__name__)
 
+# While a thread runs Python, the loop waits this long for the GIL after each system call.
+_SWITCH_SECONDS = 0.0001
+
 Observer = Callable[[RouterSettings, GetStatusResponse], None]
 """Called on each heartbeat with the settings, their ports as bound, and the status."""
 
@@ -35,7 +41,8 @@ async def run_router(settings: RouterSettings, observe: Observer, journal_fd: in
     """Serves until SIGTERM or SIGINT, then drains. A further SIGINT cuts the drain short."""
     key = ApiKey(settings.api_key) if settings.api_key else None
     tls = load_server_tls(settings)
-    grpc_server = GrpcServer(settings.host, settings.port, key, tls)
+    connections = connection_limits(settings.max_waiting)
+    grpc_server = GrpcServer(settings.host, settings.port, key, tls, connections.grpc)
     http_server = HttpServer(settings.host, settings.http_port, key, tls)
     with closing(ShardEndpoint(settings)) as endpoint:
         ports = {"port": grpc_server.port, "http_port": http_server.port}
@@ -54,9 +61,11 @@ async def run_router(settings: RouterSettings, observe: Observer, journal_fd: in
             signal.SIGINT, lambda: (impatient if stopping.is_set() else stopping).set()
         )
         await grpc_server.start(engine, updater)
-        await http_server.start(engine, updater, settings.http_keep_alive)
+        await http_server.start(engine, updater, settings.http_keep_alive, connections)
         gc.freeze()  # A full collection of all that was imported would stall every stream.
         gc.enable()
+        sys.setswitchinterval(_SWITCH_SECONDS)
+        heap = Heap()
         log.info(
             "listening for gRPC on %s, for HTTP on %s and for shards on %s",
             join_address(bound.host, bound.port),
@@ -70,6 +79,7 @@ async def run_router(settings: RouterSettings, observe: Observer, journal_fd: in
                 engine.changed.clear()
                 await grpc_server.set_serving(engine.serving)
                 observe(bound, status_of(engine))
+                heap.trim_if_grown(engine.memory.used)
 
         async with asyncio.TaskGroup() as tasks:
             background = [tasks.create_task(engine.run()), tasks.create_task(publish())]

@@ -177,6 +177,12 @@ class RouterSettings(
     max_unread_bytes: int = Field(
         4 << 20, ge=1024, description="The most output that may wait for a client to read it."
     )
+    max_request_memory: float | None = Field(
+        None,
+        ge=0.05,
+        description="GiB of the router's memory that all open requests may hold; more are refused. "
+        "Default: 1, or that for each 4,096 of a larger --max-waiting.",
+    )
     recovery_timeout: float = Field(
         120, gt=0, description="Seconds that requests wait for a group before they fail."
     )
@@ -196,6 +202,10 @@ class RouterSettings(
         "step waits for it, a third of that is enough, but no less than 1.5.",
     )
     trace_steps: float = Field(0.01, ge=0, le=1, description="The share of steps to trace.")
+
+    @property
+    def request_memory_bytes(self) -> int:
+        return int((self.max_request_memory or max(1, self.max_waiting / 4096)) * 2**30)
 
     @property
     def shrink_patience(self) -> float:

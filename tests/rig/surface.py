@@ -185,6 +185,7 @@ def _metric_facts():
     group = SimpleNamespace(name="g0", state=inference_pb2.GROUP_STATE_READY, members=members)
     group.ready, group.degraded, group.roster = False, False, SimpleNamespace(absent=())
     model = SimpleNamespace(name="m", spec=wire_pb2.Model(), prefix_caching=True)
+    model.adapters, model.speculation = SimpleNamespace(by_name={}), None
     dispatcher = SimpleNamespace(waiting=0, running=0, kv_cache_usage=0, schedulers={})
     metrics = Metrics(model, SimpleNamespace(groups={"g0": group}), dispatcher)
     for family in metrics.registry.collect():

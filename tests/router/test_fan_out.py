@@ -79,7 +79,8 @@ def test_the_choices_of_a_vllm_call_hold_only_so_many_logprobs_between_them(
         yield api.GenerateResponse(token_ids=[5], logprobs=[{"top": [{}, {}]}])
 
     monkeypatch.setattr(fan_out, "MAX_HELD_LOGPROBS", 6)
-    engine = MagicMock(model=model, generate=lambda *_: nullcontext(three_logprobs()))
+    engine = MagicMock(model=model)
+    engine.generate_all = lambda choices, _: nullcontext([three_logprobs() for _ in choices])
     context = AsyncMock(invocation_metadata=tuple)
     given = vllm.GenerateRequest(text="a", stream=stream, sampling_params={"n": n, "logprobs": 2})
     asyncio.run(VllmService(engine).Generate(given, context))

@@ -47,7 +47,7 @@ BAD_OPTIONS = [
     ({"resume_token_ids": [999]}, "resume_token_ids has token id 999"),
     ({"resume_token_ids": [1, 2], "max_tokens": 1}, "resume_token_ids is 2; the limit is 1"),
     ({"sampling": {"top_k": -2}}, "sampling.top_k is -2"),
-    ({"sampling": {"top_p": 0}}, "sampling.top_p is 0"),
+    ({"sampling": {"top_p": -1}}, "sampling.top_p is -1.0; it must be from 0 to 1"),
     ({"sampling": {"logit_bias": {331: 1}}}, "logit_bias has token id 331"),
     ({"sampling": {"logit_bias": {3: math.nan}}}, r"logit_bias\[3\] is nan"),
     ({"regex": "(("}, "regex cannot be enforced: .*invalid regex"),

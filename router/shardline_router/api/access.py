@@ -19,13 +19,14 @@ from shardline_router.api.sockets import join_address
 from shardline_router.monitoring.access_log import ID_HEADER, Entry, request_id
 from shardline_router.monitoring.monitor import Monitor
 
-_PROBED_PATHS = "/health", "/live", "/metrics"
+PROBED_PATHS = "/health", "/live", "/metrics"
 _POLLED_METHODS = "/GetStatus", "/HealthCheck", "/GetLoads", "/GetServerInfo"
 _ANTHROPIC_ID_HEADER = "request-id"
 _CLIENT_LEFT = 499  # as nginx has it
 _HANDLERS: dict[str, Any] = {
     "unary_unary": grpc.unary_unary_rpc_method_handler,
     "unary_stream": grpc.unary_stream_rpc_method_handler,
+    "stream_unary": grpc.stream_unary_rpc_method_handler,
     "stream_stream": grpc.stream_stream_rpc_method_handler,
 }
 
@@ -52,7 +53,7 @@ class HttpAccess:
         try:
             await self._app(scope, receive, send_labelled)
         finally:
-            if scope["path"] not in _PROBED_PATHS:
+            if scope["path"] not in PROBED_PATHS:
                 self._monitor.answered(entry, status)
 
 

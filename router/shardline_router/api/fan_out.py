@@ -12,6 +12,7 @@ from shardline_router.api.validation import build_request, cache_salt
 from shardline_router.engine import Engine
 from shardline_router.errors import FieldError, RequestError
 from shardline_router.limits import MAX_HELD_LOGPROBS
+from shardline_router.memory import LOGPROB_BYTES, hold
 from shardline_router.model import ServedModel
 from shardline_router.monitoring.calls import Call
 from shardline_router.request import Request
@@ -38,9 +39,8 @@ class FanOut:
     def running(self) -> Iterator[None]:
         """Leaving the block, for whatever reason, frees all that the choices hold."""
         with self._held:
-            for request in self.requests:
-                stream = self._held.enter_context(self._engine.generate(request, self._call))
-                self._streams.append(stream)
+            generation = self._engine.generate_all(self.requests, self._call)
+            self._streams = self._held.enter_context(generation)
             if self._aborted:  # while its requests were being built
                 self.abort()
             yield
@@ -70,14 +70,17 @@ class HeldLogprobs:
         self._count = 0
 
     def add(self, response: api.GenerateResponse) -> None:
-        for entries in (response.prompt_logprobs, response.logprobs):
-            self._count += len(entries) * (1 + len(entries[0].top)) if entries else 0
+        lists = response.prompt_logprobs, response.logprobs
+        count = sum(len(entries) * (1 + len(entries[0].top)) for entries in lists if entries)
+        self._count += count
         if self._count > MAX_HELD_LOGPROBS:
             raise FieldError(
                 "logprobs",
                 f"come to more than the limit of {MAX_HELD_LOGPROBS:,} for one answer; "
                 "ask for fewer",
             )
+        if count:
+            hold(count * LOGPROB_BYTES)
 
 
 def _choice(first: Request, index: int, model: ServedModel) -> Request:

@@ -10,6 +10,7 @@ from grpc_reflection.v1alpha import reflection
 
 from shardline_protos import inference_pb2 as api
 from shardline_protos import inference_pb2_grpc as api_grpc
+from shardline_router.api import grpc_intake
 from shardline_router.api.access import GrpcAccess
 from shardline_router.api.api_key import ApiKey, GrpcGuard
 from shardline_router.api.service import InferenceService
@@ -27,14 +28,21 @@ _OPTIONS = [
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     # Clients and proxies ping, on idle connections too; by default that gets them disconnected.
     ("grpc.http2.max_ping_strikes", 0),
+    *grpc_intake.OPTIONS,
 ]
 
 
 class GrpcServer:
-    def __init__(self, host: str, port: int, key: ApiKey | None, tls: ServerTls | None) -> None:
+    def __init__(
+        self, host: str, port: int, key: ApiKey | None, tls: ServerTls | None, connections: int
+    ) -> None:
         logging.getLogger("grpc._cython.cygrpc").addFilter(_is_not_a_departure)
         self._access, guards = GrpcAccess(), [GrpcGuard(key)] if key else []
-        self._server = grpc.aio.server(interceptors=[self._access, *guards], options=_OPTIONS)
+        self._intake = grpc_intake.GrpcIntake()
+        self._server = grpc.aio.server(
+            interceptors=[self._access, *guards, self._intake],
+            options=[*_OPTIONS, ("grpc.max_allowed_incoming_connections", connections)],
+        )
         self._health = health.aio.HealthServicer()
         address = join_address(host, port)
         try:
@@ -48,7 +56,7 @@ class GrpcServer:
             raise StartError(f"cannot listen on {address} ({flags})") from None
 
     async def start(self, engine: Engine, updater: Updater) -> None:
-        self._access.monitor = engine.monitor
+        self._access.monitor, self._intake.budget = engine.monitor, engine.memory
         service = cast(api_grpc.InferenceServiceServicer, InferenceService(engine, updater))
         api_grpc.add_InferenceServiceServicer_to_server(service, self._server)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)

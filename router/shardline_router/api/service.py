@@ -7,7 +7,7 @@ from typing import Any
 import grpc
 
 from shardline_protos import inference_pb2 as api
-from shardline_router.api.validation import build_request, check_token_ids, tokenize
+from shardline_router.api.validation import build_request, detokenize, tokenize
 from shardline_router.engine import Engine
 from shardline_router.errors import RequestError
 from shardline_router.limits import MAX_TRACE_SECONDS, check_range
@@ -41,10 +41,9 @@ class InferenceService:
     async def Detokenize(
         self, given: api.DetokenizeRequest, context: Context
     ) -> api.DetokenizeResponse:
-        model, token_ids = self._engine.model, list(given.token_ids)
+        model, skip = self._engine.model, given.skip_special_tokens
         async with errors_as_status(context):
-            check_token_ids("token_ids", token_ids, model)
-        text = await model.tokenizer.decode(token_ids, given.skip_special_tokens)
+            text = await detokenize("token_ids", given.token_ids, skip, model)
         return api.DetokenizeResponse(text=text)
 
     async def Trace(self, given: api.TraceRequest, context: Context) -> None:

@@ -1,18 +1,12 @@
 """`truncate_prompt_tokens`: a prompt's last tokens, without tokenizing all that comes before."""
 
-import asyncio
-from concurrent.futures import ThreadPoolExecutor
-
 from shardline_protos import inference_pb2 as api
 from shardline_router.errors import FieldError
-from shardline_router.text.chat import Chat
 from shardline_router.text.tokenizer import Tokenizer
 
 SHORT = 1 << 16  # characters, up to which a text is tokenized whole
 _MARGIN = 64  # tokens after a cut, which the whole text may have divided otherwise
 _USUAL_CHARACTERS = 6  # in a token, with some to spare
-
-_render_lane = ThreadPoolExecutor(1, "render-long")
 
 
 def tokens_to_keep(given: api.GenerateRequest | api.TokenizeRequest, limit: int) -> int | None:
@@ -34,11 +28,8 @@ def tokens_to_keep(given: api.GenerateRequest | api.TokenizeRequest, limit: int)
     return min(count, limit - 1)
 
 
-async def encode_end(text: str | Chat, keep: int, special: bool, tokenizer: Tokenizer) -> list[int]:
+async def encode_end(text: str, keep: int, special: bool, tokenizer: Tokenizer) -> list[int]:
     """The tokens of an end of the text that is long enough to hold its last `keep`."""
-    if isinstance(text, Chat):
-        loop = asyncio.get_running_loop()
-        text = await loop.run_in_executor(_render_lane, tokenizer.template.render, text)
     wanted = keep + _MARGIN
     size, most = max(wanted * _USUAL_CHARACTERS, SHORT), wanted * tokenizer.longest_token
     while True:

@@ -9,37 +9,45 @@ from shardline_router.api import truncation
 from shardline_router.api.conversation import read_chat
 from shardline_router.api.restrictions import restrict
 from shardline_router.api.structure import shape_output
+from shardline_router.bias import Bias, pack_bias, with_mask
 from shardline_router.errors import FieldError, RequestError
 from shardline_router.limits import (
+    MAX_DETOKENIZED,
     MAX_SALT_LENGTH,
     MAX_STOP_LENGTH,
     MAX_STOP_STRINGS,
+    MAX_TOOL_CALLS,
     UNBOUNDED,
     check_range,
     check_sampling,
     check_size,
     overlong,
 )
+from shardline_router.memory import TOKEN_BYTES, aside_if_large, hold
 from shardline_router.model import ServedModel
 from shardline_router.request import Request
 from shardline_router.text.chat import Chat
+from shardline_router.text.encoder import TooManyTokensError
 
 Text = api.GenerateRequest | api.TokenizeRequest
+
+_LEAST_TOP_P = 1e-30  # It keeps the likeliest token alone, and is above 0 in float32 too.
 
 
 async def build_request(given: api.GenerateRequest, model: ServedModel) -> Request:
     adapter = model.adapter(given.model)
-    _check_options(given, model)
-    sampling = _sampling(given.sampling, model)
+    await aside_if_large(_check_options, given, model)
+    sampling = await aside_if_large(_sampling, given.sampling, model)
     stop_token_ids = frozenset(given.stop_token_ids) | (
         frozenset() if given.ignore_eos else model.end_token_ids
     )
     if given.min_tokens and len(stop_token_ids) == model.vocab_size:
         raise FieldError("min_tokens", "cannot be reached: every token is in stop_token_ids")
+    banned = stop_token_ids if given.min_tokens else ()
+    bias = await aside_if_large(_bias, given.sampling, banned, model)
 
     keep = truncation.tokens_to_keep(given, model.spec.max_model_len)
-    _check_text_fits(given, model, truncated=bool(keep))
-    chat = read_chat(given, model)
+    chat = await aside_if_large(_read_text, given, model, keep)
     prompt = await _prompt(given, chat, model, keep)
     room = model.spec.max_model_len - len(prompt)
     bounds = {
@@ -55,11 +63,15 @@ async def build_request(given: api.GenerateRequest, model: ServedModel) -> Reque
         raise RequestError(f"the length of resume_token_ids is {resumed:,}; {limit}")
     check_token_ids("resume_token_ids", given.resume_token_ids, model)
     parsing, grammar = await shape_output(given, chat, prompt, model)
+    restriction = await restrict(given, stop_token_ids, grammar, model)
+    if restriction and not (grammar or resumed) and (mask := restriction.constant_mask):
+        bias, restriction = with_mask(bias, mask), None
 
     return Request(
         prompt=prompt,
         max_tokens=max_tokens,
         sampling=sampling,
+        bias=bias,
         adapter=adapter if isinstance(adapter, int) else 0,
         live_adapter=None if isinstance(adapter, int) else adapter,
         cache_salt=cache_salt(given.cache_salt, model),
@@ -73,8 +85,9 @@ async def build_request(given: api.GenerateRequest, model: ServedModel) -> Reque
         logprobs=given.logprobs if given.HasField("logprobs") else None,
         prompt_logprobs=given.prompt_logprobs if given.HasField("prompt_logprobs") else None,
         grammar=grammar,
-        restriction=await restrict(given, stop_token_ids, grammar, model),
+        restriction=restriction,
         parsing=parsing,
+        strip_spaces=model.strip_spaces(given, chat),
     )
 
 
@@ -82,9 +95,19 @@ async def tokenize(given: Text, model: ServedModel) -> list[int]:
     if given.HasField("prompt") == bool(given.messages):
         raise RequestError("set exactly one of prompt and messages")
     keep = truncation.tokens_to_keep(given, model.spec.max_model_len)
-    _check_text_fits(given, model, truncated=bool(keep))
-    token_ids = await _encode(given, read_chat(given, model), model, keep)
+    chat = await aside_if_large(_read_text, given, model, keep)
+    token_ids = await _encode(given, chat, model, keep)
     return token_ids[-keep:] if keep else token_ids
+
+
+async def detokenize(field: str, given: Sequence[int], skip: bool, model: ServedModel) -> str:
+    """With `skip`, special tokens are left out."""
+    most = max(MAX_DETOKENIZED, model.spec.max_model_len)
+    check_size(f"the length of {field}", len(given), 0, most)
+    hold(len(given) * TOKEN_BYTES)
+    check_token_ids(field, token_ids := given[:], model)
+    hold(len(text := await model.tokenizer.decode(list(token_ids), skip)))
+    return text
 
 
 def cache_salt(given: str, model: ServedModel) -> str:
@@ -93,19 +116,20 @@ def cache_salt(given: str, model: ServedModel) -> str:
 
 
 async def _encode(
-    given: Text, chat: Chat, model: ServedModel, keep: int | None = None
+    given: Text, chat: Chat, model: ServedModel, keep: int | None, most: int | None = None
 ) -> list[int]:
     """With `keep`, tokens before that many last ones may be missing."""
     # A chat template writes the special tokens itself.
     special = (
         given.add_special_tokens if given.HasField("add_special_tokens") else not given.messages
     )
-    if keep and given.ByteSize() > truncation.SHORT:
-        text = chat if given.messages else given.prompt
-        return await truncation.encode_end(text, keep, special, model.tokenizer)
+    tokenizer, size = model.tokenizer, given.ByteSize()
+    if keep:
+        text = await tokenizer.render(chat, size) if given.messages else given.prompt
+        return await truncation.encode_end(text, keep, special, tokenizer)
     if given.messages:
-        return await model.tokenizer.encode_chat(chat, given.ByteSize(), special)
-    return await model.tokenizer.encode(given.prompt, special)
+        return await tokenizer.encode_chat(chat, size, special, most)
+    return await tokenizer.encode(given.prompt, special, most)
 
 
 def check_token_ids(field: str, token_ids: Collection[int], model: ServedModel) -> None:
@@ -118,7 +142,14 @@ def check_token_ids(field: str, token_ids: Collection[int], model: ServedModel) 
             )
 
 
-def _check_text_fits(given: Text, model: ServedModel, truncated: bool = False) -> None:
+def _read_text(given: Text, model: ServedModel, keep: int | None) -> Chat:
+    _check_text_fits(given, model, truncated=bool(keep))
+    calls = sum(len(message.tool_calls) for message in given.messages)
+    check_size("the number of tool calls in messages", calls, 0, MAX_TOOL_CALLS)
+    return read_chat(given, model)
+
+
+def _check_text_fits(given: Text, model: ServedModel, truncated: bool) -> None:
     """Refuses text that cannot possibly fit, before any time or memory goes on tokenizing it."""
     limit = model.spec.max_model_len
     if len(given.messages) > limit:
@@ -149,13 +180,18 @@ def _check_options(given: api.GenerateRequest, model: ServedModel) -> None:
 
 def _sampling(given: api.Sampling, model: ServedModel) -> api.Sampling:
     sampling = api.Sampling(seed=secrets.randbits(53))  # the most that survives a trip through JSON
+    check_size("the length of sampling.logit_bias", len(given.logit_bias), 0, model.vocab_size)
     sampling.MergeFrom(model.default_sampling)
     sampling.MergeFrom(given)
     check_sampling(sampling)
-    check_token_ids("sampling.logit_bias", sampling.logit_bias, model)
-    for token_id, bias in sampling.logit_bias.items():
-        check_range(f"sampling.logit_bias[{token_id}]", bias, -100, 100)
+    sampling.top_p = max(sampling.top_p, _LEAST_TOP_P)
+    sampling.ClearField("logit_bias")
     return sampling
+
+
+def _bias(given: api.Sampling, banned: Collection[int], model: ServedModel) -> Bias | None:
+    check_token_ids("sampling.logit_bias", [*given.logit_bias], model)
+    return pack_bias(given.logit_bias, banned)
 
 
 async def _prompt(
@@ -173,17 +209,23 @@ async def _prompt(
         raise RequestError("the prompt is empty; set prompt, messages or prompt_token_ids")
 
     (field,), limit = fields, model.spec.max_model_len
-    token_ids: Sequence[int] = given.prompt_token_ids or await _encode(given, chat, model, keep)
+    token_ids: Sequence[int] = given.prompt_token_ids
+    try:
+        token_ids = token_ids or await _encode(given, chat, model, keep, most=limit)
+    except TooManyTokensError as error:
+        raise _too_many_tokens(field, f"about {error.about:,}", limit) from None
     if keep:
         token_ids = token_ids[-keep:]
     if not token_ids:
         raise FieldError(field, "is empty once tokenized")
     if len(token_ids) >= limit:
-        raise overlong(
-            field,
-            f"has {len(token_ids):,} tokens; the limit is {limit:,} (--max-model-len), "
-            "with at least one for output",
-            limit,
-        )
-    check_token_ids(field, token_ids, model)
-    return list(token_ids)
+        raise _too_many_tokens(field, f"{len(token_ids):,}", limit)
+    if given.prompt_token_ids:
+        hold(len(token_ids) * TOKEN_BYTES)
+    check_token_ids(field, prompt := list(token_ids[:]), model)
+    return prompt
+
+
+def _too_many_tokens(field: str, count: str, limit: int) -> FieldError:
+    complaint = f"has {count} tokens; the limit is {limit:,} (--max-model-len)"
+    return overlong(field, f"{complaint}, with at least one for output", limit)

@@ -1,17 +1,11 @@
 """The model's tokenizer and chat template, kept off the event loop."""
 
-import asyncio
 import re
 from collections.abc import Callable, Collection
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
-from shardline_router.errors import RequestError
 from shardline_router.text.chat import Chat, ChatTemplate
-
-T = TypeVar("T")
-
-_LONG = 16_384  # characters or tokens: about 10 ms of work
+from shardline_router.text.encoder import Encoder, Lanes
 
 # A byte-level vocabulary spells the printable bytes as themselves, and the rest from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -26,15 +20,15 @@ class Tokenizer:
         self._backend = pretrained.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
-        self.longest_token: int = max(map(len, self._backend.get_vocab()))
+        vocabulary = self._backend.get_vocab()
+        self.longest_token: int = max(map(len, vocabulary))
         added = self._backend.get_added_tokens_decoder()
         self._bytes = {token_id: b"" for token_id, token in added.items() if token.special}
         self.added_tokens: dict[str, int] = {t.content: i for i, t in added.items()}
         self._anchor = self._backend.encode("a", add_special_tokens=False).ids
         self._anchor_length = len(self._backend.decode(self._anchor, skip_special_tokens=False))
-        # Two lanes, so that a short prompt never queues behind a long one.
-        self._short_lane = ThreadPoolExecutor(1, "tokenize-short")
-        self._long_lane = ThreadPoolExecutor(1, "tokenize-long")
+        self._lanes = Lanes()
+        self._encoder = Encoder(self._backend, vocabulary, self._lanes)
 
     def difference(self, other: "Tokenizer") -> str:
         """What of the other's is not the same, if anything."""
@@ -42,16 +36,23 @@ class Tokenizer:
             return "vocabulary"
         return "chat template" if self.template.source != other.template.source else ""
 
-    async def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        return await self._run(len(text), lambda: self._encode(text, add_special_tokens))
+    async def encode(
+        self, text: str, add_special_tokens: bool = True, most: int | None = None
+    ) -> list[int]:
+        """With `most`, a text that has more tokens may raise TooManyTokensError."""
+        return await self._encoder.encode(text, add_special_tokens, most)
 
-    async def encode_chat(self, chat: Chat, size: int, add_special_tokens: bool) -> list[int]:
-        return await self._run(
-            size, lambda: self._encode(self.template.render(chat), add_special_tokens)
-        )
+    async def encode_chat(
+        self, chat: Chat, size: int, add_special_tokens: bool, most: int | None = None
+    ) -> list[int]:
+        return await self.encode(await self.render(chat, size), add_special_tokens, most)
+
+    async def render(self, chat: Chat, size: int) -> str:
+        """`size` is its length in bytes. A turn takes as long as a few hundred of those."""
+        return await self._lanes.run(size + 200 * len(chat.messages), self.template.render, chat)
 
     async def decode(self, token_ids: list[int], skip_special_tokens: bool) -> str:
-        texts: list[str] = await self._run(
+        texts: list[str] = await self._lanes.run(
             len(token_ids), lambda: self._backend.decode_batch([token_ids], skip_special_tokens)
         )
         return texts[0]
@@ -86,14 +87,3 @@ class Tokenizer:
             if _BYTE_OF.keys() >= set(name):
                 return bytes(_BYTE_OF[letter] for letter in name)
         return text.encode()
-
-    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        if re.search("[\ud800-\udfff]", text):  # which an escape in a JSON field can bring in
-            raise RequestError("the prompt is not valid Unicode: it has half of a surrogate pair")
-        # Only the batch methods release the GIL.
-        (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        return list(encoding.ids)
-
-    async def _run(self, size: int, work: Callable[[], T]) -> T:
-        lane = self._long_lane if size > _LONG else self._short_lane
-        return await asyncio.get_running_loop().run_in_executor(lane, work)

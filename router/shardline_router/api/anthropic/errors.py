@@ -24,7 +24,7 @@ def error_body(status: int, message: str, code: str | None) -> dict[str, Any]:
 
 def _too_long(message: str) -> str:
     """Clients know this error by its words, and read from its numbers how much to compact."""
-    if sizes := re.search(r"has ([\d,]+) tokens; the limit is ([\d,]+)", message):
+    if sizes := re.search(r"has (?:about )?([\d,]+) tokens; the limit is ([\d,]+)", message):
         tokens, limit = (int(size.replace(",", "")) for size in sizes.groups())
         return f"prompt is too long: {tokens} tokens > {limit - 1} maximum ({message})"
     return f"prompt is too long: {message}"

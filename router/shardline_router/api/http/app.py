@@ -6,6 +6,7 @@ from typing import Any
 from fastapi import FastAPI
 from prometheus_client import generate_latest
 from pydantic.json_schema import models_json_schema
+from pydantic_core import to_json
 from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 
@@ -13,6 +14,7 @@ from shardline_router.api import validation
 from shardline_router.api.anthropic.bodies import CountBody, MessagesBody
 from shardline_router.api.anthropic.exchange import MessagesExchange
 from shardline_router.api.http import adapters
+from shardline_router.api.http.body import BodyReader
 from shardline_router.api.http.errors import ParamError, add_error_handlers
 from shardline_router.api.http.generation import Generation
 from shardline_router.api.http.parsing import Shape, read_body
@@ -31,6 +33,7 @@ from shardline_router.api.responses.bodies import ResponsesBody
 from shardline_router.api.responses.exchange import ResponsesExchange
 from shardline_router.engine import Engine
 from shardline_router.errors import FieldError
+from shardline_router.memory import aside_if_large, hold
 from shardline_router.updates.updater import Updater
 
 _BODIES: dict[str, type[Shape]] = {
@@ -54,6 +57,7 @@ def create_app(engine: Engine, updater: Updater) -> FastAPI:
         # A request has one span, shardline.request, whichever API it came by.
         telemetry={"tracing": False, "metrics": False, "logs": False},
     )
+    app.state.bodies = BodyReader()
     add_error_handlers(app)
     adapters.add_adapter_routes(app, updater)
     model, started = engine.model, int(time.time())
@@ -85,21 +89,24 @@ def create_app(engine: Engine, updater: Updater) -> FastAPI:
     async def create_response(request: Request) -> Response:
         """OpenAI's Responses API. Nothing is stored, so `input` holds the whole conversation."""
         with engine.monitor.counting_refusals():
-            return Generation(engine, ResponsesExchange(await read_body(request, ResponsesBody)))
+            body = await read_body(request, ResponsesBody)
+            return Generation(engine, await aside_if_large(ResponsesExchange, body))
 
     @app.post("/v1/messages")
     async def create_message(request: Request) -> Response:
         """Anthropic's Messages API."""
         with engine.monitor.counting_refusals():
-            return Generation(engine, MessagesExchange(await read_body(request, MessagesBody)))
+            body = await read_body(request, MessagesBody)
+            return Generation(engine, await aside_if_large(MessagesExchange, body))
 
     @app.post("/v1/messages/count_tokens")
     async def count_message_tokens(request: Request) -> Response:
         """Counts the tokens that a message would start from."""
-        exchange = MessagesExchange(await read_body(request, CountBody))
+        exchange = await aside_if_large(MessagesExchange, await read_body(request, CountBody))
         card_of(exchange.model)
         try:
-            tokens = await validation.tokenize(exchange.tokenize_request(), model)
+            given = await aside_if_large(exchange.tokenize_request)
+            tokens = await validation.tokenize(given, model)
         except FieldError as error:
             raise exchange.renamed(error) from None
         return JSONResponse({"input_tokens": len(tokens)})
@@ -117,19 +124,21 @@ def create_app(engine: Engine, updater: Updater) -> FastAPI:
         """Returns the tokens that a completion of `prompt` or `messages` would start from."""
         body = await read_body(request, TokenizeBody)
         card = card_of(body.model)
-        tokens = await validation.tokenize(translation.tokenize_request(body), model)
+        given = await aside_if_large(translation.tokenize_request, body)
+        tokens = await validation.tokenize(given, model)
         answer = {"count": len(tokens), "max_model_len": card["max_model_len"], "tokens": tokens}
         if body.return_token_strs:
-            answer["token_strs"] = [(await vocabulary.token(each)).name for each in tokens]
-        return JSONResponse(answer)
+            names = {each: (await vocabulary.token(each)).name for each in {*tokens}}
+            answer["token_strs"] = await aside_if_large(lambda: [names[each] for each in tokens])
+        return _long_answer(answer)
 
     @app.post("/detokenize")
     async def detokenize(request: Request) -> Response:
         """Returns the text of `tokens`, special ones included."""
         body = await read_body(request, DetokenizeBody)
         card_of(body.model)  # Any served name will do.
-        validation.check_token_ids("tokens", body.tokens, model)
-        return JSONResponse({"prompt": await model.tokenizer.decode(body.tokens, False)})
+        text = await validation.detokenize("tokens", body.tokens, False, model)
+        return _long_answer({"prompt": text})
 
     @app.head("/health", include_in_schema=False)
     @app.get("/health", response_class=PlainTextResponse)
@@ -150,6 +159,11 @@ def create_app(engine: Engine, updater: Updater) -> FastAPI:
         return PlainTextResponse(text, media_type="text/plain; version=0.0.4")
 
     return app
+
+
+def _long_answer(answer: dict[str, Any]) -> Response:
+    hold(len(body := to_json(answer)))
+    return Response(body, media_type="application/json")
 
 
 class _DocumentedApp(FastAPI):

@@ -15,6 +15,7 @@ from shardline_router.api.fan_out import FanOut
 from shardline_router.engine import Engine
 from shardline_router.errors import FieldError, RequestError
 from shardline_router.limits import MAX_MESSAGE_BYTES
+from shardline_router.memory import aside_if_large
 from shardline_router.monitoring.calls import Call
 from shardline_router.stream import Stream
 
@@ -87,7 +88,8 @@ class Generation(Response):
     async def _add_prompts(self, fan_out: FanOut) -> None:
         """All of them before any runs, so that a batch is refused as a whole."""
         exchange, size = self._exchange, 0
-        for given in exchange.requests():
+        requests = await aside_if_large(exchange.requests)
+        while (given := await aside_if_large(next, requests, None)) is not None:
             # Each choice has its own copy of the options, so a small body could fill the memory.
             if (size := size + given.ByteSize() * exchange.n) > MAX_MESSAGE_BYTES:
                 raise RequestError(

@@ -1,6 +1,5 @@
 """From a request's bytes to a typed body, or to a refusal that names the field."""
 
-import asyncio
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,15 +14,14 @@ from pydantic import (
     model_validator,
 )
 from pydantic_core import CoreSchema, ErrorDetails, PydanticCustomError, core_schema, from_json
-from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 
+from shardline_router.api.http.body import BodyReader, weigh
 from shardline_router.api.http.errors import ParamError
 from shardline_router.errors import RequestError
-from shardline_router.limits import MAX_MESSAGE_BYTES
+from shardline_router.memory import aside_if_large, current_claim
 
 MAX_OBJECTS = 50_000  # messages, their parts, calls and tools, which cost far more than their bytes
-_LONG = 64 << 10  # bytes: past this, checking a body could be felt by other streams
 
 Neutral = Mapping[str, tuple[object, ...]]
 """Fields that are not supported, each with the values that ask for nothing."""
@@ -92,22 +90,11 @@ S = TypeVar("S", bound=Shape)
 
 
 async def read_body(request: Request, shape: type[S]) -> S:
-    _check_size(int(request.headers.get("content-length", 0)))
-    data = bytearray()
-    try:
-        async for chunk in request.stream():
-            data += chunk
-            _check_size(len(data))  # A chunked body announces no length.
-    except ClientDisconnect:
-        raise RequestError("the body was cut short") from None
-    if len(data) > _LONG:
-        return await asyncio.to_thread(_parse, data, shape)
-    return _parse(data, shape)
-
-
-def _check_size(size: int) -> None:
-    if size > MAX_MESSAGE_BYTES:
-        raise HTTPException(413, f"the body is over the limit of {MAX_MESSAGE_BYTES:,} bytes")
+    reader: BodyReader = request.app.state.bodies
+    claim = current_claim()
+    data = await reader.read(request.scope, request.receive, claim)
+    claim.grow(await aside_if_large(weigh, data))
+    return await aside_if_large(_parse, data, shape)
 
 
 def _parse(data: bytearray, shape: type[S]) -> S:

@@ -2,12 +2,17 @@
 
 import asyncio
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 
 import uvicorn
+from starlette.types import ASGIApp
 
 from shardline_router.api.access import HttpAccess
 from shardline_router.api.api_key import ApiKey, HttpGuard
 from shardline_router.api.http.app import create_app
+from shardline_router.api.http.body import HttpClaims
+from shardline_router.api.http.connections import Acceptor, Connection, CrowdGuard
+from shardline_router.api.open_files import ConnectionLimits
 from shardline_router.api.sockets import listen
 from shardline_router.api.tls import ServerTls
 from shardline_router.engine import Engine
@@ -20,8 +25,11 @@ class HttpServer:
         self._socket = listen(host, port, "--http-port")
         self.port: int = self._socket.getsockname()[1]
 
-    async def start(self, engine: Engine, updater: Updater, keep_alive: int) -> None:
-        app = create_app(engine, updater)
+    async def start(
+        self, engine: Engine, updater: Updater, keep_alive: int, limits: ConnectionLimits
+    ) -> None:
+        app: ASGIApp = HttpClaims(create_app(engine, updater), engine.memory)
+        app = CrowdGuard(app, limits, engine.monitor)
         config = uvicorn.Config(
             HttpAccess(HttpGuard(app, self._key) if self._key else app, engine.monitor),
             lifespan="off",
@@ -32,11 +40,16 @@ class HttpServer:
             timeout_graceful_shutdown=1,
         )
         config.load()
-        config.ssl = self._tls.for_http if self._tls else None  # after `load`, which resets it
         self._server = _EmbeddedServer(config)
-        self._task = asyncio.create_task(self._server.serve([self._socket]))
+        self._task = asyncio.create_task(self._server.serve(sockets=[]))
+        new = partial(Connection, config, self._server.server_state, {})
+        acceptor = Acceptor(new, self._tls.for_http if self._tls else None, limits.http)
+        self._accepting = asyncio.create_task(acceptor.run(self._socket))
 
     async def stop(self) -> None:
+        self._accepting.cancel()
+        await asyncio.wait([self._accepting])
+        self._socket.close()
         self._server.stopping.set()
         await self._task
 
