@@ -72,7 +72,7 @@ bench: $(VENV)/installed-dev
 	$(BIN)/python -m benchmarks.features $(BENCH)
 	$(BIN)/python -m benchmarks.speculation $(if $(LLAMA_SERVER),--llama-server $(LLAMA_SERVER))
 	for name in kernels all_reduce experts families router_feed router_scaling recovery memory \
-		pipeline updates; do \
+		pipeline updates rough; do \
 		$(BIN)/python -m benchmarks.$$name || exit; done
 
 lint: $(VENV)/installed-dev
