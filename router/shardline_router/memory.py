@@ -5,6 +5,7 @@ A listener opens a claim for each call. Whatever then allocates for that call sa
 
 import asyncio
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import TypeVar
@@ -24,7 +25,11 @@ COPIES = 4  # of a request's own bytes: as they came, parsed, translated and ren
 
 _SMALL = 1 << 20
 _FELT = 384 << 10  # Work on a call that holds more could be felt by other streams.
+_HUGE = 8 << 20
 _SHARE_FOR_LARGE = 0.75  # The rest is kept for small calls.
+
+# One thread for large calls and one for huge ones. With more, the loop would seldom get the GIL.
+_lanes = ThreadPoolExecutor(1, "large"), ThreadPoolExecutor(1, "huge")
 
 
 class MemoryBudget:
@@ -100,9 +105,9 @@ def hold(size: int) -> None:
 
 async def aside_if_large(work: Callable[..., T], *arguments: object) -> T:
     """For work that grows with the current call's size. It must not call `hold`."""
-    if current_claim().size > _FELT:
-        return await asyncio.to_thread(work, *arguments)
-    return work(*arguments)
+    if (size := current_claim().size) <= _FELT:
+        return work(*arguments)
+    return await asyncio.get_running_loop().run_in_executor(_lanes[size > _HUGE], work, *arguments)
 
 
 def _mib(size: float) -> str:

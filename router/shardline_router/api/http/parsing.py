@@ -22,6 +22,7 @@ from shardline_router.errors import RequestError
 from shardline_router.memory import aside_if_large, current_claim
 
 MAX_OBJECTS = 50_000  # messages, their parts, calls and tools, which cost far more than their bytes
+_TOO_MANY = f"the body has more than the limit of {MAX_OBJECTS:,} objects"
 
 Neutral = Mapping[str, tuple[object, ...]]
 """Fields that are not supported, each with the values that ask for nothing."""
@@ -38,7 +39,7 @@ class Shape(BaseModel):
     @classmethod
     def _keep_what_is_asked_for(cls, given: Any, info: ValidationInfo) -> Any:
         if info.context and next(info.context) > MAX_OBJECTS:
-            raise RequestError(f"the body has more than the limit of {MAX_OBJECTS:,} objects")
+            raise RequestError(_TOO_MANY)
         if not isinstance(given, dict):
             raise PydanticCustomError("object_type", "Input should be an object")
         fields, asked = cls.model_fields, {}
@@ -47,6 +48,8 @@ class Shape(BaseModel):
                 continue
             if name not in fields and not any(f.alias == name for f in fields.values()):
                 raise PydanticCustomError("unsupported", "not supported", {"name": name[:100]})
+            if isinstance(value, list) and len(value) > MAX_OBJECTS and isinstance(value[0], dict):
+                raise RequestError(_TOO_MANY)  # before the time goes on the first of them
             asked[name] = value
         return asked
 
