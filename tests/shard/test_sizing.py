@@ -1,6 +1,7 @@
 """The caches of all of a host's shards must fit in its memory together."""
 
 import re
+from contextlib import closing
 
 import psutil
 import pytest
@@ -11,6 +12,7 @@ from shardline_shard.devices import open_device
 from shardline_shard.errors import StartError
 from shardline_shard.holdings import Holdings
 from shardline_shard.progress import Progress
+from shardline_shard.runner import host_memory
 from shardline_shard.runner.loading import Loading
 from shardline_shard.settings import ShardSettings
 from tests.rig.faults import FaultyServer
@@ -27,16 +29,20 @@ def _known_memory(monkeypatch):
 
 
 @pytest.fixture
-def start(llama):
+def holdings():
+    with closing(Holdings()) as holdings:
+        yield holdings
+
+
+@pytest.fixture
+def start(llama, holdings):
     def start(**flags):
         settings = ShardSettings(device="cpu", **flags)
         rank = rank_among(settings.rank, settings.ranks, settings.pipeline_parallel_size)
         context = settings, open_device(settings), Progress(), holdings
         return Loading(served_model(llama).spec, rank, *context)
 
-    holdings = Holdings()
-    yield start
-    holdings.close()
+    return start
 
 
 def most_that_fits(message):
@@ -66,6 +72,16 @@ def test_a_cache_too_large_for_the_host_is_refused_with_the_most_that_fits(start
     assert cache_tokens(start(kv_cache_tokens=most, **flags).finish().capacity) == most
     with pytest.raises(StartError, match=f"--kv-cache-tokens {most}"):
         start(kv_cache_tokens=int(most * 1.02), **flags)
+
+
+def test_a_replacement_in_a_group_that_has_run_no_step_is_not_refused(start, holdings, monkeypatch):
+    flags = {"tp": 3, "local_shards": 3}
+    with pytest.raises(StartError) as refusal:
+        start(kv_cache_tokens=FREE, **flags)
+    holdings.hold_memory(host_memory.create())
+    monkeypatch.setattr(host, "free_memory", lambda: FREE - (1 << 30))  # Its peers have loaded.
+    most = most_that_fits(refusal.value)
+    assert cache_tokens(start(kv_cache_tokens=most, **flags).finish().capacity) == most
 
 
 def test_the_default_caches_of_many_groups_take_half_of_the_memory_between_them(start):

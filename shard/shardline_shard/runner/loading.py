@@ -88,8 +88,8 @@ class Loading:
         room = device.weight_room(self._tensor_rank.size, held_bytes)
         if needed > room:
             raise device.lacks_room("the weights", needed, room)
-        # Once a cache exists, free memory no longer shows how much of it this host's caches have.
-        is_first = not holdings.memory_bytes and rank.size == settings.ranks
+        # Once a cache exists, even unwritten, free memory already lacks what other shards hold.
+        is_first = not holdings.memory and rank.size == settings.ranks
         if (tokens := settings.kv_cache_tokens) and is_first and not device.volatile:
             layouts = self._layouts(sketch, drafter, stages)
             self._capacity.states = fit_on_host(
