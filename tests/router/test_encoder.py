@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import string
 
 import pytest
 from huggingface_hub import hf_hub_download
@@ -110,3 +111,11 @@ def test_a_short_text_does_not_wait_for_long_ones():
         return [task.cancel() for task in long]
 
     assert asyncio.run(order()) == [True] * 3
+
+
+def test_a_text_that_can_be_cut_nowhere_gets_its_special_tokens_once(monkeypatch):
+    monkeypatch.setattr(encoder, "WHOLE", 64)
+    backend, text = trained(AS_LLAMA_2), text_of(50)
+    spanning = [f"{character}▁" for character in string.ascii_letters + string.digits]
+    ours = Encoder(backend, spanning, Lanes())
+    assert asyncio.run(ours.encode(text, True)) == backend.encode(text).ids

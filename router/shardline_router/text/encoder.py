@@ -51,7 +51,7 @@ class Encoder:
         self._endings = "".join(
             sorted({*string.ascii_letters, *string.digits} - {*spanned, *added})
         )
-        self._anchor = self._endings[-1:]
+        self._anchor = self._endings[-1:] or "a"  # Without one, the head would be the tail too.
         wrapped = backend.encode(self._anchor)
         is_added = bytes(wrapped.special_tokens_mask)
         self._head = wrapped.ids[: len(is_added) - len(is_added.lstrip(b"\1"))]
