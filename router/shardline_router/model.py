@@ -95,7 +95,7 @@ def resolve_model(settings: RouterSettings, found: Iterable[wire.Adapter] = ()) 
     warn_of_plain_text(ends, pretrained)
     parsers = settings.tool_call_parser, settings.reasoning_parser
     written = output_format(*parsers, tokenizer.template.source)
-    ends |= tokenizer.added_token_ids(written.end_tokens)
+    ends |= {i for i in tokenizer.added_token_ids(written.end_tokens) if i < config.vocab_size}
     speculation, drafter = resolve_drafter(settings, config, pretrained)
     name, *aliases = settings.served_model_name or [settings.model]
     return ServedModel(

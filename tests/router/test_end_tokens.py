@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from tokenizers import Tokenizer
 
 from shardline_router.checkpoint.successor import resolve_successor
 from shardline_router.errors import StartError
@@ -81,3 +82,12 @@ def test_a_reload_refuses_a_tokenizer_with_an_end_token_of_its_own(folder, llama
     edit(folder / "tokenizer_config.json", eos_token="<|turn|>")
     with pytest.raises(StartError, match="has other end tokens"):
         resolve_successor(str(folder), None, resolve(llama), RouterSettings(model=str(llama)))
+
+
+def test_an_end_of_a_call_that_the_model_lacks_is_left_out(folder):
+    """min_tokens would have a shard ban it, outside its logits."""
+    tokenizer = Tokenizer.from_file(file := str(folder / "tokenizer.json"))
+    size = json.loads((folder / "config.json").read_text())["vocab_size"]
+    tokenizer.add_special_tokens([*(f"<{n}>" for n in range(size)), "<|observation|>"])
+    tokenizer.save(file)
+    assert resolve(folder, tool_call_parser="glm45").end_token_ids == {END}
