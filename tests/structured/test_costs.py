@@ -89,6 +89,20 @@ def test_a_compiled_grammar_counts_as_its_requests_memory():
             compiled(regex_grammar("ab" * 5000))
 
 
+def test_a_body_gives_up_its_turn_before_it_waits_for_a_lane(monkeypatch):
+    events = []
+
+    def prepare(_, grammar, seconds):
+        events.append("tried")
+        return Prepared(grammar, 0)
+
+    monkeypatch.setattr(Sandbox, "prepare", prepare)
+    with MemoryBudget(1 << 20).claim() as claim:
+        claim.until_queued.callback(events.append, "turn over")
+        compiled(record(1), new_grammars())
+    assert events == ["turn over", "tried"]
+
+
 def test_a_small_schema_waits_behind_no_costly_one(monkeypatch):
     released, stuck = threading.Event(), threading.Semaphore(0)
     small = json_grammar({"const": 1})

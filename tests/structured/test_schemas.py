@@ -17,6 +17,7 @@ import pydantic
 import pytest
 from jsonschema import Draft202012Validator
 from pydantic import BaseModel, Field, TypeAdapter
+from tokenizers import Tokenizer
 
 from shardline.outputs import join
 from shardline_router.errors import FieldError
@@ -24,8 +25,9 @@ from shardline_router.text.constraints import Unenforceable
 from shardline_router.text.constraints.counts import check_counts
 from shardline_router.text.constraints.document import ENFORCED
 from shardline_router.text.constraints.lowering import lower
+from shardline_router.text.grammars import Grammars
 from tests.router.outputs import calls_of, parsing, pieces
-from tests.structured.walks import allows, compiled, walks
+from tests.structured.walks import BYTES, END, allows, compiled, walks
 
 
 class Colour(enum.Enum):
@@ -273,3 +275,13 @@ def test_a_tools_parameters_are_enforced_alike(parser):
         ((_, arguments),) = calls_of(join(pieces(how, written)))
         Draft202012Validator(schemas["order"]).validate(arguments)
         Order.model_validate(arguments)
+
+
+def test_a_schema_in_lark_is_found_after_a_special_token_with_a_slash():
+    tokenizer = Tokenizer.from_str(BYTES.to_str())
+    tokenizer.add_special_tokens(["</think>"])
+    grammars = Grammars(tokenizer.to_str(), END + 2, frozenset([END]))
+    schema = json.dumps({"type": "object", "propertyNames": {"enum": ["a"]}})
+    matcher = compiled(f"start: </think> answer\nanswer: %json {schema}\nSPACE: / /", grammars)
+    assert matcher.resume([END + 1])
+    assert [allows(matcher, {name: 1}) for name in "ab"] == [True, False]

@@ -18,7 +18,7 @@ from llguidance import LLExecutor, LLMatcher, LLTokenizer
 from llguidance.numpy import fill_next_token_bitmask_par
 
 from shardline_router.errors import FieldError
-from shardline_router.memory import hold
+from shardline_router.memory import current_claim, hold
 from shardline_router.text.constraints import Unenforceable
 from shardline_router.text.constraints.matching import explain, new_matcher
 from shardline_router.text.constraints.sandbox import MAX_MEMORY, Sandbox
@@ -169,6 +169,7 @@ class Grammars:
     async def compile(self, field: str, grammar: str, resumed: Sequence[int]) -> Matcher:
         if self._tokenizer is None:
             raise FieldError(field, f"cannot be used with this model: {self._obstacle}")
+        current_claim().until_queued.close()  # Else long prompts would wait while it does.
         try:
             for lane in self._short_lanes if len(grammar) <= _SHORT else self._long_lanes:
                 if matcher := await lane.compile(self._tokenizer, grammar):

@@ -28,8 +28,10 @@ _LIMITS = {
     resource.RLIMIT_STACK: _THREAD_STACK * 7 // 8,
     resource.RLIMIT_CORE: 0,
 }
-# Strings, comments and regexes are matched only so that they are passed over.
-_LARK = re.compile(r'(?P<schema>%json\s*)|"(?:\\.|[^"\\])*"|(?://|#).*|/(?:\\.|[^/\\])+/')
+# Strings, special tokens, comments and regexes are matched only so that they are passed over.
+_LARK = re.compile(
+    r'(?P<schema>%json\s*)|"(?:\\.|[^"\\])*"|<[^<>\s]+>|(?://|#).*|/(?:\\.|[^/\\])+/'
+)
 
 
 class _Mallinfo(ctypes.Structure):
