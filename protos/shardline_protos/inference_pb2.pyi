@@ -405,7 +405,7 @@ class Sampling(google.protobuf.message.Message):
     top_k: builtins.int
     """Keep only this many of the likeliest tokens. 0 keeps all."""
     top_p: builtins.float
-    """Keep only the likeliest tokens whose probabilities add up to this, in (0, 1]."""
+    """Keep only the likeliest tokens whose probabilities add up to this, in [0, 1]."""
     min_p: builtins.float
     """Keep only tokens at least this fraction as likely as the likeliest, in [0, 1]."""
     seed: builtins.int

@@ -99,7 +99,7 @@ def test_a_grpc_calls_line_has_the_id_in_its_trailers(server, channel, fields, e
 
 
 @pytest.mark.parametrize(
-    ("route", "status"), [("/no.Such/Method", "UNIMPLEMENTED"), (GENERATE, "UNKNOWN")]
+    ("route", "status"), [("/no.Such/Method", "UNIMPLEMENTED"), (GENERATE, "CANCELLED")]
 )
 def test_a_call_that_reaches_no_method_has_a_line(server, channel, label, route, status):
     with pytest.raises(grpc.RpcError):
