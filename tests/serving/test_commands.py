@@ -84,6 +84,9 @@ def test_reflection_describes_the_service(server):
         "Tokenize",
         "Detokenize",
         "Trace",
+        "LoadLoraAdapter",
+        "UnloadLoraAdapter",
+        "Reload",
     }
 
 

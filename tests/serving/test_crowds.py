@@ -6,6 +6,7 @@ import re
 import resource
 import socket
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -112,12 +113,35 @@ def test_large_bodies_at_once_stay_within_the_budget_and_the_memory_comes_back(s
     wait_for(lambda: router.memory_info().rss < idle + 48 * MIB, "the memory to come back")
 
 
-def test_bodies_that_never_end_hold_up_no_other(small):
+@pytest.mark.parametrize("drip", [b"", b" "], ids=["stalled", "dripping"])
+def test_bodies_that_never_end_hold_up_no_other(small, drip):
     head = f"POST {COMPLETE} HTTP/1.1\r\nhost: a\r\ncontent-length: {8 * MIB}\r\n\r\n"
+    with ExitStack() as stack, ThreadPoolExecutor(1) as pool:
+        slow = [stack.enter_context(connect(small.http_address)) for _ in range(4)]
+        for each in slow:
+            each.sendall(head.encode() + b" " * 1000)
+        other = pool.submit(call, small, COMPLETE, json.dumps(SHORT).encode().ljust(8 * MIB))
+
+        def is_served():
+            for each in slow:
+                each.sendall(drip)
+            return other.done()
+
+        wait_for(is_served)
+        assert other.result().status == 200
+
+
+@pytest.mark.full
+def test_an_answer_counts_until_its_client_has_read_it(small):
+    long, unread = json.dumps({"tokens": [1] * 900_000}).encode(), []
     with ExitStack() as stack:
-        for _ in range(4):
-            stack.enter_context(connect(small.http_address)).sendall(head.encode() + b" " * MIB)
-        assert call(small, COMPLETE, json.dumps(SHORT).encode().ljust(8 * MIB)).status == 200
+        while not unread or unread[-1].status == 200:
+            assert len(unread) < 10
+            unread.append(stack.enter_context(send(small, "/detokenize", long).getresponse()))
+        assert unread[-1].status == 429
+        for answer in unread:
+            answer.read()
+    assert call(small, "/detokenize", long).status == 200
 
 
 def test_a_full_budget_refuses_large_requests_by_name_and_serves_small_ones(small):

@@ -104,7 +104,7 @@ def test_quantizing_at_load_gives_the_same_weights_at_any_rank_count(tmp_path, s
     assert one.runner.weights != plain.runner.weights
 
 
-def test_an_adapter_of_the_vocabulary_fits_a_quantized_one_unless_it_was_retrained(tmp_path):
+def test_an_adapter_of_the_vocabulary_fits_a_quantized_one_even_if_it_was_retrained(tmp_path):
     base = dense(tmp_path / "base")
     adapter = save_adapter(tmp_path / "a", base, target_modules=["embed_tokens", "lm_head"])
     plain, narrow = (
@@ -113,11 +113,14 @@ def test_an_adapter_of_the_vocabulary_fits_a_quantized_one_unless_it_was_retrain
     assert distance(scores(plain, model="a"), scores(narrow, model="a")) < 0.15
 
     def retrain(tensors):
-        next(tensor for name, tensor in tensors.items() if "lm_head.base" in name)[7] += 0.05
+        next(tensor for name, tensor in tensors.items() if "lm_head.base" in name)[7] *= -20
 
     edit_weights(adapter, retrain, "adapter_model.safetensors")
-    with pytest.raises(StartError, match="replaces lm_head"):
-        LocalEngine(base, lora=[f"a={adapter}"], quantization="int8")
+    wide, narrow = (
+        scores(LocalEngine(base, lora=[f"a={adapter}"], quantization=method), model="a")
+        for method in (None, "int8")
+    )
+    assert distance(wide, narrow) < distance(wide, scores(plain, model="a")) / 5
 
 
 @pytest.mark.parametrize("kind", ["awq", "nvfp4"])

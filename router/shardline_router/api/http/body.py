@@ -1,6 +1,7 @@
 """Reads a request's bytes, and weighs them before any time or memory goes on parsing them."""
 
 import asyncio
+import time
 from bisect import bisect_left
 from contextlib import suppress
 
@@ -18,7 +19,8 @@ MAX_STRINGS_AND_CONTAINERS = 500_000  # A bias for each token of any vocabulary 
 _SHORT = 64 << 10  # bytes
 _CLASSES = {1 << 20: 16, MAX_MESSAGE_BYTES: 2}  # by their longest body, how many are read at once
 _READ_AHEAD = 384 << 10  # the most of a waiting body that uvicorn takes from the socket
-_PATIENCE = 0.1  # seconds for which a sender may fall silent and keep its turn
+_PATIENCE = 0.1  # seconds for which a sender may fall behind and keep its turn
+_LEAST_RATE = 10 << 20  # bytes a second
 _OBJECT_BYTES = 256
 
 
@@ -27,8 +29,16 @@ class HttpClaims:
         self._app, self._budget = app, budget
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._budget.claim():
-            await self._app(scope, receive, send)
+        async def send_and_drain(message: Message) -> None:
+            """uvicorn waits for the client before a write, so nothing would wait for the last."""
+            if len(message.get("body", b"")) > _SHORT and not message.get("more_body"):
+                claim.until_queued.close()
+                await send({**message, "more_body": True})
+                message = {"type": "http.response.body"}
+            await send(message)
+
+        with self._budget.claim() as claim:
+            await self._app(scope, receive, send_and_drain)
 
 
 class BodyReader:
@@ -41,7 +51,7 @@ class BodyReader:
         announced = int(Headers(scope=scope).get("content-length", 0))
         _check_size(announced)
         claim.grow(CALL_BYTES)
-        data, turn = bytearray(), None
+        data, turn, patience = bytearray(), None, _PATIENCE
         while True:
             size = max(announced, len(data))  # A chunked body announces no length.
             if size > _SHORT and (due := self._turns[bisect_left([*_CLASSES], size)]) is not turn:
@@ -49,16 +59,21 @@ class BodyReader:
                 with claim.holding(_READ_AHEAD):
                     await due.acquire()
                 claim.until_queued.callback((turn := due).release)
-            if not (message := await _next(receive, _PATIENCE)):
+                patience = _PATIENCE
+            began = time.monotonic()
+            if not (message := await _next(receive, patience)):
                 claim.until_queued.close()
                 message, turn = await _next(receive, MAX_SECONDS_STALLED), None
             if not message:
                 raise HTTPException(408, f"none of the body came for {MAX_SECONDS_STALLED} s")
             if message["type"] != "http.request":
                 raise RequestError("the body was cut short")
-            data += message.get("body", b"")
+            data += (chunk := message.get("body", b""))
+            patience = min(
+                patience + len(chunk) / _LEAST_RATE - time.monotonic() + began, _PATIENCE
+            )
             _check_size(len(data))
-            claim.grow(COPIES * len(message.get("body", b"")))
+            claim.grow(COPIES * len(chunk))
             if not message.get("more_body"):
                 return data
 
