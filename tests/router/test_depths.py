@@ -82,14 +82,6 @@ def test_a_draft_model_does_not_catch_up_with_a_long_prompt_for_a_short_answer()
     assert 0 < before == bench.group.drafter_tokens
 
 
-def test_a_draft_model_catches_up_only_once_the_prompt_is_done_and_a_burst_would_show():
-    bench, method = Timed(), OnShards(8, True)
-    bench.serve(method, [[1] * 20])
-    bench.steps.clear()
-    bench.serve(method, [[2] * 20])
-    assert [bool(step.drafting.rows) for step in bench.steps[:3]] == [False, False, True]
-
-
 def test_the_ceiling_holds():
     bench = Timed()
     bench.serve(OnShards(2, True), [[1]])

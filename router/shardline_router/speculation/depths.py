@@ -168,10 +168,7 @@ def _offers(row: Row, drafter: Drafter, ahead: Step | None) -> tuple[_Offer, _Of
         if token_ids is None:
             unseen = 0 if horizon is None else min(row.unseen, row.scheduled)
             has_begun = row.scheduled > row.allocation.cached  # A head needs its last hidden state.
-            # The first of a burst seems alone until its prompt is done, and would catch up in vain.
-            is_early = unseen > 0 and len(sequence.tokens) == len(sequence.request.prompt)
-            worths = _worths(chances[:most]) if has_begun and not is_early else []
-            now.append(_Offer(worths, None, unseen, horizon or 0))
+            now.append(_Offer(_worths(chances[: most * has_begun]), None, unseen, horizon or 0))
             later.append(now[-1])
             continue
         drafts = token_ids[unknown : unknown + most]
