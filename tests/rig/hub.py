@@ -3,14 +3,15 @@
 import hashlib
 import json
 import re
-import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
+
+from tests.rig.loopback import InBackground
 
 _ROUTE = re.compile(r"(?:/api/models)?/([^/]+/[^/]+)(?:/(revision|tree|resolve)/([^/]+)/?(.*))?")
 
 
-class Hub(ThreadingHTTPServer):
+class Hub(InBackground, ThreadingHTTPServer):
     """`env` points a process at it, with a cache of its own. `downloads` lists each file sent."""
 
     def __init__(self, home):
@@ -33,14 +34,6 @@ class Hub(ThreadingHTTPServer):
         self.revisions.setdefault(name, {}).update(dict.fromkeys([branch, commit], (commit, files)))
         self.tokens[name] = token
         return commit
-
-    def __enter__(self):
-        threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
-        return self
-
-    def __exit__(self, *_):
-        self.shutdown()
-        self.server_close()
 
 
 class _Handler(BaseHTTPRequestHandler):

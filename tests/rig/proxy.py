@@ -1,12 +1,13 @@
 """An HTTP proxy on loopback that notes what it is asked for, and forwards nothing."""
 
-import threading
 from socketserver import StreamRequestHandler, ThreadingTCPServer
+
+from tests.rig.loopback import InBackground
 
 _PROXIES = "http_proxy", "https_proxy", "all_proxy", "grpc_proxy"
 
 
-class Proxy(ThreadingTCPServer):
+class Proxy(InBackground, ThreadingTCPServer):
     """`env` names it for every protocol, and exempts no host. `asked` has each request's line."""
 
     daemon_threads = True
@@ -16,14 +17,6 @@ class Proxy(ThreadingTCPServer):
         self.asked, self.address = [], f"127.0.0.1:{self.server_address[1]}"
         env = dict.fromkeys(_PROXIES, f"http://{self.address}") | {"no_proxy": ""}
         self.env = env | {name.upper(): value for name, value in env.items()}
-
-    def __enter__(self):
-        threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
-        return self
-
-    def __exit__(self, *_):
-        self.shutdown()
-        self.server_close()
 
 
 class _Handler(StreamRequestHandler):
