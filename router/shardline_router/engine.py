@@ -95,22 +95,34 @@ class Engine:
                 StatusCode.RESOURCE_EXHAUSTED,
             )
 
+    def stream_for(self, request: Request) -> Stream:
+        """It reads all the output that the request resumes from. Any thread may call it."""
+        return Stream(request, self.model.tokenizer, self._max_unread_bytes)
+
     @contextmanager
-    def generate(self, request: Request, call: Call) -> Iterator[Stream]:
-        with self.generate_all([request], call) as (stream,):
+    def generate(
+        self, request: Request, call: Call, made: Stream | None = None
+    ) -> Iterator[Stream]:
+        """`made` is the request's stream, if it was made ahead."""
+        self._admit([request])
+        with self._run(made or self.stream_for(request), call) as stream:
             yield stream
 
     @contextmanager
     def generate_all(self, requests: list[Request], call: Call) -> Iterator[list[Stream]]:
         """Runs a call's choices. Leaving the block, for whatever reason, frees all they hold."""
+        self._admit(requests)
+        with ExitStack() as running:
+            streams = map(self.stream_for, requests)
+            yield [running.enter_context(self._run(stream, call)) for stream in streams]
+
+    def _admit(self, requests: list[Request]) -> None:
         self._check_room(len(requests))
         self._footprints.admit(requests)
-        with ExitStack() as running:
-            yield [running.enter_context(self._run(request, call)) for request in requests]
 
     @contextmanager
-    def _run(self, request: Request, call: Call) -> Iterator[Stream]:
-        stream = Stream(request, self.model.tokenizer, self._max_unread_bytes)
+    def _run(self, stream: Stream, call: Call) -> Iterator[Stream]:
+        request = stream.sequence.request
         self.open_streams += 1
         self._streams[stream.sequence], self._calls[stream.sequence] = stream, call
         call.streams.append(stream)

@@ -59,7 +59,6 @@ def _initial_bytes(request: Request) -> int:
         memory.STREAM_BYTES
         + _GRAMMAR_BYTES * bool(request.grammar)
         + _REFERENCE_BYTES * tokens
-        + memory.TOKEN_BYTES * len(request.resumed)
         + memory.LOGPROB_BYTES * scores
     )
 

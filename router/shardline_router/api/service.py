@@ -11,6 +11,7 @@ from shardline_router.api.validation import build_request, detokenize, tokenize
 from shardline_router.engine import Engine
 from shardline_router.errors import RequestError
 from shardline_router.limits import MAX_TRACE_SECONDS, check_range
+from shardline_router.memory import aside_if_large
 from shardline_router.status import status_of
 from shardline_router.updates.updater import Updater
 
@@ -27,7 +28,8 @@ class InferenceService:
             with self._engine.monitor.call(metadata_of(context), bool(given.messages)) as call:
                 with self._engine.preparing():
                     request = await build_request(given, self._engine.model)
-                with self._engine.generate(request, call) as stream:
+                    stream = await aside_if_large(self._engine.stream_for, request)
+                with self._engine.generate(request, call, stream):
                     async for response in stream:
                         await context.write(response)
 

@@ -61,6 +61,7 @@ async def build_request(given: api.GenerateRequest, model: ServedModel) -> Reque
         raise FieldError("min_tokens", f"is {given.min_tokens:,}; {limit}")
     if (resumed := len(given.resume_token_ids)) > max_tokens:
         raise RequestError(f"the length of resume_token_ids is {resumed:,}; {limit}")
+    hold(resumed * TOKEN_BYTES)
     check_token_ids("resume_token_ids", given.resume_token_ids, model)
     parsing, grammar = await shape_output(given, chat, prompt, model)
     restriction = await restrict(given, stop_token_ids, grammar, model)
