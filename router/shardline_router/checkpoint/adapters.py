@@ -4,7 +4,6 @@ import json
 
 from shardline_protos import wire_pb2 as wire
 from shardline_router.checkpoint.repository import Repository
-from shardline_router.checkpoint.values import retyped
 from shardline_router.errors import StartError
 
 _CONFIG = "adapter_config.json"
@@ -13,7 +12,7 @@ _CONFIG = "adapter_config.json"
 def resolve_adapter(name: str, path: str) -> wire.Adapter:
     try:
         repository = Repository(path, _CONFIG)
-        if not (config := retyped(repository.read_json(_CONFIG))):
+        if not (config := repository.read_settings(_CONFIG)):
             raise StartError(f"{path} has no {_CONFIG}, so it is not a PEFT adapter")
     except StartError as error:
         raise StartError(f"--lora {name}: {error}") from None

@@ -8,7 +8,6 @@ from shardline_router.checkpoint.overrides import overridden
 from shardline_router.checkpoint.remote_code import fetch_code
 from shardline_router.checkpoint.repository import Repository
 from shardline_router.checkpoint.sizes import MOST_POSITIONS, check_sizes
-from shardline_router.checkpoint.values import retyped
 from shardline_router.errors import StartError
 
 # Transformers has no InternLM2. Its config is Llama's, but for these defaults.
@@ -25,7 +24,7 @@ _AWQ_SPELLINGS = {"w_bit": "bits", "q_group_size": "group_size"}
 
 
 def read_config(repository: Repository) -> dict[str, Any]:
-    return retyped(repository.read_json("config.json"))
+    return repository.read_settings("config.json")
 
 
 def load_config(
@@ -106,7 +105,7 @@ def _quantization(raw: dict[str, Any], repository: Repository) -> Any:
         return {"quant_method": library} | stated if library else stated
     repository.fetch("config.json", *_QUANTIZATION_FILES)  # The hub warns where none matches.
     for file, (method, key) in _QUANTIZATION_FILES.items():
-        given = retyped(repository.read_json(file))
+        given = repository.read_settings(file)
         given = given["quantization"] if isinstance(given.get("quantization"), dict) else given
         spelled = {_AWQ_SPELLINGS.get(name, name): value for name, value in given.items()}
         if key in spelled:

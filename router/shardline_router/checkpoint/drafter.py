@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from shardline_protos import wire_pb2 as wire
-from shardline_router.checkpoint.config import load_config, to_json
+from shardline_router.checkpoint.config import load_config, read_config, to_json
 from shardline_router.checkpoint.eagle3 import head_config, is_head
 from shardline_router.checkpoint.gguf.repository import open_model
 from shardline_router.checkpoint.repository import Repository
@@ -25,7 +25,7 @@ def resolve_drafter(
         return config, wire.Drafter(method="mtp") if config.method == "mtp" else None
     try:
         repository = open_model(config.model, config.revision)
-        raw = repository.read_json("config.json")
+        raw = read_config(repository)
         method = config.method or ("eagle3" if is_head(raw) else "draft_model")
         if method == "eagle3":
             config_json = json.dumps(head_config(repository, target), sort_keys=True)

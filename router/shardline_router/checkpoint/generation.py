@@ -7,7 +7,6 @@ from google.protobuf.json_format import ParseDict, ParseError
 
 from shardline_protos.inference_pb2 import Sampling
 from shardline_router.checkpoint.repository import Repository
-from shardline_router.checkpoint.values import retyped
 from shardline_router.errors import RequestError, StartError
 from shardline_router.limits import check_sampling
 from shardline_router.settings import RouterSettings
@@ -75,7 +74,7 @@ def _open(source: str) -> Repository:
 
 def _read(repository: Repository) -> dict[str, Any]:
     repository.fetch(_FILE)
-    return _without_nulls(retyped(repository.read_json(_FILE)))
+    return _without_nulls(repository.read_settings(_FILE))
 
 
 def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:

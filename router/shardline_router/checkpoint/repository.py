@@ -11,6 +11,7 @@ from typing import Any
 from huggingface_hub import errors as hub_errors
 from huggingface_hub import is_offline_mode, snapshot_download
 
+from shardline_router.checkpoint.values import retyped
 from shardline_router.errors import StartError, first_line
 
 _PROXIES = "http_proxy", "https_proxy", "all_proxy"
@@ -54,6 +55,10 @@ class Repository:
         if not isinstance(fields, dict):
             raise StartError(f"cannot read {path}: it holds {fields!r:.80}, not a JSON object")
         return fields
+
+    def read_settings(self, file: str) -> dict[str, Any]:
+        """For a file that people edit, whose numbers and booleans may be in quotes."""
+        return retyped(self.read_json(file))
 
 
 def as_path(name: str) -> Path:
