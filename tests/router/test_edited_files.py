@@ -105,20 +105,20 @@ def test_a_tokenizers_option_in_quotes_means_what_it_says(folder):
     assert as_read(folder) == plain
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 @pytest.mark.parametrize(
     "layout", [with_vocabulary_and_merges, with_named_templates, with_own_code]
 )
-def test_files_saved_on_windows_read_the_same(folder, layout, encoding):
+def test_files_saved_on_windows_read_the_same(folder, layout):
     layout(folder)
     plain = as_read(folder, trust_remote_code=True)
     for path in folder.rglob("*"):
         if path.suffix in (".json", ".txt", ".jinja"):
-            path.write_text(path.read_text("utf-8"), encoding, newline="\r\n")
+            path.write_text(path.read_text("utf-8"), "utf-8-sig", newline="\r\n")
     assert as_read(folder, trust_remote_code=True) == plain
 
 
-def test_a_file_in_a_legacy_encoding_is_refused_by_name(folder):
-    (folder / "chat_template.jinja").write_text("Café {{ messages }}", "cp1252")
-    with pytest.raises(StartError, match=r"chat_template\.jinja is not Unicode"):
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_a_template_in_another_encoding_is_refused_by_name(folder, encoding):
+    (folder / "chat_template.jinja").write_text("Café {{ messages }}", encoding)
+    with pytest.raises(StartError, match=r"chat_template\.jinja is not UTF-8"):
         resolve(folder)

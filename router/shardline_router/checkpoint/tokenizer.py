@@ -97,13 +97,10 @@ def _read_options(repository: Repository) -> dict[str, Any]:
 
 
 def _read_text(path: Path) -> str:
-    """In UTF-8, or in the UTF-16 that PowerShell writes."""
-    with path.open("rb") as file:
-        encoding = json.detect_encoding(file.read(4))
     try:
-        return path.read_text(encoding)
+        return path.read_text("utf-8-sig")
     except UnicodeError as error:
-        raise UnicodeError(f"{path.name} is not Unicode text: {error}") from None
+        raise UnicodeError(f"{path.name} is not UTF-8 text: {error}") from None
 
 
 def _build(repository: Repository, trust_remote_code: bool) -> Any:
