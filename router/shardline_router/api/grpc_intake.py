@@ -66,7 +66,8 @@ class GrpcIntake(grpc.aio.ServerInterceptor):
                 message = f"the request did not arrive within {MAX_SECONDS_STALLED} s"
                 raise RequestError(message, grpc.StatusCode.DEADLINE_EXCEEDED)
         if not isinstance(data := reading.result(), bytes):
-            raise RequestError("the request is missing, or is over the limit of 16 MiB")
+            limit = f"the limit of {MAX_MESSAGE_BYTES >> 20} MiB"
+            raise RequestError(f"the request is missing, or is over {limit}")
         claim.grow(COPIES * len(data))
         return data
 
