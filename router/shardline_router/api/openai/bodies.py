@@ -19,9 +19,10 @@ Object = dict[str, Any]
 
 def _check_biases(given: Any) -> Any:
     is_token_id = re.compile("-?[0-9]{1,9}").fullmatch
-    for key, bias in given.items() if isinstance(given, dict) else ():
-        if not (is_token_id(key) and type(bias) in (int, float)):
-            raise PydanticCustomError("logit_bias", "Input should map token ids to numbers")
+    if isinstance(given, dict) and not (
+        all(map(is_token_id, given)) and set(map(type, given.values())) <= {int, float}
+    ):
+        raise PydanticCustomError("logit_bias", "Input should map token ids to numbers")
     return given
 
 
