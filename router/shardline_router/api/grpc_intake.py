@@ -7,12 +7,14 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 import grpc
+from google.protobuf import descriptor_pool
 from google.protobuf.message import DecodeError
 
+from shardline_router.api.grpc_weight import weigh
 from shardline_router.api.service import Context, errors_as_status
 from shardline_router.errors import RequestError
 from shardline_router.limits import MAX_MESSAGE_BYTES, MAX_SECONDS_STALLED
-from shardline_router.memory import CALL_BYTES, COPIES, Claim, MemoryBudget
+from shardline_router.memory import CALL_BYTES, COPIES, Claim, MemoryBudget, aside_if_large, hold
 
 # Until it is read, a call gets this much of a window. gRPC's own would grow to megabytes.
 OPTIONS = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", CALL_BYTES // 2)]
@@ -39,7 +41,7 @@ class GrpcIntake(grpc.aio.ServerInterceptor):
         async def answer(_: object, context: Context) -> object:
             with self.budget.claim() as claim:
                 async with errors_as_status(context):
-                    given = _parse(await self._read(context, claim), handler.request_deserializer)
+                    given = await _parse(await self._read(context, claim), call.method, handler)
                 return await (handler.unary_stream or handler.unary_unary)(given, context)
 
         # As a stream of one, the request is left for us to read.
@@ -72,8 +74,10 @@ class GrpcIntake(grpc.aio.ServerInterceptor):
         return data
 
 
-def _parse(data: bytes, deserialize: Callable[[bytes], object]) -> object:
+async def _parse(data: bytes, path: str, handler: Any) -> object:
+    method = descriptor_pool.Default().FindMethodByName(path[1:].replace("/", "."))
+    hold(await aside_if_large(weigh, data, method.input_type))
     try:
-        return deserialize(data)
+        return handler.request_deserializer(data)
     except DecodeError as error:
         raise RequestError(f"the request is not valid: {error}") from None
