@@ -16,6 +16,7 @@ class RoughClient(NamedTuple):
     size: int
     fields: Callable[[int], dict]  # what makes a request of that size rough
     n: int = 1
+    prompts: int = 1
     at_once: int = 1
     path: str = COMPLETE
 
@@ -27,7 +28,8 @@ class RoughClient(NamedTuple):
         return json.dumps(self._plain()).encode().ljust(len(self.rough()))
 
     def _plain(self):
-        given = {"messages": turns(1)} if self.path == CHAT else {"prompt": "Once upon a time"}
+        prompts = ["Once upon a time"] * self.prompts
+        given = {"messages": turns(1)} if self.path == CHAT else {"prompt": prompts}
         return given | _ANSWER | {"n": self.n}
 
 
@@ -66,7 +68,8 @@ PAST_A_LIMIT = {
     ),
     "turns": RoughClient("60,000 turns", 60_000, lambda n: {"messages": turns(n)}, path=CHAT),
     "ids": RoughClient("2 million token ids", 2_000_000, lambda n: {"prompt": [12345] * n}),
-    "biases": RoughClient("A million biases", 1_000_000, biases),
+    "biases": RoughClient("490,000 biases", 490_000, biases),
+    "batch": RoughClient("49,000 biases for 32 prompts", 49_000, biases, prompts=32),
     "schema": RoughClient("A schema of 5,000 optional properties", 5000, schema),
 }
 WITHIN_THE_LIMITS = {
@@ -83,6 +86,9 @@ WITHIN_THE_LIMITS = {
     ),
     "bad-words": RoughClient(
         "1,024 bad words, `n` 16", 1024, lambda n: {"bad_words": words(n, 16)}, n=16
+    ),
+    "batch-words": RoughClient(
+        "The same for 64 prompts", 1024, lambda n: {"bad_words": words(n, 16)}, prompts=64
     ),
     "properties": RoughClient("A schema of 1,000 optional properties", 1000, schema),
     "choices": RoughClient(

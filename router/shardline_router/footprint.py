@@ -23,7 +23,7 @@ class Footprints:
         self._charged: dict[Stream, tuple[Claim, int]] = {}
 
     def admit(self, requests: list[Request]) -> None:
-        shared = {id(each.prompt): _shared_bytes(each) for each in requests}
+        shared = {id(each.stop_token_ids): _shared_bytes(each) for each in requests}
         memory.hold(sum(shared.values()) + sum(map(_initial_bytes, requests)))
 
     @contextmanager
@@ -47,7 +47,7 @@ class Footprints:
 
 
 def _shared_bytes(request: Request) -> int:
-    """What the choices for one prompt have in common."""
+    """What the choices of one call have in common."""
     bias = request.bias.packed.ByteSize() if request.bias else 0
     return bias + 2 * memory.TOKEN_BYTES * len(request.stop_token_ids)
 

@@ -43,13 +43,42 @@ def test_choices_share_one_packed_bias_and_hold_no_copy(model):
     assert all(each.bias is first.bias and each.sampling.ByteSize() < 100 for each in others)
 
 
+def batch(model, prompts, **fields):
+    async def add_all():
+        for prompt in prompts:
+            await call.add(api.GenerateRequest(prompt=prompt, **fields), 2)
+
+    call = fan_out.FanOut(MagicMock(model=model), call=None)
+    asyncio.run(add_all())
+    return call.requests
+
+
+def test_the_prompts_of_a_batch_share_the_work_and_memory_of_their_options(model, monkeypatch):
+    monkeypatch.setattr(model.grammars, "compile", spy := AsyncMock(wraps=model.grammars.compile))
+    options = {"stop_token_ids": [7, 8], "bad_words": ["two tokens"], "regex": "[0-9][a-z]"}
+    requests = batch(model, ["a", "b", "c"], sampling={"logit_bias": {5: 1}}, **options)
+    assert spy.await_count == 1
+    for shared in ("bias", "stop_token_ids", "restriction"):
+        assert len({id(getattr(each, shared)) for each in requests}) == 1
+    assert len({id(each.grammar) for each in requests}) == 6
+    assert len({each.sampling.seed for each in requests}) == 6
+
+
+def test_a_prompt_in_a_batch_gets_the_requests_that_it_would_alone(model):
+    prompts, options = ["a", "a b c d e f", "b c"], {"sampling": {"seed": 4}, "priority": 2}
+    alone = [request for each in prompts for request in batch(model, [each], **options)]
+    assert batch(model, prompts, **options) == alone
+    assert len({request.max_tokens for request in alone}) == 3
+
+
 def test_without_prefix_caching_no_two_choices_have_one_salt(model):
     def salts(model):
         calls = [choices(model, 3, prompt="a", cache_salt="same") for _ in range(2)]
+        calls.append(batch(model, ["a", "a"], cache_salt="same"))
         return {request.cache_salt for call in calls for request in call}
 
     assert salts(model) == {"same"}
-    assert len(salts(replace(model, prefix_caching=False))) == 6
+    assert len(salts(replace(model, prefix_caching=False))) == 10
 
 
 def test_every_choice_keeps_the_priority_and_the_restriction(model):

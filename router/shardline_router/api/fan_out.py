@@ -8,7 +8,7 @@ from dataclasses import replace
 from grpc import StatusCode
 
 from shardline_protos import inference_pb2 as api
-from shardline_router.api.validation import build_request, cache_salt
+from shardline_router.api.validation import build_request, cache_salt, next_in_batch
 from shardline_router.engine import Engine
 from shardline_router.errors import FieldError, RequestError
 from shardline_router.limits import MAX_HELD_LOGPROBS
@@ -28,9 +28,12 @@ class FanOut:
         self._aborted = False
 
     async def add(self, given: api.GenerateRequest, n: int) -> None:
-        """The prompt is tokenized, and any grammar compiled, once for all `n` choices."""
+        """A prompt is tokenized once for its `n` choices. All prompts have the first's options."""
         model = self._engine.model
-        first = await build_request(given, model)
+        if self.requests:
+            first = await next_in_batch(self.requests[0], given, model)
+        else:
+            first = await build_request(given, model)
         for index in range(n):
             self.requests.append(_choice(first, index, model) if index else first)
             await asyncio.sleep(0)  # Token ids need no tokenizer, so nothing else would yield.

@@ -1,7 +1,8 @@
 """Validates requests. What passes cannot harm a shard; what fails is told the field and limit."""
 
 import secrets
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Sequence, Sized
+from dataclasses import replace
 
 from shardline_protos import MAX_LOGPROBS
 from shardline_protos import inference_pb2 as api
@@ -49,19 +50,8 @@ async def build_request(given: api.GenerateRequest, model: ServedModel) -> Reque
     keep = truncation.tokens_to_keep(given, model.spec.max_model_len)
     chat = await aside_if_large(_read_text, given, model, keep)
     prompt = await _prompt(given, chat, model, keep)
-    room = model.spec.max_model_len - len(prompt)
-    bounds = {
-        "max_tokens": given.max_tokens,
-        "the room after the prompt": room,
-        "the server's max_new_tokens": model.max_new_tokens,
-    }
-    max_tokens, bound = min((most, name) for name, most in bounds.items() if most)
-    limit = f"the limit is {max_tokens:,} ({bound})"
-    if given.min_tokens > max_tokens:
-        raise FieldError("min_tokens", f"is {given.min_tokens:,}; {limit}")
-    if (resumed := len(given.resume_token_ids)) > max_tokens:
-        raise RequestError(f"the length of resume_token_ids is {resumed:,}; {limit}")
-    hold(resumed * TOKEN_BYTES)
+    max_tokens = _max_tokens(given, len(prompt), model)
+    hold((resumed := len(given.resume_token_ids)) * TOKEN_BYTES)
     check_token_ids("resume_token_ids", given.resume_token_ids, model)
     parsing, grammar = await shape_output(given, chat, prompt, model)
     restriction = await restrict(given, stop_token_ids, grammar, model)
@@ -89,6 +79,24 @@ async def build_request(given: api.GenerateRequest, model: ServedModel) -> Reque
         restriction=restriction,
         parsing=parsing,
         strip_spaces=model.strip_spaces(given, chat),
+    )
+
+
+async def next_in_batch(first: Request, given: api.GenerateRequest, model: ServedModel) -> Request:
+    """`given` differs from the first only in its raw prompt, so the two share their options."""
+    keep = truncation.tokens_to_keep(given, model.spec.max_model_len)
+    prompt = await _prompt(given, _read_text(given, model, keep), model, keep)
+    sampling = api.Sampling()
+    sampling.CopyFrom(first.sampling)
+    if not given.sampling.HasField("seed"):
+        sampling.seed = _random_seed()
+    return replace(
+        first,
+        prompt=prompt,
+        max_tokens=_max_tokens(given, len(prompt), model),
+        sampling=sampling,
+        cache_salt=cache_salt(given.cache_salt, model),
+        grammar=first.grammar and first.grammar.copy(),
     )
 
 
@@ -133,6 +141,15 @@ async def _encode(
     return await tokenizer.encode(given.prompt, special, most)
 
 
+def check_one_for_each_token(field: str, entries: Sized, model: ServedModel) -> None:
+    check_size(f"the length of {field}", len(entries), 0, model.vocab_size)
+
+
+def check_prompt_length(field: str, token_ids: Sized, model: ServedModel) -> None:
+    if len(token_ids) >= (limit := model.spec.max_model_len):
+        raise _too_many_tokens(field, f"{len(token_ids):,}", limit)
+
+
 def check_token_ids(field: str, token_ids: Collection[int], model: ServedModel) -> None:
     for token_id in (min(token_ids, default=0), max(token_ids, default=0)):
         if not 0 <= token_id < model.vocab_size:
@@ -174,14 +191,33 @@ def _check_options(given: api.GenerateRequest, model: ServedModel) -> None:
     for index, stop in enumerate(given.stop):
         check_size(f"the length of stop[{index}]", len(stop), 1, MAX_STOP_LENGTH)
     for field in ("stop_token_ids", "allowed_token_ids"):
-        check_size(f"the length of {field}", len(getattr(given, field)), 0, model.vocab_size)
+        check_one_for_each_token(field, getattr(given, field), model)
         check_token_ids(field, getattr(given, field), model)
     check_size("the length of cache_salt", len(given.cache_salt), 0, MAX_SALT_LENGTH)
 
 
+def _max_tokens(given: api.GenerateRequest, prompt_length: int, model: ServedModel) -> int:
+    bounds = {
+        "max_tokens": given.max_tokens,
+        "the room after the prompt": model.spec.max_model_len - prompt_length,
+        "the server's max_new_tokens": model.max_new_tokens,
+    }
+    max_tokens, bound = min((most, name) for name, most in bounds.items() if most)
+    limit = f"the limit is {max_tokens:,} ({bound})"
+    if given.min_tokens > max_tokens:
+        raise FieldError("min_tokens", f"is {given.min_tokens:,}; {limit}")
+    if (resumed := len(given.resume_token_ids)) > max_tokens:
+        raise RequestError(f"the length of resume_token_ids is {resumed:,}; {limit}")
+    return max_tokens
+
+
+def _random_seed() -> int:
+    return secrets.randbits(53)  # the most that survives a trip through JSON
+
+
 def _sampling(given: api.Sampling, model: ServedModel) -> api.Sampling:
-    sampling = api.Sampling(seed=secrets.randbits(53))  # the most that survives a trip through JSON
-    check_size("the length of sampling.logit_bias", len(given.logit_bias), 0, model.vocab_size)
+    sampling = api.Sampling(seed=_random_seed())
+    check_one_for_each_token("sampling.logit_bias", given.logit_bias, model)
     sampling.MergeFrom(model.default_sampling)
     sampling.MergeFrom(given)
     check_sampling(sampling)
@@ -219,8 +255,7 @@ async def _prompt(
         token_ids = token_ids[-keep:]
     if not token_ids:
         raise FieldError(field, "is empty once tokenized")
-    if len(token_ids) >= limit:
-        raise _too_many_tokens(field, f"{len(token_ids):,}", limit)
+    check_prompt_length(field, token_ids, model)
     if given.prompt_token_ids:
         hold(len(token_ids) * TOKEN_BYTES)
     check_token_ids(field, prompt := list(token_ids[:]), model)

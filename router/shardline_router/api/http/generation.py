@@ -44,7 +44,7 @@ class Exchange(Protocol):
     n: int  # choices for each request
 
     def requests(self) -> Iterator[api.GenerateRequest]:
-        """One for each prompt."""
+        """One for each prompt. They differ in nothing else."""
 
     def renamed(self, error: FieldError) -> FieldError:
         """The same refusal of a request, in the body's words."""
@@ -90,7 +90,7 @@ class Generation(Response):
         exchange, size = self._exchange, 0
         requests = await aside_if_large(exchange.requests)
         while (given := await aside_if_large(next, requests, None)) is not None:
-            # Each choice has its own copy of the options, so a small body could fill the memory.
+            # Each choice has its own grammar and stops, so a small body could fill the memory.
             if (size := size + given.ByteSize() * exchange.n) > MAX_MESSAGE_BYTES:
                 raise RequestError(
                     "the body, repeated for each of its choices (prompts times n), "

@@ -79,7 +79,7 @@ class CompletionFormat:
         self._logprobs: dict[int, CompletionLogprobs] = {}
 
     def requests(self) -> Iterator[api.GenerateRequest]:
-        return (translation.completion_request(self.body, prompt) for prompt in self._prompts)
+        return translation.completion_requests(self.body, self._prompts)
 
     def preamble(self, prompt: list[int]) -> dict[str, Any]:
         return {}

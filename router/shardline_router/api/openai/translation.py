@@ -53,6 +53,20 @@ def completion_request(body: bodies.CompletionBody, prompt: Prompt) -> api.Gener
     return request
 
 
+def completion_requests(
+    body: bodies.CompletionBody, batch: list[Prompt]
+) -> Iterator[api.GenerateRequest]:
+    options = completion_request(body, [])  # which are far quicker to copy than to translate
+    for prompt in batch:
+        request = api.GenerateRequest()
+        request.CopyFrom(options)
+        if isinstance(prompt, str):
+            request.prompt = prompt
+        else:
+            request.prompt_token_ids.extend(prompt)
+        yield request
+
+
 def only_echoes(body: bodies.CompletionBody) -> bool:
     return body.echo and body.max_tokens == body.min_tokens == 0
 
