@@ -43,6 +43,7 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
         (COMPLETE, {"logprobs": 21}, "logprobs"),
         (COMPLETE, {"logit_bias": {"five": 1}}, "logit_bias"),
         (COMPLETE, {"logit_bias": {"5": True}}, "logit_bias"),
+        (COMPLETE, {"prompt": [[5], [5] * 99_999]}, "prompt"),
         (COMPLETE, {"logit_bias": {"5": "1"}}, "logit_bias"),
         (COMPLETE, {"logit_bias": {str(2**31): 1}}, "logit_bias"),
         (COMPLETE, {"logit_bias": {"5": 101}}, "logit_bias[5]"),

@@ -165,6 +165,8 @@ def test_a_choice_that_fails_while_the_first_message_is_stuck_still_ends_the_cal
         ({"sampling_params": {"stop_token_ids": [2**32 - 1]}}, "stop_token_ids"),
         ({"sampling_params": {"top_p": float("nan")}}, "top_p"),
         ({"tokenized": {"input_ids": [2**32 - 1]}}, "tokenized.input_ids"),
+        ({"tokenized": {"input_ids": [2**32 - 1] * 99_999}}, "--max-model-len"),
+        ({"sampling_params": {"logit_bias": dict.fromkeys(range(9999), 1)}}, "params.logit_bias"),
         ({"text": ""}, "prompt is empty"),
         ({"mm_inputs": {}}, "mm_inputs"),
         ({"kv_transfer_params_json": "{}"}, "kv_transfer_params_json"),

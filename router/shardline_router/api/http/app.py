@@ -57,7 +57,7 @@ def create_app(engine: Engine, updater: Updater) -> FastAPI:
         # A request has one span, shardline.request, whichever API it came by.
         telemetry={"tracing": False, "metrics": False, "logs": False},
     )
-    app.state.bodies = BodyReader()
+    app.state.bodies, app.state.model = BodyReader(), engine.model
     add_error_handlers(app)
     adapters.add_adapter_routes(app, updater)
     model, started = engine.model, int(time.time())

@@ -18,8 +18,9 @@ from starlette.requests import Request
 
 from shardline_router.api.http.body import BodyReader, weigh
 from shardline_router.api.http.errors import ParamError
-from shardline_router.errors import RequestError
+from shardline_router.errors import FieldError, RequestError
 from shardline_router.memory import aside_if_large, current_claim
+from shardline_router.model import ServedModel
 
 MAX_OBJECTS = 50_000  # messages, their parts, calls and tools, which cost far more than their bytes
 _TOO_MANY = f"the body has more than the limit of {MAX_OBJECTS:,} objects"
@@ -34,6 +35,10 @@ class Shape(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid", use_attribute_docstrings=True)
 
     neutral: ClassVar[Neutral] = {}
+
+    @classmethod
+    def check_sizes(cls, given: dict[str, Any], model: ServedModel) -> None:
+        """Refuses a body that is too big for the model, before the time goes on its types."""
 
     @model_validator(mode="before")
     @classmethod
@@ -97,10 +102,10 @@ async def read_body(request: Request, shape: type[S]) -> S:
     claim = current_claim()
     data = await reader.read(request.scope, request.receive, claim)
     claim.grow(await aside_if_large(weigh, data))
-    return await aside_if_large(_parse, data, shape)
+    return await aside_if_large(_parse, data, shape, request.app.state.model)
 
 
-def _parse(data: bytearray, shape: type[S]) -> S:
+def _parse(data: bytearray, shape: type[S], model: ServedModel) -> S:
     try:
         # Unlike the standard parser, this one refuses lone surrogates and bottomless nesting.
         given = from_json(data, allow_inf_nan=False)
@@ -108,6 +113,10 @@ def _parse(data: bytearray, shape: type[S]) -> S:
         raise RequestError(f"the body is not valid JSON: {error}") from None
     if not isinstance(given, dict):
         raise RequestError("the body must be a JSON object")
+    try:
+        shape.check_sizes(given, model)
+    except FieldError as error:
+        raise ParamError(error.field, error.complaint, error.code, error.reason) from None
     try:
         return shape.model_validate(given, context=itertools.count(1))
     except ValidationError as error:

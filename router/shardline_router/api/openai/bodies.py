@@ -7,7 +7,9 @@ from pydantic import BeforeValidator, Field
 from pydantic_core import PydanticCustomError
 
 from shardline_router.api.http.parsing import Neutral, Shape
+from shardline_router.api.validation import check_one_for_each_token, check_prompt_length
 from shardline_router.limits import MAX_N
+from shardline_router.model import ServedModel
 
 MAX_CHOICES = 256  # prompts times n
 
@@ -19,10 +21,10 @@ Object = dict[str, Any]
 
 def _check_biases(given: Any) -> Any:
     is_token_id = re.compile("-?[0-9]{1,9}").fullmatch
-    if isinstance(given, dict) and not (
-        all(map(is_token_id, given)) and set(map(type, given.values())) <= {int, float}
-    ):
-        raise PydanticCustomError("logit_bias", "Input should map token ids to numbers")
+    # A loop, since all() and map() would keep the GIL from other streams until they were done.
+    for key, bias in given.items() if isinstance(given, dict) else ():
+        if not (is_token_id(key) and type(bias) in (int, float)):
+            raise PydanticCustomError("logit_bias", "Input should map token ids to numbers")
     return given
 
 
@@ -163,6 +165,12 @@ class SharedFields(Shape):
     allowed_token_ids: List[Int32] | None = Field(None, min_length=1)
     structured_outputs: StructuredOutputs | None = None
 
+    @classmethod
+    def check_sizes(cls, given: Object, model: ServedModel) -> None:
+        for field in ("logit_bias", "stop_token_ids", "allowed_token_ids"):
+            if isinstance(entries := given.get(field), dict | list):
+                check_one_for_each_token(field, entries, model)
+
 
 class GenerationBody(SharedFields):
     """What both kinds of completion take."""
@@ -223,6 +231,15 @@ class CompletionBody(GenerationBody):
     """With echo it may be 0, to score the prompt alone."""
     logprobs: Int32 | None = None
     echo: bool = False
+
+    @classmethod
+    def check_sizes(cls, given: Object, model: ServedModel) -> None:
+        super().check_sizes(given, model)
+        prompt = given.get("prompt")
+        if isinstance(prompt, list) and prompt and given.get("truncate_prompt_tokens") is None:
+            for each in [prompt] if isinstance(prompt[0], int) else prompt[:MAX_CHOICES]:
+                if isinstance(each, list):
+                    check_prompt_length("prompt", each, model)
 
 
 class TokenizeBody(Conversation):

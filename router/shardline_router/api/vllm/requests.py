@@ -5,7 +5,11 @@ from typing import Any
 from smg_grpc_proto import vllm_engine_pb2 as vllm  # type: ignore[import-untyped]
 
 from shardline_protos import inference_pb2 as api
-from shardline_router.api.validation import check_token_ids
+from shardline_router.api.validation import (
+    check_one_for_each_token,
+    check_prompt_length,
+    check_token_ids,
+)
 from shardline_router.errors import FieldError
 from shardline_router.limits import MAX_N, UNBOUNDED, check_range
 from shardline_router.model import ServedModel
@@ -38,8 +42,13 @@ def translate(given: vllm.GenerateRequest, model: ServedModel) -> api.GenerateRe
     _refuse_all_but(_PARAMS, params, "sampling_params.")
     check_range("data_parallel_rank", given.data_parallel_rank, 0, 0)
     check_range("sampling_params.n", params.n, 0, MAX_N)
+    for name in ("logit_bias", "stop_token_ids"):
+        check_one_for_each_token(f"sampling_params.{name}", getattr(params, name), model)
+    if not params.HasField("truncate_prompt_tokens"):
+        check_prompt_length("tokenized.input_ids", given.tokenized.input_ids, model)
+    prompt = given.tokenized.input_ids[-model.spec.max_model_len :]
     # vLLM's integers are unsigned, so these may not even fit in ours.
-    check_token_ids("tokenized.input_ids", given.tokenized.input_ids, model)
+    check_token_ids("tokenized.input_ids", prompt, model)
     check_token_ids("sampling_params.stop_token_ids", params.stop_token_ids, model)
 
     fields: dict[str, Any] = {}
@@ -54,7 +63,7 @@ def translate(given: vllm.GenerateRequest, model: ServedModel) -> api.GenerateRe
             fields[field.name] = value
     return api.GenerateRequest(
         prompt=given.text or None,
-        prompt_token_ids=given.tokenized.input_ids,
+        prompt_token_ids=prompt,
         sampling=_sampling(params),
         **fields,
     )

@@ -19,6 +19,7 @@ from shardline_router.api.vllm.requests import translate
 from shardline_router.api.vllm.responses import Choice
 from shardline_router.engine import Engine
 from shardline_router.errors import RequestError
+from shardline_router.memory import aside_if_large
 from shardline_router.stream import Stream
 
 _SERVICE = vllm.DESCRIPTOR.services_by_name["VllmEngine"]
@@ -55,8 +56,8 @@ class VllmService:
                 fan_out = FanOut(engine, call)
                 with self._abortable(given.request_id, fan_out):
                     with engine.preparing():
-                        n = given.sampling_params.n or 1
-                        await fan_out.add(translate(given, engine.model), n)
+                        ours = await aside_if_large(translate, given, engine.model)
+                        await fan_out.add(ours, given.sampling_params.n or 1)
                     await _answer(fan_out, given.stream, context)
 
     async def Abort(self, given: vllm.AbortRequest, _: Context) -> vllm.AbortResponse:
