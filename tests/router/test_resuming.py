@@ -14,8 +14,8 @@ from shardline_router.text.detokenizer import Detokenizer
 from tests.router.folders import edit, resolve
 
 
-@pytest.mark.parametrize(("count", "on_the_loop"), [(10, True), (20_000, False)])
-def test_a_long_output_is_read_in_another_thread(folder, monkeypatch, count, on_the_loop):
+@pytest.mark.parametrize(("count", "thread"), [(10, "MainThread"), (20_000, "resume_0")])
+def test_a_long_output_is_read_in_a_thread_of_its_own(folder, monkeypatch, count, thread):
     edit(folder / "config.json", max_position_embeddings=32_768)
     engine = Engine(resolve(folder), Mock(), RouterSettings(model=str(folder)))
     readers, skip = [], Detokenizer.skip
@@ -31,7 +31,7 @@ def test_a_long_output_is_read_in_another_thread(folder, monkeypatch, count, on_
     with engine.memory.claim():
         asyncio.run(InferenceService(engine, Mock()).Generate(given, context))
 
-    assert [reader is threading.current_thread() for reader in readers] == [on_the_loop]
+    assert [reader.name for reader in readers] == [thread]
     (response,) = context.write.await_args.args
     assert response.finish_reason == api.FINISH_REASON_LENGTH
     assert response.usage.completion_tokens == count

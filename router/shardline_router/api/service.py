@@ -1,6 +1,8 @@
 """shardline.v1.InferenceService."""
 
+import asyncio
 from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from typing import Any
 
@@ -11,11 +13,16 @@ from shardline_router.api.validation import build_request, detokenize, tokenize
 from shardline_router.engine import Engine
 from shardline_router.errors import RequestError
 from shardline_router.limits import MAX_TRACE_SECONDS, check_range
-from shardline_router.memory import aside_if_large
+from shardline_router.request import Request
 from shardline_router.status import status_of
+from shardline_router.stream import Stream
 from shardline_router.updates.updater import Updater
 
 Context = grpc.aio.ServicerContext[Any, Any]
+
+# Reading a resumed output again can take seconds, for which only other such calls should wait.
+_rereading = ThreadPoolExecutor(1, "resume")
+_SHORT_OUTPUT = 512  # tokens
 
 
 class InferenceService:
@@ -28,7 +35,7 @@ class InferenceService:
             with self._engine.monitor.call(metadata_of(context), bool(given.messages)) as call:
                 with self._engine.preparing():
                     request = await build_request(given, self._engine.model)
-                    stream = await aside_if_large(self._engine.stream_for, request)
+                    stream = await _stream_for(request, self._engine)
                 with self._engine.generate(request, call, stream):
                     async for response in stream:
                         await context.write(response)
@@ -75,6 +82,12 @@ class InferenceService:
 
 def metadata_of(context: Context) -> dict[str, str | bytes]:
     return dict(tuple(context.invocation_metadata() or ()))
+
+
+async def _stream_for(request: Request, engine: Engine) -> Stream:
+    if len(request.resumed) <= _SHORT_OUTPUT:
+        return engine.stream_for(request)
+    return await asyncio.get_running_loop().run_in_executor(_rereading, engine.stream_for, request)
 
 
 @asynccontextmanager
