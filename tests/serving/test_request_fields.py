@@ -31,6 +31,13 @@ def best_without(llama, output, words, allowed):
     return [int(ban(h, row[None]).argmax()) for h, row in zip(histories, logits, strict=True)]
 
 
+def test_a_top_p_of_zero_takes_the_likeliest_token(server, llama):
+    output = join(server.client.generate(PROMPT, **GREEDY | {"temperature": 50, "top_p": 0}))
+    tokens = list(output.token_ids)
+    logits = reference_logits(llama, PROMPT + tokens[:-1], keep=40)
+    assert tokens == logits.argmax(-1).tolist()
+
+
 def test_bad_words_and_allowed_tokens_agree_with_transformers_and_resume(server, llama):
     tokenizer = reference_tokenizer(llama)
     allowed = [tokenizer.encode(text)[0] for text in ("x", "z", "j", " ", " the", " a")]
