@@ -3,17 +3,15 @@
 import asyncio
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 
 from grpc import StatusCode
 
 from shardline_protos import inference_pb2 as api
-from shardline_router.api.validation import build_request, cache_salt, next_in_batch
+from shardline_router.api.validation import build_request, next_in_batch, sibling
 from shardline_router.engine import Engine
 from shardline_router.errors import FieldError, RequestError
 from shardline_router.limits import MAX_HELD_LOGPROBS
 from shardline_router.memory import LOGPROB_BYTES, hold
-from shardline_router.model import ServedModel
 from shardline_router.monitoring.calls import Call
 from shardline_router.request import Request
 from shardline_router.stream import Stream
@@ -35,7 +33,8 @@ class FanOut:
         else:
             first = await build_request(given, model)
         for index in range(n):
-            self.requests.append(_choice(first, index, model) if index else first)
+            seed = (first.sampling.seed + index) % 2**64
+            self.requests.append(sibling(first, seed, model) if index else first)
             await asyncio.sleep(0)  # Token ids need no tokenizer, so nothing else would yield.
 
     @contextmanager
@@ -84,16 +83,3 @@ class HeldLogprobs:
             )
         if count:
             hold(count * LOGPROB_BYTES)
-
-
-def _choice(first: Request, index: int, model: ServedModel) -> Request:
-    """Choice i uses seed + i. A grammar holds one sequence's state, so each has its own."""
-    sampling = api.Sampling()
-    sampling.CopyFrom(first.sampling)
-    sampling.seed = (sampling.seed + index) % 2**64
-    return replace(
-        first,
-        sampling=sampling,
-        cache_salt=cache_salt(first.cache_salt, model),
-        grammar=first.grammar and first.grammar.copy(),
-    )

@@ -86,16 +86,20 @@ async def next_in_batch(first: Request, given: api.GenerateRequest, model: Serve
     """`given` differs from the first only in its raw prompt, so the two share their options."""
     keep = truncation.tokens_to_keep(given, model.spec.max_model_len)
     prompt = await _prompt(given, _read_text(given, model, keep), model, keep)
+    max_tokens = _max_tokens(given, len(prompt), model)
+    seed = given.sampling.seed if given.sampling.HasField("seed") else _random_seed()
+    return replace(sibling(first, seed, model), prompt=prompt, max_tokens=max_tokens)
+
+
+def sibling(first: Request, seed: int, model: ServedModel) -> Request:
+    """Another choice of the same call. A grammar holds one sequence's state, so it has its own."""
     sampling = api.Sampling()
     sampling.CopyFrom(first.sampling)
-    if not given.sampling.HasField("seed"):
-        sampling.seed = _random_seed()
+    sampling.seed = seed
     return replace(
         first,
-        prompt=prompt,
-        max_tokens=_max_tokens(given, len(prompt), model),
         sampling=sampling,
-        cache_salt=cache_salt(given.cache_salt, model),
+        cache_salt=cache_salt(first.cache_salt, model),
         grammar=first.grammar and first.grammar.copy(),
     )
 
