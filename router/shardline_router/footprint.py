@@ -23,8 +23,7 @@ class Footprints:
         self._charged: dict[Stream, tuple[Claim, int]] = {}
 
     def admit(self, requests: list[Request]) -> None:
-        shared = {id(each.stop_token_ids): _shared_bytes(each) for each in requests}
-        memory.hold(sum(shared.values()) + sum(map(_initial_bytes, requests)))
+        memory.hold(_shared_bytes(requests[0]) + sum(map(_initial_bytes, requests)))
 
     @contextmanager
     def following(self, stream: Stream) -> Iterator[None]:
